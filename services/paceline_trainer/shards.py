@@ -77,12 +77,18 @@ class Shards:
 
     def weights(self) -> dict[str, torch.Tensor]:
         """Flat tensors that hold the weights after each `pull`."""
-        tensors = {piece.tensor.name: view(self._mirror.memory, piece) for piece in self._pieces}
-        for link, part in self._each():
-            if self._in_place and link.weights is not None:
-                whole = (piece for piece in part.pieces if piece.is_whole and piece.tensor.name in tensors)
-                tensors |= {piece.tensor.name: view(link.weights, piece) for piece in whole}
-        return tensors
+        own = {piece.tensor.name: view(self._mirror.memory, piece) for piece in self._pieces}
+        return own | self.shared_weights()
+
+    def shared_weights(self) -> dict[str, torch.Tensor]:
+        """Those of them that lie in a shard's memory."""
+        return {
+            piece.tensor.name: view(link.weights, piece)
+            for link, part in self._each()
+            if self._in_place and link.weights is not None
+            for piece in (part.pieces if self._wants_frozen else part.moving_pieces)
+            if piece.is_whole
+        }
 
     async def pull(self, step: int) -> None:
         await together(*(self._pull(link, part, step) for link, part in self._each()))

@@ -1,13 +1,11 @@
 """The trainer of `sync` mode: pull, compute, push. Those of `async` and `geo` build on it."""
 
 import math
-import zlib
 from collections.abc import Sequence
 from typing import NamedTuple
 
 from paceline.channel.memory import allocate
 from paceline.config.job import TrainerJob
-from paceline.errors import InputError
 from paceline.recipes.tables import ReadRows
 from paceline.service.service import Service
 from paceline.service.spans import span
@@ -16,7 +14,8 @@ from paceline.wire.messages.parameters import Push
 from paceline.wire.messages.training import Deal, Export, Figures, Plan, Task
 from paceline_trainer.binding import Binding
 from paceline_trainer.host import Host
-from paceline_trainer.replica import CHANGES_PARAMETERS, Parts
+from paceline_trainer.replica import Parts
+from paceline_trainer.seal import Seal
 from paceline_trainer.shards import Mirror, Shards
 from paceline_trainer.trainer import Outcome, Trainer, exported_files
 
@@ -42,6 +41,7 @@ class SyncTrainer(Trainer):
         self._views = self.can_view and self._replica.placement.device.type == "cpu"
         self._binding = Binding(self._replica, views=self._views)
         self._mirror = Mirror(allocate(self._replica.layout.size))
+        self._seal = Seal()
         self._is_trusted = False
         """The first batch runs on a copy: a write to a shard's read-only memory would be a bare crash."""
         self._loaded: int | None = None
@@ -55,20 +55,18 @@ class SyncTrainer(Trainer):
         self._disconnect()
 
     async def _train(self, deal: Deal, batches: Sequence[Parts], shards: Shards) -> Outcome:
-        task, is_on_trial = deal.task, self._views and not self._is_trusted
+        task, is_on_trial = deal.task, not self._is_trusted
         is_new = await self._pull(shards, task.step)
-        before = zlib.crc32(self._mirror.memory) if is_on_trial else 0
 
         def compute(read: ReadRows) -> Gradient:
             self._binding.load(parameters=is_new)
-            return self._gradient(task, batches[0], read)
+            with self._seal.unbroken(wholly=is_on_trial):
+                return self._gradient(task, batches[0], read)
 
         gradient = await self._run(shards, task.step, compute)
-        if is_on_trial and zlib.crc32(self._mirror.memory) != before:
-            raise InputError(CHANGES_PARAMETERS)
         await self._push(deal, shards, gradient, index=task.index, count=task.count)
-        if is_on_trial:
-            self._is_trusted = True
+        self._is_trusted = True
+        if is_on_trial and self._views:
             if not self._mirror.has_frozen:
                 self._mirror = Mirror(allocate(self._replica.layout.size))  # Shared weights need no copy.
             self._disconnect()
@@ -81,7 +79,7 @@ class SyncTrainer(Trainer):
         def review(read: ReadRows) -> Outcome:
             self._binding.load(parameters=is_new)
             replica.begin(task, 0, read)
-            with replica.leaving_parameters_alone():
+            with replica.leaving_parameters_alone(), self._seal.unbroken():
                 if task.kind == "sample":
                     return Outcome(sample=replica.preview())
                 return Outcome(
@@ -108,6 +106,9 @@ class SyncTrainer(Trainer):
         await self._host.run(
             self._binding.bind, shards.weights(), self._mirror.memory, shards.gradients.memory
         )
+        if self.can_view:
+            shared, named = shards.shared_weights(), self._replica.model.named_parameters()
+            await self._host.run(self._seal.cover, (each for name, each in named if name not in shared))
         return shards
 
     async def _pull(self, shards: Shards, step: int) -> bool:

@@ -83,6 +83,23 @@ class InPlace(Tiny):
         return super().loss(model, batch)
 
 
+class Averaging(Tiny):
+    """Keeps a moving average in a frozen layer."""
+
+    def loss(self, model, batch):
+        model.frozen.weight.data.lerp_(model.sometimes.weight.data, 0.01)
+        return super().loss(model, batch)
+
+
+class LaterInPlace(Tiny):
+    batches = 0
+
+    def loss(self, model, batch):
+        self.batches += 1
+        model.mix.weight.data.mul_(1 if self.batches < 5 else 0.99)
+        return super().loss(model, batch)
+
+
 class Paced(Tiny):
     """Takes as many seconds over a batch as the file `options["pace"]` says."""
 

@@ -41,6 +41,7 @@ def test_refused_before_anything_starts(job, override, message):
         ("model.recipe=broken.py:Tiny", "broken.py, line 2 does not import: ModuleNotFoundError"),
         ("optimizer.weight_deacy=0.1", "Did you mean 'weight_decay'?"),
         ("model.recipe=recipes.py:InPlace", "changes parameters in place"),
+        ("model.recipe=recipes.py:Averaging", "changes parameters in place"),
     ],
 )
 def test_refused_by_the_trainer(job, override, message):
@@ -48,6 +49,11 @@ def test_refused_by_the_trainer(job, override, message):
     said = run_to_failure(job, override, status=2)
     assert message in said
     assert "starting it again" not in said
+
+
+def test_a_write_to_pulled_weights_is_refused_also_if_it_begins_later(job):
+    said = run_to_failure(job, "model.recipe=recipes.py:LaterInPlace", "transport=tcp", status=2)
+    assert "changes parameters in place" in said
 
 
 def test_a_run_that_was_refused_starts_once_it_is_mended(job):

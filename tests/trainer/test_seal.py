@@ -1,0 +1,37 @@
+import pytest
+import torch
+
+from paceline.errors import InputError
+from paceline_trainer.seal import Seal
+
+
+@pytest.fixture
+def parameters():
+    sizes = {torch.float32: (600, 1000), torch.bfloat16: (), torch.float16: (0, 3), torch.float64: (7,)}
+    return [torch.nn.Parameter(torch.zeros(size, dtype=dtype)) for dtype, size in sizes.items()]
+
+
+@pytest.fixture
+def seal(parameters):
+    (seal := Seal()).cover(parameters)
+    return seal
+
+
+@pytest.mark.parametrize(("which", "element"), [(0, 0), (0, 599_999), (1, 0), (3, 6)])
+@pytest.mark.parametrize(("wholly", "batches"), [(True, 1), (False, 6)])
+def test_a_write_to_any_element_is_noticed_within_one_round(
+    seal, parameters, which, element, wholly, batches
+):
+    with pytest.raises(InputError, match="changes parameters in place"):
+        for _ in range(batches):
+            with seal.unbroken(wholly=wholly):
+                parameters[which].data.view(-1)[element] += 1
+
+
+def test_new_weights_between_batches_break_nothing(seal, parameters):
+    for wholly in [True, False] * 6:
+        with seal.unbroken(wholly=wholly):
+            parameters[0].data.clamp_(-100, 100)
+        for each in parameters:
+            each.data += 1
+    assert parameters[1] == 12
