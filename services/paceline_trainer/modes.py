@@ -4,6 +4,9 @@ import gc
 import logging
 from functools import partial
 from operator import attrgetter
+from weakref import WeakSet
+
+from torch import nn
 
 from paceline.config.job import TrainerJob
 from paceline.config.machine import gpus
@@ -34,6 +37,8 @@ class Modes:
         self._service, self._job = service, job
         self._unused: Host | None = host
         self._current: tuple[object, Trainer] | None = None
+        self._in_use: WeakSet[nn.Module] = WeakSet()
+        self._retired: WeakSet[nn.Module] = WeakSet()
 
     def check(self, plan: Plan) -> None:
         """Refuse a job whose model is not this trainer's."""
@@ -55,6 +60,7 @@ class Modes:
             host, self._unused = self._unused or await Host.build(self._job), None
             await host.run(partial(host.replica.prepare, plan.train, moves=not plan.ranks))
             _tell_device(host.replica.placement, plan)
+            self._in_use = WeakSet([host.replica.model])
             self._current = (settings, _KINDS[plan.train.mode](self._service, self._job, host))
         return self._current[1]
 
@@ -65,28 +71,28 @@ class Modes:
 
     async def join(self, order: Join) -> Rank:
         """With a new replica and a new thread, as the last may be stuck in a collective."""
-        was_in_group = self.rank is not None
         self._close()
         if not isinstance(rank := await self.trainer(order.plan), Rank):
             raise MessageError(f"there is no group in {order.plan.train.mode} mode")
         await rank.join(order)
         self.rank = rank
-        if was_in_group:
-            _free_old_replicas()  # A thread that was in a collective has let go of its own by now.
+        self._free_retired()  # A thread that was in a collective has let go of its own by now.
         return rank
 
     def _close(self) -> None:
         if self._current:
             self._current[1].close()
             self._current = self.rank = None
-            _free_old_replicas()
+            self._retired |= self._in_use
+            self._free_retired()
 
-
-def _free_old_replicas() -> None:
-    """There may be no room for two. Their hooks form cycles, which a service's frozen objects would keep."""
-    gc.unfreeze()
-    gc.collect()
-    gc.freeze()
+    def _free_retired(self) -> None:
+        """There may be no room for two models, and their hooks form cycles."""
+        gc.collect()
+        if self._retired:  # A service's frozen objects may keep one. They take half a second to scan.
+            gc.unfreeze()
+            gc.collect()
+            gc.freeze()
 
 
 def _tell_device(placement: Placement, plan: Plan) -> None:
