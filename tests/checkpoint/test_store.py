@@ -1,8 +1,10 @@
 import json
+import os
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
+from paceline.checkpoint.holder import Holder
 from paceline.checkpoint.launch import live_launch
 from paceline.checkpoint.run_folder import PINS, Generation, RunFolder
 from paceline.checkpoint.store import CheckpointId, Manifest
@@ -56,6 +58,14 @@ def test_what_a_power_cut_leaves_of_a_hold_does_not_keep_a_run_from_resuming(fol
     assert (folder.is_run(), live_launch(folder), folder.live_generation()) == (True, None, None)
     with pytest.raises(InputError, match=r"pins\.json is damaged"):
         folder.read_pins()
+
+
+def test_a_hold_is_live_again_once_it_is_renewed_after_the_clock_was_set():
+    holder = Holder.of_this_process()
+    before_the_step = holder.model_copy(update={"started": holder.started - 3600})
+    assert (before_the_step.is_live(), before_the_step.renew().is_live()) == (False, True)
+    stranger = holder.model_copy(update={"pid": os.getppid(), "started": 1.0})
+    assert stranger.renew().started == 1.0
 
 
 def test_a_write_that_fails_leaves_the_old_file(folder, tmp_path):

@@ -30,7 +30,10 @@ class Holder(Document):
         return cls(host=socket.gethostname(), pid=os.getpid(), started=started, renewed=time.time(), **fields)
 
     def renew(self) -> Self:
-        return self.model_copy(update={"renewed": time.time()})
+        """`started` is read anew, since it moves when the machine's clock is set."""
+        is_own = (self.host, self.pid) == (socket.gethostname(), os.getpid())
+        started = psutil.Process().create_time() if is_own else self.started
+        return self.model_copy(update={"started": started, "renewed": time.time()})
 
     def is_live(self) -> bool:
         if self.host != socket.gethostname():
