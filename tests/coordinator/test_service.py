@@ -22,7 +22,7 @@ async def test_it_says_what_it_waits_for_asks_a_loader_and_stops_when_told(tmp_p
     flags = ("--member", "leader", "--listen", "127.0.0.1:0")
     process = start_service("coordinator", write_job(tmp_path), *flags, stderr=subprocess.DEVNULL)
     notice = await first_of(Notice, bus.follow(keys.EVENTS))
-    assert notice.text == "waiting for the loader service: 0 of 1 ready"
+    assert notice.text == "waiting for the loader service"
     address = (await first_of(Heartbeat, bus.follow(keys.MEMBERS))).address
     assert json.load(urlopen(f"{address}/healthz"))["member"] == "leader"
 

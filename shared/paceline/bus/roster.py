@@ -92,7 +92,8 @@ class Roster:
         while len(found := self.working(service)) < count:
             if clock() - said >= 10:
                 said = clock()
-                say(f"waiting for the {service} service: {len(found)} of {count} ready")
+                tally = f": {len(found)} of {count} ready" if count > 1 else ""
+                say(f"waiting for the {service} service{tally}")
             await self.changed(1)
         return found
 
