@@ -1,3 +1,4 @@
+import gc
 import logging
 import os
 import secrets
@@ -16,6 +17,9 @@ collect_ignore = ["deploy/real"]  # They are for `make test-deploy`, which names
 
 # The tests start hundreds of processes, which should not each compile the project anew.
 os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
+# Idle threads of torch and numpy would spin on the cores that those processes need.
+os.environ |= {"OMP_WAIT_POLICY": "PASSIVE", "OPENBLAS_THREAD_TIMEOUT": "4"}
+gc.set_threshold(50_000, 20, 20)
 
 # A shell's `&` and nohup leave these signals ignored, and the tests' processes would inherit that.
 for number, handler in {signal.SIGINT: signal.default_int_handler, signal.SIGHUP: signal.SIG_DFL}.items():
@@ -27,6 +31,10 @@ def pytest_configure(config):
     config.addinivalue_line("markers", "cold: starts every process anew, as a user does, and forks none")
     if sys.platform == "linux":
         Template().install()
+
+
+def pytest_collection_finish():
+    gc.freeze()  # What has been imported lasts, and need not be scanned again.
 
 
 @pytest.hookimpl(wrapper=True)

@@ -1,5 +1,6 @@
 """What a template loads ahead of time, and what each fork must have of its own."""
 
+import ctypes
 import functools
 import gc
 import importlib
@@ -21,6 +22,8 @@ _LIGHT_MODULES = (
 _LIGHT_VERBS = ("bus", "logs", "scale", "status", "stop")
 _LEFT_OUT = re.compile(r"__main__|templates|dlc|tensorboard")
 """Programs, and what needs an optional package, which a test may want to hide."""
+_OWN_MEMORY = r"^(\w+)-(\w+) rw-p \w+ 00:00 0 +(?:\[heap\])?$"
+_MADV_COLLAPSE = 25
 
 
 def import_for(program, arguments):
@@ -68,6 +71,15 @@ def _lasting():
     yield
     gc.freeze()
     gc.enable()
+    _use_huge_pages()
+
+
+def _use_huge_pages():
+    """A fork and an exit walk the page tables, which so shrink to a third. Linux before 6.1 declines."""
+    madvise = ctypes.CDLL(None).madvise
+    for start, end in re.findall(_OWN_MEMORY, Path("/proc/self/maps").read_text(), re.MULTILINE):
+        size = int(end, 16) - int(start, 16)
+        madvise(ctypes.c_void_p(int(start, 16)), ctypes.c_size_t(size), _MADV_COLLAPSE)
 
 
 def _import(*modules):

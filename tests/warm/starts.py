@@ -1,9 +1,9 @@
 """Warm starts: `subprocess.Popen` forks Python programs from a template that has done their imports.
 
-That goes for `-m paceline…`, `-m tests.…`, and code after `-c` that imports torch. A warm process is still
-the child of whoever asked for it, with the command line, environment, folder, files, process group and
-signal settings that it was given. Whatever a fork could not honour starts cold, and so does everything
-where PACELINE_TESTS_COLD is set.
+That goes for `-m paceline…`, `-m tests.…`, and code after `-c` that imports torch or transformers. A warm
+process is still the child of whoever asked for it, with the command line, environment, folder, files, process
+group and signal settings that it was given. Whatever a fork could not honour starts cold, and so does
+everything where PACELINE_TESTS_COLD is set.
 """
 
 import atexit
@@ -32,7 +32,7 @@ _READ_AT_START = ("PYTHON", "LANG", "LC_", "LD_", "MALLOC_", "TZ", "HOME", "XDG_
 _READ_AT_IMPORT = ("ATEN_", "CUDA_", "FSSPEC_", "HF_", "MKL_", "NUMBA_", "PYTORCH_", "TORCH", "TRANSFORMERS_")
 _READ_BY_THE_FORK = ("PYTHONPATH", "PYTHONUNBUFFERED", "TORCHINDUCTOR_CACHE_DIR")
 _COLD_OPTIONS = ("executable", "preexec_fn", "shell", "uid", "gid", "gids")
-_WARM_PROGRAMS = {"-m": r"^(paceline|tests\.)", "-c": r"\bimport [\w ,.]*\btorch\b"}
+_WARM_PROGRAMS = {"-m": r"^(paceline|tests\.)", "-c": r"\bimport [\w ,.]*\btorch\b|\bfrom transformers\b"}
 _PR_SET_CHILD_SUBREAPER = 36
 _SOURCE = os.pathsep.join(str(Path(__file__).parents[2] / name) for name in ("shared", "services"))
 """This checkout's, also where the environment has another one installed, as beside a git worktree."""
