@@ -91,7 +91,7 @@ def test_the_submitted_command_trains_the_job_once_per_rank(dlc, settings, tmp_p
     status = json.loads(harness.paceline("status", tmp_path / "run", "--json"))
     assert (status["state"], status["step"], status["id"], status["on"]) == (
         "succeeded",
-        60,
+        40,
         "dlc0000",
         "dlc",
     )

@@ -27,11 +27,11 @@ def write_text(path, documents, seed):
     path.write_text("\n\n".join(" ".join(rng.choices(WORDS, k=rng.randint(2, 25))) for _ in range(documents)))
 
 
-def write_job(folder, steps=60, **sections):
-    """A job whose chunks are small, so that it needs its loader and tokenizer from first to last."""
+def write_job(folder, steps=40, **sections):
+    """It passes one epoch, in chunks so small that it needs its loader and tokenizer from first to last."""
     folder.mkdir(parents=True, exist_ok=True)
     for number in range(3):
-        write_text(folder / f"train-{number}.txt", 120, number)
+        write_text(folder / f"train-{number}.txt", 80, number)
     write_text(folder / "valid.txt", 20, 99)
     shutil.copy(Path(__file__).with_name("recipes.py"), folder)
     job = {
@@ -51,7 +51,7 @@ def write_job(folder, steps=60, **sections):
             "weight_decay": 0.1,
             "schedule": "cosine",
             "warmup_steps": 5,
-            "decay_steps": 60,
+            "decay_steps": 40,
             "min_lr_ratio": 0.1,
             "clip_norm": 0.5,
         },

@@ -150,7 +150,7 @@ class Tally(paceline.Recipe):
         return model
 
     def loss(self, model, batch):
-        return -model.dense(batch["labels"].long() * 7).sum() - model.rows(batch["keys"]).sum()
+        return -model.dense(batch["labels"].long() * 43).sum() - model.rows(batch["keys"]).sum()
 
     def default_tables(self):
         return {"rows": {"dim": 1, "optimizer": "sgd", "lr": 1.0, "init": "zeros"}}

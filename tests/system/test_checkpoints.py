@@ -23,13 +23,13 @@ from tests.watch.runs import line_of
 @pytest.fixture(scope="module")
 def _half_run(tmp_path_factory):
     folder = tmp_path_factory.mktemp("half") / "job"
-    paceline("run", write_job(folder), "train.steps=30", "train.validate_every=12", "replicas.params=2")
+    paceline("run", write_job(folder), "train.steps=30", "replicas.params=2")
     return folder, shutil.copytree(folder, folder.with_name("original"))
 
 
 @pytest.fixture
 def half(_half_run):
-    """The default job after 30 of its 60 steps. A run knows its files by path, so the path stays the same."""
+    """The default job after 30 of its 40 steps. A run knows its files by path, so the path stays the same."""
     folder, original = _half_run
     shutil.rmtree(folder)
     shutil.copytree(original, folder)
@@ -94,15 +94,15 @@ def test_a_run_whose_checkpoints_are_all_damaged_does_not_start_over(half):
 
 
 def test_a_full_disk_leaves_the_previous_checkpoint_whole(job, faults, reference):
+    faults.at("mid_checkpoint", 10, "full_disk")
+    faults.at("before_commit", 15, "full_disk")
     faults.at("mid_checkpoint", 20, "full_disk")
-    faults.at("before_commit", 30, "full_disk")
-    faults.at("mid_checkpoint", 40, "full_disk")
-    with Run(job, env=faults.env) as run:
+    with Run(job, "train.checkpoint_every=5", env=faults.env) as run:
         run.finish(1)
     assert len(faults.fired()) == 3
     assert run.output.count("No space left on device") == 3
     assert len(run.folder.files.names("checkpoints")) == 1
-    assert "resuming from the checkpoint of step 10" in paceline("run", job)
+    assert "resuming from the checkpoint of step 5" in paceline("run", job)
     run.assert_equals(reference)
 
 
@@ -132,7 +132,7 @@ def test_init_from_starts_with_the_weights_and_the_optimizer_state(reference, tm
     assert ([line["step"] for line in run.metrics], run.checkpoints) == ([1, 2], [2, 0])
     _, stored = run.folder.checkpoints.open(run.folder.checkpoints.committed()[0])
     count = next(CheckpointReader(stored).read("mix.weight", 0, 1, "step"))
-    assert count.data.cast("f")[0] == 62
+    assert count.data.cast("f")[0] == 42
 
     said = paceline("run", job, "out=other", "model.width=5", status=2)
     assert "mix.weight: float32[131, 37] there, float32[131, 5] here" in said
@@ -170,17 +170,17 @@ def test_a_file_on_s3_that_ends_too_soon_is_no_outage(bucket):
 
 
 def test_a_run_folder_on_s3(job, faults, reference, bucket):
-    faults.at("mid_step", 16, "SIGKILL", "coordinator")
-    faults.at("mid_checkpoint", 30, "SIGKILL", "params")
-    faults.hold(45)
+    faults.at("mid_step", 6, "SIGKILL", "coordinator")
+    faults.at("mid_checkpoint", 20, "SIGKILL", "params")
+    faults.hold(35)
     with Run(job, "train.keep_checkpoints=2", out=f"{bucket}/tiny", env=faults.env) as run:
         faults.play(run)
-        run.until_step(44)
+        run.until_step(34)
         assert "already running" in paceline("run", job, f"out={run.out}", status=2)
         run.process.send_signal(signal.SIGINT)
         run.finish(130)
     paceline("run", job, f"out={run.out}", "train.keep_checkpoints=2")
     run.assert_equals(reference)
-    assert (run.checkpoints, len(run.folder.files.names("checkpoints"))) == ([60, 50], 2)
-    assert "going on from step 15" in paceline("logs", run.out)
+    assert (run.checkpoints, len(run.folder.files.names("checkpoints"))) == ([40, 34], 2)
+    assert "going on from step 5," in paceline("logs", run.out)
     assert not (job.parent / "run").exists()

@@ -22,10 +22,11 @@ COMMANDS = ["launcher", "loader", "tokenizer", "params", "trainer", "coordinator
 
 def test_the_demo_learns_and_transformers_loads_its_model(tmp_path):
     cold = os.environ | {COLD: "1"}
-    said = paceline("demo", "train.steps=40", "optimizer.warmup_steps=5", cwd=tmp_path, env=cold)
+    shorter = ("train.steps=20", "optimizer.warmup_steps=5", "data.batch_size=2")
+    said = paceline("demo", *shorter, cwd=tmp_path, env=cold)
     results = Results(tmp_path / "runs/demo")
     assert results.metrics[-1]["loss"] < results.metrics[0]["loss"] - 2
-    assert re.search(r"step 40/40  loss [\d.]+  [\d,]+ tokens/s  0:00 left  validation loss", said)
+    assert re.search(r"step 20/20  loss [\d.]+  [\d,]+ tokens/s  0:00 left  validation loss", said)
     assert "A sample:\n\nThe class" in said
 
     from transformers import AutoModelForCausalLM, AutoTokenizer
@@ -54,14 +55,17 @@ def test_init_writes_a_job_that_runs(tmp_path, kind):
 def test_a_terminal_gets_one_live_line(job):
     ours, theirs = pty.openpty()
     environment = os.environ | {"TERM": "xterm", "COLUMNS": "120"}
+    live_line = rb"\r\x1b\[2K\x1b\[1mstep \d+/9999  loss [\d.]+  [\d,]+ tokens/s  [\d:]+ left"
     shown = b""
-    with running([*PACELINE, "run", job, "train.steps=200"], stdout=theirs, env=environment) as process:
+    with running([*PACELINE, "run", job, "train.steps=9999"], stdout=theirs, env=environment) as process:
         os.close(theirs)
-        while b"weights sha256" not in shown:
+        while not re.search(live_line, shown):
             shown += os.read(ours, 65536)
-        assert process.wait(60) == 0
+        process.terminate()
+        while b"stopped at step" not in shown:
+            shown += os.read(ours, 65536)
+        assert process.wait(60) == 143
     os.close(ours)
-    assert re.search(rb"\r\x1b\[2K\x1b\[1mstep \d+/200  loss [\d.]+  [\d,]+ tokens/s  \d+:\d\d left", shown)
 
 
 def test_a_detached_run_with_status_logs_and_bus(job, faults, reference):
@@ -85,11 +89,11 @@ def test_a_detached_run_with_status_logs_and_bus(job, faults, reference):
         assert_no_secret_shows(out, status["members"])
         with running([*PACELINE, "logs", out, "-f"], stdout=subprocess.PIPE, text=True) as follower:
             faults.hold(None)
-            assert "checkpoint of step 60 committed" in follower.communicate(timeout=120)[0]
+            assert "checkpoint of step 40 committed" in follower.communicate(timeout=120)[0]
     finally:
         paceline("stop", out)
     assert "running as process" in said
-    assert paceline("status", out).startswith("succeeded at step 60")
+    assert paceline("status", out).startswith("succeeded at step 40")
 
 
 def assert_no_secret_shows(out, members):
@@ -108,13 +112,13 @@ def assert_no_secret_shows(out, members):
 
 
 def test_export_from_a_kept_checkpoint(reference, tmp_path):
-    paceline("export", reference.out, "--step=50", "--to", tmp_path / "50")
+    paceline("export", reference.out, "--step=30", "--to", tmp_path / "30")
     early, last = (
-        load_file(f"{folder}/model.safetensors") for folder in (tmp_path / "50", f"{reference.out}/model")
+        load_file(f"{folder}/model.safetensors") for folder in (tmp_path / "30", f"{reference.out}/model")
     )
-    assert (early["norm.num_batches_tracked"], last["norm.num_batches_tracked"]) == (50, 60)
+    assert (early["norm.num_batches_tracked"], last["norm.num_batches_tracked"]) == (30, 40)
     assert torch.equal(early["head.weight"], early["embedding.weight"])
-    assert "it has [60, 50, 40]" in paceline("export", reference.out, "--step=5", status=2)
+    assert "it has [40, 30, 20]" in paceline("export", reference.out, "--step=5", status=2)
 
 
 def test_a_dry_run_starts_nothing(job):

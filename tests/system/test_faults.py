@@ -22,19 +22,19 @@ def rollbacks(run):
 @pytest.mark.parametrize("action", ["SIGKILL", "SIGSTOP"])
 @pytest.mark.parametrize("victim", SERVICES)
 def test_a_fault_at_each_point(job, faults, reference, victim, action):
-    faults.at("mid_step", 13, action, victim)
-    faults.at("between_updates", 24, action, victim)
-    faults.at("mid_checkpoint", 30, action, victim)
-    faults.hold(45)
+    faults.at("mid_step", 4, action, victim)
+    faults.at("between_updates", 14, action, victim)
+    faults.at("mid_checkpoint", 20, action, victim)
+    faults.hold(35)
     with Run(job, *TWO_OF_EACH, env=faults.env) as run:
         faults.play(run)
-        run.until_step(44)
+        run.until_step(34)
         loses_state = action == "SIGKILL" and victim in ("params", "redis")
         assert (rollbacks(run) > 0) == loses_state
 
-        run.until(lambda: 40 in run.checkpoints, "the checkpoint of step 40")
+        run.until(lambda: 30 in run.checkpoints, "the checkpoint of step 30")
         run.until_ready("trainer", 2)
-        faults.at("recovery", 40, action, victim)
+        faults.at("recovery", 30, action, victim)
         os.kill(run.members("params")[0].pid, signal.SIGKILL)
         faults.play(run)
         faults.hold(None)
@@ -46,9 +46,9 @@ def test_a_fault_at_each_point(job, faults, reference, victim, action):
 @pytest.mark.parametrize("transport", ["auto", "tcp", "bus"])
 def test_a_push_that_reached_only_one_shard(job, faults, reference, transport):
     faults.at("mid_push", 5, "SIGKILL", "trainer")
-    faults.at("mid_push", 15, "SIGSTOP", "params")
-    faults.at("mid_push", 25, "SIGKILL", "coordinator")
-    faults.at("before_commit", 40, "SIGKILL", "coordinator")
+    faults.at("mid_push", 12, "SIGSTOP", "params")
+    faults.at("mid_push", 17, "SIGKILL", "coordinator")
+    faults.at("before_commit", 30, "SIGKILL", "coordinator")
     with Run(job, "replicas.params=2", f"transport={transport}", env=faults.env) as run:
         faults.play(run)
         run.finish().assert_equals(reference)
@@ -98,15 +98,15 @@ def test_a_frozen_coordinator_is_fenced_out_by_a_standby(job, faults, reference)
 
 
 def test_a_spare_replaces_a_frozen_shard_which_comes_back_as_the_spare(job, faults, reference):
-    faults.hold(25)
+    faults.hold(15)
     with Run(job, env=faults.env) as run:
-        run.until_step(24)
+        run.until_step(14)
         (first,) = run.members("params")
         with running([sys.executable, "-m", "paceline_params", "serve", job]) as spare:
             run.until_ready("params", 2)
             os.kill(first.pid, signal.SIGSTOP)
-            faults.hold(45)
-            run.until_step(44)
+            faults.hold(35)
+            run.until_step(34)
             os.kill(first.pid, signal.SIGCONT)
             run.until_ready("params", 2)
             spare.kill()
@@ -131,4 +131,4 @@ def test_a_lone_trainer_that_takes_long_over_a_batch_is_left_to_it(job, faults, 
     faults.at("mid_step", 10, 12)
     with Run(job, env=faults.env) as run:
         run.finish().assert_equals(reference)
-    assert (len(faults.fired()), run.summary["restarts"], len(faults.computed())) == (1, 0, 60 * 3)
+    assert (len(faults.fired()), run.summary["restarts"], len(faults.computed())) == (1, 0, 40 * 3)

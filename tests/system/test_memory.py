@@ -48,8 +48,8 @@ def test_ten_times_the_steps_take_no_more_memory(tmp_path, faults):
         tmp_path, steps=10**6, train={"checkpoint_every": 50, "validate_every": 50, "batches_per_step": 2}
     )
     with Run(job, env=faults.env) as run:
-        (keys_before, before), (keys_after, after) = measure(105), measure(1055)
+        (keys_before, before), (keys_after, after) = measure(55), measure(555)
     assert keys_after <= keys_before + 10
     for name, (memory, files) in before.items():
-        assert after[name][0] < memory + (4 << 20), name
+        assert after[name][0] < memory + (3 << 20), name
         assert after[name][1] <= files + 8, name

@@ -18,11 +18,11 @@ import paceline as library
 from tests.system.harness import Results, Run, paceline, running, wait_until, write_job
 from tests.system.recipes import Layers
 
-RECORDS = 400
+RECORDS = 200
 
 
 def write_tally(folder, recipe="Tally", **train):
-    """Two epochs of 50 steps, each of two batches of four records."""
+    """Two epochs of 25 steps, each of two batches of four records."""
     (folder / "ids.csv").write_text("id,name\n" + "".join(f"{n},n{n}\n" for n in range(RECORDS)))
     shutil.copy(Path(__file__).with_name("recipes.py"), folder)
     data = {"kind": "table", "path": "ids.csv", "label": "id", "categorical": ["name"], "batch_size": 4}
@@ -45,9 +45,9 @@ def weights_of(run, file="model.safetensors"):
 def assert_each_counted_twice(run):
     """Once in each epoch, as half of a step."""
     dense, rows = weights_of(run)["dense.weight"], weights_of(run, "tables/rows.safetensors")["weights"]
-    assert dense[::7][:RECORDS].flatten().tolist() == rows.flatten().tolist() == [1] * RECORDS
-    assert [line["step"] for line in run.metrics] == list(range(1, 101))
-    assert run.summary["batches"] == run.metrics[-1]["batches"] == 200
+    assert dense[::43][:RECORDS].flatten().tolist() == rows.flatten().tolist() == [1] * RECORDS
+    assert [line["step"] for line in run.metrics] == list(range(1, 51))
+    assert run.summary["batches"] == run.metrics[-1]["batches"] == 100
 
 
 @pytest.mark.parametrize(
@@ -56,9 +56,9 @@ def assert_each_counted_twice(run):
 )
 def test_each_batch_counts_once_through_kills(tmp_path, faults, mode, transport):
     faults.at("mid_step", 4, "SIGKILL", "trainer")
-    faults.at("mid_push", 16, "SIGKILL", "trainer")
-    faults.at("between_updates", 33, "SIGKILL", "coordinator")
-    faults.at("mid_step", 66, "SIGKILL", "params")
+    faults.at("mid_push", 12, "SIGKILL", "trainer")
+    faults.at("between_updates", 23, "SIGKILL", "coordinator")
+    faults.at("mid_step", 36, "SIGKILL", "params")
     job = write_tally(tmp_path, mode=mode, local_steps=7, delta_dtype="bfloat16", max_staleness=5)
     with Run(job, f"transport={transport}", env=faults.env) as run:
         run.finish()
@@ -67,19 +67,19 @@ def test_each_batch_counts_once_through_kills(tmp_path, faults, mode, transport)
 
 
 def test_a_group_forms_again_after_a_kill_a_freeze_and_a_resize(tmp_path, faults):
-    faults.at("mid_step", 24, "SIGKILL", "trainer")
-    faults.at("mid_step", 35, "SIGSTOP", "trainer")
-    faults.hold(60)
+    faults.at("mid_step", 14, "SIGKILL", "trainer")
+    faults.at("mid_step", 25, "SIGSTOP", "trainer")
+    faults.hold(30)
     with Run(write_tally(tmp_path, mode="allreduce"), env=faults.env) as run:
         run.until(
             lambda: "1 trainers form the group" in run.output and len(faults.fired()) == 2, "the freeze"
         )
-        run.until_step(59)
+        run.until_step(29)
         os.kill(faults.fired()[1][0], signal.SIGCONT)
         run.until_ready("trainer", 2)
-        faults.hold(80)
+        faults.hold(45)
         run.until(
-            lambda: run.step >= 79 and "2 trainers" in run.output.rpartition("is silent")[2], "its return"
+            lambda: run.step >= 44 and "2 trainers" in run.output.rpartition("is silent")[2], "its return"
         )
         paceline("scale", run.out, "trainer=1")
         run.until(lambda: run.members("trainer", "leaving"), "one was leaving")
@@ -93,8 +93,8 @@ def test_a_group_forms_again_after_a_kill_a_freeze_and_a_resize(tmp_path, faults
 @pytest.mark.parametrize("parallel", ["ddp", "fsdp"])
 def test_a_group_outlives_a_rank_its_coordinator_and_a_shard(tmp_path, faults, parallel):
     faults.at("mid_step", 4, "SIGKILL", "trainer")
-    faults.at("mid_step", 33, "SIGKILL", "coordinator")
-    faults.at("mid_step", 66, "SIGKILL", "params")
+    faults.at("mid_step", 18, "SIGKILL", "coordinator")
+    faults.at("mid_step", 36, "SIGKILL", "params")
     with Run(write_tally(tmp_path, "Counted", mode="allreduce", parallel=parallel), env=faults.env) as run:
         run.finish()
     assert len(faults.fired()) == run.summary["restarts"] == 3

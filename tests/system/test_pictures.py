@@ -24,9 +24,9 @@ def test_the_same_weights_through_faults(tmp_path, faults):
     job = write_job(tmp_path, data=data, model={"recipe": "recipes.py:Pictures"})
     paceline("run", job, "out=calm")
     for step, victim in enumerate(["loader", "tokenizer", "trainer", "coordinator", "params", "redis"], 1):
-        faults.at("mid_step", 7 * step, "SIGKILL", victim)
-    faults.at("mid_step", 50, "SIGSTOP", "tokenizer")
-    faults.hold(58)
+        faults.at("mid_step", 5 * step, "SIGKILL", victim)
+    faults.at("mid_step", 35, "SIGSTOP", "tokenizer")
+    faults.hold(39)
     with Run(job, "replicas.tokenizer=2", "replicas.loader=2", env=faults.env) as run:
         faults.play(run)
         faults.hold(None)

@@ -76,7 +76,7 @@ def train_plainly(recipe, model, loader, steps):
     optimizer = torch.optim.AdamW(groups, eps=1e-5)
     schedule = torch.optim.lr_scheduler.LambdaLR(
         optimizer,
-        lambda done: (done + 1) / 5 if done < 5 else 0.55 + 0.45 * math.cos(math.pi * (done - 5) / 55),
+        lambda done: (done + 1) / 5 if done < 5 else 0.55 + 0.45 * math.cos(math.pi * (done - 5) / 35),
     )
     losses = []
     for _ in range(steps):
@@ -120,10 +120,11 @@ def test_the_run_folder(reference):
     assert files.read("model/width.txt") == b"37"
     assert (
         reference.summary.items()
-        >= {"steps": 60, "batches": 180, "skipped_records": 0, "restarts": 0}.items()
+        >= {"steps": 40, "batches": 120, "skipped_records": 0, "restarts": 0}.items()
     )
+    assert reference.metrics[-1]["epoch"] == 1
     assert reference.summary["loss"] == reference.metrics[-1]["loss"]
-    assert [line["step"] for line in reference.metrics if "validation_loss" in line] == [12, 24, 36, 48, 60]
-    assert reference.checkpoints == [60, 50, 40]
+    assert [line["step"] for line in reference.metrics if "validation_loss" in line] == [10, 20, 30, 40]
+    assert reference.checkpoints == [40, 30, 20]
     assert len(files.names("checkpoints")) == 3
     assert {"launcher.log", "coordinator-0.log", "trainer-0.log", "redis-0.log"} <= set(files.names("logs"))

@@ -36,7 +36,7 @@ def write_clicks(path, rows, seed, first_user=0):
 def write_job(folder, **sections):
     """Its table admits, evicts and shrinks."""
     folder.mkdir(exist_ok=True)
-    write_clicks(folder / "train.csv", 6000, 0)
+    write_clicks(folder / "train.csv", 5000, 0)
     write_clicks(folder / "valid.csv", 500, 1)
     for source in ("system/recipes.py", "tables/sparse/rules.py"):
         shutil.copy(TESTS / source, folder)
@@ -55,7 +55,7 @@ def write_job(folder, **sections):
         "model": {"recipe": "ctr", "hidden": [8], "dropout": 0.1},
         "optimizer": {"name": "adam", "lr": 0.01, "clip_norm": 0.3, "warmup_steps": 4},
         "tables": {"features": table},
-        "train": {"steps": 60, "batches_per_step": 3, "threads": 1, "checkpoint_every": 10},
+        "train": {"steps": 40, "batches_per_step": 3, "threads": 1, "checkpoint_every": 10},
         "replicas": {"trainer": 1},
     }
     (folder / "job.toml").write_text(tomli_w.dumps(job | sections))
@@ -81,9 +81,9 @@ def test_ctr_has_the_same_weights_through_faults_on_any_shards(
     faults.at("mid_step", 11, "SIGKILL", "loader")
     faults.at("between_updates", 14, "SIGKILL", "coordinator")
     faults.at("mid_step", 18, "SIGSTOP", "trainer")
-    faults.at("mid_checkpoint", 30, "SIGKILL", "params")
-    faults.at("mid_step", 45, "SIGKILL", "redis")
-    faults.hold(55)
+    faults.at("mid_checkpoint", 20, "SIGKILL", "params")
+    faults.at("mid_step", 33, "SIGKILL", "redis")
+    faults.hold(37)
     overrides = (f"transport={transport}", f"replicas.params={shards}", "replicas.trainer=2")
     with Run(write_job(tmp_path), *overrides, env=faults.env) as run:
         faults.play(run)

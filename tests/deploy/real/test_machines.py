@@ -67,7 +67,7 @@ def test_either_machine_may_be_lost(tmp_path, job, faults, reference):
         head = lead()
         until_both_train(25)
         assert re.search(r"checkpoint of step 20 committed", first.output)
-        assert "step 1/60" not in first.output
+        assert "step 1/40" not in first.output
 
         faults.hold(None)
         assert (head.wait(300), guest.wait(60)) == (0, 0), first.output + second.output
