@@ -15,6 +15,7 @@ from collections.abc import Callable
 from paceline.channel.assembler import Assembler
 from paceline.channel.inbox import Arrival, Inbox
 from paceline.channel.inlet import Inlet
+from paceline.channel.lookout import Lookout
 from paceline.channel.peers import PeerLost
 from paceline.channel.recycler import Recycler
 from paceline.channel.waiting import Waiter, new_signal
@@ -41,6 +42,7 @@ class Pump:
         self._readable: deque[Inlet] = deque()
         self._sockets = selectors.DefaultSelector()
         self._news = _News()
+        self._lookout = Lookout()
 
     def fileno(self) -> int:
         """Readable while there is something to pump."""
@@ -81,7 +83,7 @@ class Pump:
                 return
             self._news.listeners += 1
         try:
-            await waiter.ready(self._news.selector.fileno(), seconds)
+            await self._lookout.wait(self._news.selector.fileno(), waiter, seconds)
         finally:
             with self._lock:
                 self._news.listeners -= 1

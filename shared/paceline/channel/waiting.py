@@ -58,7 +58,7 @@ class Waiter(Protocol):
 
 class _Blocking:
     async def ready(self, descriptor: int, seconds: float, *, or_writable: bool = False) -> bool:
-        return _poll(descriptor, seconds, or_writable)
+        return poll(descriptor, seconds, or_writable)
 
     async def until(self, signal: Signal, seconds: float) -> None:
         futures.wait([signal], seconds)
@@ -83,7 +83,7 @@ class _OnLoop:
         def wake(is_ready: bool) -> None:
             if not woken.done():
                 # A loop that was kept busy may run its timers before it looks at its descriptors.
-                woken.set_result(is_ready or _poll(own, 0, or_writable))
+                woken.set_result(is_ready or poll(own, 0, or_writable))
 
         # A loop has one callback for a descriptor, so each further task waits on a duplicate.
         own = os.dup(descriptor) if (loop, descriptor) in self._watched else descriptor
@@ -172,7 +172,7 @@ class Turns:
                 signal.set_result(None)
 
 
-def _poll(descriptor: int, seconds: float, or_writable: bool) -> bool:
-    poll = select.poll()
-    poll.register(descriptor, select.POLLIN | (select.POLLOUT if or_writable else 0))
-    return bool(poll.poll(1000 * seconds))
+def poll(descriptor: int, seconds: float, or_writable: bool = False) -> bool:
+    watched = select.poll()
+    watched.register(descriptor, select.POLLIN | (select.POLLOUT if or_writable else 0))
+    return bool(watched.poll(1000 * seconds))
