@@ -1,7 +1,7 @@
 """What the coordinator's parts share."""
 
 import asyncio
-from collections.abc import Callable, Coroutine
+from collections.abc import Callable, Container, Coroutine
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -89,9 +89,11 @@ class Context:
         finally:
             await cancel(*begun)
 
-    async def dismiss_leaving(self, generation: int) -> list[str]:
-        """Shards and ranks wait for this before they go."""
-        leaving = [*self._leaving("params"), *self._leaving("trainer")]
+    async def dismiss_leaving(self, generation: int, holders: Container[str] = ()) -> list[str]:
+        """Shards and ranks wait for this before they go. `holders` must first write a checkpoint."""
+        leaving = [
+            each for each in (*self._leaving("params"), *self._leaving("trainer")) if each not in holders
+        ]
         await self.service.bus.send_all(
             Outgoing(member, Dismiss(generation=generation)) for member in leaving
         )

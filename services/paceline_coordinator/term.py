@@ -138,6 +138,10 @@ class Term:
                 raise Regroup("a later generation has been claimed")
             if self._seating and self._seating.plan:
                 self._check_holders(self._seating.plan)
+                if (
+                    self._training
+                ):  # The news that a former holder is leaving may come after its last seating.
+                    await self._context.dismiss_leaving(self.generation, self._seating.plan.holders)
             await roster.changed(_WATCH_SECONDS)
         raise Regroup("Redis has lost its state")
 
