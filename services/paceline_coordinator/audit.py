@@ -6,6 +6,7 @@ from paceline.checkpoint.run_folder import open_run
 from paceline.checkpoint.shard_file import CheckpointReader, DamagedCheckpoint
 from paceline.checkpoint.store import CheckpointId, CheckpointStore
 from paceline.errors import InputError
+from paceline.terminal import echo
 
 
 def audit(location: str) -> None:
@@ -15,10 +16,10 @@ def audit(location: str) -> None:
     damaged = 0
     for checkpoint in committed:
         try:
-            print(f"{checkpoint.name}  sound, {_read_all(store, checkpoint):,} bytes")
+            echo(f"{checkpoint.name}  sound, {_read_all(store, checkpoint):,} bytes")
         except DamagedCheckpoint as damage:
             damaged += 1
-            print(f"{checkpoint.name}  damaged: {damage}")
+            echo(f"{checkpoint.name}  damaged: {damage}")
     if damaged:
         raise DamagedCheckpoint(f"{damaged} of {len(committed)} checkpoints are damaged")
 

@@ -8,6 +8,7 @@ from paceline.errors import InputError
 from paceline.service.command import new_app, run_app
 from paceline.service.options import ServeOptions
 from paceline.service.service import serve
+from paceline.terminal import echo
 from paceline.watch.token import token_of
 
 app = new_app(
@@ -41,7 +42,7 @@ def token() -> None:
     """Print the token that opens the dashboard of a job with this PACELINE_SECRET."""
     if not (secret := os.environ.get("PACELINE_SECRET")):
         raise InputError("PACELINE_SECRET is not set. Set it to the job's secret.")
-    print(token_of(secret))
+    echo(token_of(secret))
 
 
 def main() -> None:

@@ -16,6 +16,7 @@ import numpy as np
 from paceline.bus.access import Access
 from paceline.checkpoint.run_folder import open_run
 from paceline.errors import InputError, MessageError
+from paceline.terminal import echo
 from paceline.wire.array import Array
 from paceline.wire.codec import from_fields, to_fields
 from paceline.wire.message import Json, Message
@@ -37,7 +38,7 @@ def print_stream(stream: str, job_id: str | None, run: str | None, count: int | 
         async with _access(job_id, run).bus() as bus:
             printed = 0
             async for delivery in bus.follow(stream):
-                print(json.dumps(_for_json(to_fields(delivery.message))), flush=True)
+                echo(json.dumps(_for_json(to_fields(delivery.message))), flush=True)
                 if (printed := printed + 1) == count:
                     return
 

@@ -138,6 +138,7 @@ class Children:
         own = self._launch.env
         # A trainer takes the GPU of that number, as under torchrun.
         environment = _ENVIRONMENT | own | setup.access.environment() | {"LOCAL_RANK": str(slot.index)}
+        environment |= setup.redis.environment if is_redis and setup.redis else {}
         # A preemption may signal every process, and the checkpoint that it calls for needs Redis.
         deaf_to = {signal.SIGTERM, signal.SIGINT} if is_redis else set()
         mask = signal.pthread_sigmask(signal.SIG_BLOCK, deaf_to)

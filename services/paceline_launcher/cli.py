@@ -7,6 +7,7 @@ from cyclopts import Parameter, validators
 
 import paceline
 from paceline.service.command import new_app, run_app
+from paceline.terminal import echo
 from paceline_launcher import model_commands, watch_commands
 from paceline_launcher.doctor import doctor
 
@@ -62,7 +63,7 @@ def run(
 
         return launch.rehearse(job, overrides) if dry_run else launch.run(job, overrides, listen)
     if dry_run:
-        print(paceline.dry_run(job, *overrides, on=on), end="")
+        echo(paceline.dry_run(job, *overrides, on=on), end="")
         return 0
     from paceline_launcher.control import submit_job
 
@@ -145,7 +146,7 @@ def logs(
         Only the logs whose names start with this, such as trainer or trainer-1.
     """
     for line in paceline.Run(run).logs(follow=follow, service=service or ""):
-        print(line, flush=follow)
+        echo(line, flush=follow)
 
 
 @app.command(sort_key=5)

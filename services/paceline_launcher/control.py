@@ -16,6 +16,7 @@ from paceline.checkpoint.launch import live_launch
 from paceline.checkpoint.run_folder import RunFolder, Summary
 from paceline.checkpoint.verdicts import FINISHED
 from paceline.errors import JobError, error_for
+from paceline.terminal import echo
 from paceline.watch.token import link_to
 from paceline_launcher.slots import spares_warning
 from paceline_launcher.status import print_launch, read_status
@@ -26,19 +27,19 @@ def submit_job(path: Path, overrides: Sequence[str], on: str, listen: str | None
     folder = RunFolder(run.location)
     submission, launch = current_submission(folder), live_launch(folder)
     if on != "local" and submission and not submission.ending:
-        print(f"submitted to {on} as job {submission.id}; see `paceline status {run.location}`", flush=True)
+        echo(f"submitted to {on} as job {submission.id}; see `paceline status {run.location}`", flush=True)
         if not detach:
             return _attend(run)
         with suppress(JobError):  # It is queued all the same.
             _show(run, run.status(), None)
     elif launch:
-        print(f"running as process {launch.pid}, job {launch.job_id}; see `paceline status {run.location}`")
+        echo(f"running as process {launch.pid}, job {launch.job_id}; see `paceline status {run.location}`")
         if listen:
             from paceline_launcher.launch import invite_to, welcome
 
-            print(welcome(invite_to(run.location, listen)))
+            echo(welcome(invite_to(run.location, listen)))
     else:
-        print(FINISHED)
+        echo(FINISHED)
     return 0
 
 
@@ -52,30 +53,28 @@ def print_status(location: str, as_json: bool) -> None:
     own = read_status(folder) if has_record else {"dashboard": None, "members": []}
     if as_json:
         told = {key: value for key, value in asdict(status).items() if key != "summary"}
-        print(json.dumps(own | told if submission else told | own))
+        echo(json.dumps(own | told if submission else told | own))
         return
-    print(
-        f"{status.state} on {status.on}" + (f", as job {status.id}" if status.id else "") + _because(status)
-    )
+    echo(f"{status.state} on {status.on}" + (f", as job {status.id}" if status.id else "") + _because(status))
     if status.url and (status.on == "dlc" or not status.has_ended):
-        print(f"track it at {_link(run, status)}")
+        echo(f"track it at {_link(run, status)}")
     if has_record and own["state"] == status.state:
         print_launch(folder)
 
 
 def stop_run(location: str) -> None:
     status = Run(location).stop()
-    print(f"{status.state} at step {status.step}" if status.step or status.on == "local" else status.state)
+    echo(f"{status.state} at step {status.step}" if status.step or status.on == "local" else status.state)
 
 
 def scale_run(location: str, settings: Sequence[str]) -> None:
     pairs = (setting.removeprefix("replicas.").partition("=") for setting in settings)
     replicas = {service: int(count) if count.isdecimal() else 0 for service, _, count in pairs}
     Run(location).scale(**replicas)
-    print("scaled to", ", ".join(f"{service}={count}" for service, count in replicas.items()))
+    echo("scaled to", ", ".join(f"{service}={count}" for service, count in replicas.items()))
     job = RunFolder(location).read_job()
     if job and (warning := spares_warning(replicas.get("trainer", 0), job.train)):
-        print(warning)
+        echo(warning)
 
 
 def _attend(run: Run) -> int:
@@ -86,13 +85,13 @@ def _attend(run: Run) -> int:
             _show(run, latest, status)
             status = latest
     except KeyboardInterrupt:
-        print("stopping, after a checkpoint", flush=True)
+        echo("stopping, after a checkpoint", flush=True)
         if (status := run.stop()).state == "stopped":
-            print("stopped; run the same command to resume")
+            echo("stopped; run the same command to resume")
             return 128 + signal.SIGINT
     assert status
     if status.state == "failed":
-        print(f"see `paceline logs {run.location}`", file=sys.stderr)
+        echo(f"see `paceline logs {run.location}`", file=sys.stderr)
         raise error_for(status.exit_status, status.reason or "the job failed")
     if status.summary:
         from paceline_launcher.launch import conclude
@@ -105,11 +104,11 @@ def _show(run: Run, status: Status, before: Status | None) -> None:
     if status.state != "failed" and (
         not before or (before.state, before.reason) != (status.state, status.reason)
     ):
-        print(status.state + _because(status), flush=True)
+        echo(status.state + _because(status), flush=True)
     if status.url and not status.has_ended and status.url != (before and before.url):
-        print(f"track it at {_link(run, status)}", flush=True)
+        echo(f"track it at {_link(run, status)}", flush=True)
     if status.loss is not None and before and status.step != before.step:
-        print(f"step {status.step}  loss {status.loss:.4f}", flush=True)
+        echo(f"step {status.step}  loss {status.loss:.4f}", flush=True)
 
 
 def _link(run: Run, status: Status) -> str:

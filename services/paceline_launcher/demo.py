@@ -9,6 +9,7 @@ from paceline.checkpoint.run_folder import RunFolder
 from paceline.errors import InputError
 from paceline.storage.folder import open_folder
 from paceline.storage.urls import anchor, is_url
+from paceline.terminal import echo
 from paceline_launcher import launch
 from paceline_launcher.scaffold import template
 from paceline_launcher.trainer_tools import run_trainer_tool
@@ -32,7 +33,7 @@ def run_demo(out: str, overrides: Sequence[str]) -> int:
     summary = RunFolder(out).read_summary()
     if not (summary and summary.state == "succeeded"):
         return status
-    print("\nA sample:\n")
+    echo("\nA sample:\n")
     return run_trainer_tool("sample", out, prompt=_PROMPT, temperature=0.6)
 
 

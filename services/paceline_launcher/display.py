@@ -11,6 +11,7 @@ from rich.live import Live
 from rich.text import Text
 
 from paceline.config.train import TrainConfig
+from paceline.terminal import printable
 from paceline.watch.pace import Pace
 from paceline.watch.token import link_to
 from paceline.wire.message import Json
@@ -51,7 +52,7 @@ def describe(pace: Pace, train: TrainConfig) -> str:
     parts += [
         f"{name.replace('_', ' ', 1)} {line[name]:.4f}" for name in line if name.startswith("validation_")
     ]
-    return "  ".join(parts)
+    return printable("  ".join(parts))
 
 
 class Display:
@@ -72,7 +73,7 @@ class Display:
 
     def say(self, text: str) -> None:
         log.info("%s", text)
-        self._console.print(text)
+        self._console.print(printable(text))
 
     def show_dashboard(self, url: str, secret: str) -> None:
         log.info("dashboard: %s", url)

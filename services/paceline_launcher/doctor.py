@@ -3,6 +3,7 @@
 from pathlib import Path
 
 from paceline.errors import InputError
+from paceline.terminal import echo
 
 
 def doctor(job: Path | None = None, /, *, on: str = "local", job_id: str | None = None) -> int:
@@ -22,6 +23,6 @@ def doctor(job: Path | None = None, /, *, on: str = "local", job_id: str | None 
     has_failed = False
     for subject, finding in examine(job, on, job_id):
         text = finding.text.replace("\n", "\n" + " " * 24)
-        print(f"{finding.verdict:<9}{subject:<15}{text}", flush=True)
+        echo(f"{finding.verdict:<9}{subject:<15}{text}", flush=True)
         has_failed |= finding.verdict == "failed"
     return InputError.exit_status if has_failed else 0

@@ -22,6 +22,7 @@ from paceline.errors import InputError, JobError, PacelineError
 from paceline.local.commands import LAUNCHER
 from paceline.local.family import Family
 from paceline.tasks import at_most, first
+from paceline.terminal import echo
 from paceline.wire.messages.errors import Failed
 from paceline.wire.messages.nodes import HeadState, Logged
 from paceline.wire.messages.training import Progress
@@ -79,7 +80,7 @@ class Follower:
             if head.state == "running":
                 head = await first(self._hear(head), self._work(head))
             else:
-                print("the head was preempted; waiting for its return", flush=True)
+                echo("the head was preempted; waiting for its return", flush=True)
                 head = await self._hear(head)
         return head
 
@@ -99,7 +100,7 @@ class Follower:
                 )
             elif time.monotonic() > complain_at:
                 complain_at += _COMPLAIN_SECONDS
-                print(f"waiting for the head at {self._invite}", flush=True)
+                echo(f"waiting for the head at {self._invite}", flush=True)
             await asyncio.sleep(_LISTEN_SECONDS)
 
     async def _ask(self) -> HeadState | None:

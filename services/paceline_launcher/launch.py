@@ -16,6 +16,7 @@ from paceline.config.load import dump_job, load_job
 from paceline.digest import digest
 from paceline.errors import error_for
 from paceline.service.address import Address
+from paceline.terminal import echo
 from paceline_launcher.children import JOB_FILE
 from paceline_launcher.display import duration
 from paceline_launcher.head import Opening, lead
@@ -27,7 +28,7 @@ from paceline_launcher.trainer_tools import run_trainer_tool
 def run(path: Path, overrides: Sequence[str], listen: str | None = None) -> int:
     job, folder = _checked(path, overrides)
     if summary := finished_already(job, folder):
-        print(FINISHED)
+        echo(FINISHED)
         return conclude(summary, folder, None)
     opening = None
     if listen:
@@ -44,7 +45,7 @@ def rehearse(path: Path, overrides: Sequence[str]) -> int:
     job, _ = _checked(path, overrides)
     with tempfile.TemporaryDirectory() as name:
         Path(name, JOB_FILE).write_text(dump_job(job), encoding="utf-8")
-        print(f"{dump_job(job)}\n# would start {listed(job.replica_counts())}, to train:\n# ", end="")
+        echo(f"{dump_job(job)}\n# would start {listed(job.replica_counts())}, to train:\n# ", end="")
         return run_trainer_tool("check", Path(name, JOB_FILE))
 
 
@@ -64,9 +65,9 @@ def conclude(summary: Summary, folder: RunFolder, signal: int | None) -> int:
     if summary.state == "failed":
         raise error_for(summary.exit_status, summary.error or "the job failed")
     if summary.bottleneck:
-        print(summary.bottleneck)
+        echo(summary.bottleneck)
     if summary.state == "stopped":
-        print(f"stopped at step {summary.steps}; run the same command to resume")
+        echo(f"stopped at step {summary.steps}; run the same command to resume")
         return 128 + signal if signal else 0
     figures = {
         "loss": summary.loss,
@@ -74,10 +75,10 @@ def conclude(summary: Summary, folder: RunFolder, signal: int | None) -> int:
         **{f"test {name}": value for name, value in (summary.test or {}).items()},
     }
     shown = "".join(f", {name} {value:.4f}" for name, value in figures.items() if value is not None)
-    print(f"finished {summary.steps} steps in {duration(summary.seconds)}{shown}")
+    echo(f"finished {summary.steps} steps in {duration(summary.seconds)}{shown}")
     if summary.skipped_records:
-        print(f"bad records skipped: {summary.skipped_records:,}; summary.json names the first")
-    print(f"model: {folder.files.url(MODEL)}\nweights sha256: {summary.weights_sha256}")
+        echo(f"bad records skipped: {summary.skipped_records:,}; summary.json names the first")
+    echo(f"model: {folder.files.url(MODEL)}\nweights sha256: {summary.weights_sha256}")
     return 0
 
 

@@ -30,6 +30,7 @@ from paceline.local.family import Family
 from paceline.service.address import Address
 from paceline.service.http import bind
 from paceline.service.logs import log_format_in, start_logging
+from paceline.terminal import echo
 from paceline.wire.messages.nodes import HeadState
 from paceline_launcher.display import outlast_the_reader
 from paceline_launcher.follower import Follower, Role
@@ -105,7 +106,7 @@ def _take_over(job: Job, folder: RunFolder) -> Job:
     while holder := live_launch(folder) or folder.live_generation():
         if time.monotonic() > deadline:
             raise already_running(folder, holder)
-        print(f"waiting for the hold of {holder.host} on {folder.location} to lapse", flush=True)
+        echo(f"waiting for the hold of {holder.host} on {folder.location} to lapse", flush=True)
         time.sleep(2)
     if job.train.threads or folder.checkpoints.committed():
         return job
@@ -130,7 +131,7 @@ def _follow(invite: Invite, secret: str, role: Role) -> tuple[HeadState | None, 
 def _farewell(head: HeadState | None, signal: int | None) -> int:
     if head is None:
         return 128 + (signal or 0)
-    print(f"the job has {head.state}")
+    echo(f"the job has {head.state}")
     return 0
 
 

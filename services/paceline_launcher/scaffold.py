@@ -4,6 +4,7 @@ from importlib.resources import files
 from pathlib import Path
 
 from paceline.errors import InputError
+from paceline.terminal import echo
 
 _FILES = {
     "lm": {"job.toml": "lm.toml"},
@@ -27,5 +28,5 @@ def write_job(kind: str, folder: Path) -> None:
             path.write_text(template(source), encoding="utf-8")
     except OSError as error:
         raise InputError(f"cannot write to {folder}: {error.strerror}") from None
-    print(f"wrote {' and '.join(map(str, targets))}")
-    print(f"Set data.path to your data, then run: paceline run {folder / 'job.toml'}")
+    echo(f"wrote {' and '.join(map(str, targets))}")
+    echo(f"Set data.path to your data, then run: paceline run {folder / 'job.toml'}")

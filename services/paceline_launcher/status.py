@@ -13,6 +13,7 @@ from paceline.bus.roster import Roster
 from paceline.checkpoint.launch import live_launch, members_of
 from paceline.checkpoint.run_folder import RunFolder
 from paceline.errors import InputError
+from paceline.terminal import echo, printable
 from paceline.watch.overview import read_overview
 from paceline.watch.token import link_to
 from paceline.wire.message import Json
@@ -60,16 +61,16 @@ def _read_state(folder: RunFolder) -> Json:
 def print_launch(folder: RunFolder) -> None:
     status = read_status(folder)
     loss = "" if status["loss"] is None else f", loss {status['loss']:.4f}"
-    print(f"{status['state']} at step {status['step']}{loss}")
+    echo(f"{status['state']} at step {status['step']}{loss}")
     for sentence in filter(None, (status.get("error"), status.get("bottleneck"))):
-        print(sentence)
+        echo(sentence)
     if status["dashboard"]:
-        print(f"dashboard: {link_to(status['dashboard'], _secret_of(folder))}")
+        echo(f"dashboard: {link_to(status['dashboard'], _secret_of(folder))}")
     if status["members"]:
         columns = ("service", "id", "host", "pid", "state")
         table = Table(*columns, box=None, pad_edge=False)
         for member in status["members"]:
-            table.add_row(*(str(member[column]) for column in columns))
+            table.add_row(*(printable(str(member[column])) for column in columns))
         Console(markup=False, highlight=False).print(table)
 
 

@@ -5,6 +5,7 @@ from paceline.checkpoint.run_folder import open_run
 from paceline.checkpoint.table_file import StoredTable, table_contents, table_file
 from paceline.errors import InputError
 from paceline.storage.folder import Folder, open_folder
+from paceline.terminal import echo
 from paceline.wire.messages.model import Stored
 
 
@@ -23,7 +24,7 @@ def _write(stored: Stored, earlier: Stored | None, folder: Folder) -> None:
         with folder.writer(table_file(name)) as file:
             for data in table_contents(StoredTable(stored, name), before):
                 file.write(data)
-        print(folder.url(table_file(name)))
+        echo(folder.url(table_file(name)))
 
 
 def _earlier(location: str, later: Stored) -> Stored:

@@ -1,10 +1,11 @@
 """The new lines in a folder of logs, for a node to print or to send to its head."""
 
 import asyncio
-import sys
 from collections.abc import Iterator
 from pathlib import Path
 from typing import NoReturn
+
+from paceline.terminal import echo
 
 OWN_LOG = "launcher.log"
 _PAUSE_SECONDS = 0.5
@@ -40,5 +41,4 @@ class Tails:
 
     def _print(self) -> None:
         for _, text in self.read():
-            sys.stdout.write(text.decode(errors="replace"))
-        sys.stdout.flush()
+            echo(text.decode(errors="replace"), end="", flush=True)

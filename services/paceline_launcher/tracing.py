@@ -10,6 +10,7 @@ from paceline.bus.roster import Roster
 from paceline.checkpoint.run_folder import SPANS, open_run
 from paceline.errors import InputError, JobError
 from paceline.tasks import at_most
+from paceline.terminal import echo
 from paceline.watch.trace import MOST_STEPS, StepEnd, Timeline, gather_timeline, to_chrome
 from paceline.wire.messages.training import Progress
 from paceline_launcher.status import access_of
@@ -33,7 +34,7 @@ def write_trace(location: str, steps: int, path: Path) -> None:
     except OSError as error:
         raise InputError(f"cannot write {path}: {error.strerror}. Change --to.") from None
     shown = timeline.ends[1:][-steps:]
-    print(
+    echo(
         f"wrote steps {shown[0].step} to {shown[-1].step} of {len(timeline.tracks)} members to {path}; "
         "open it in Perfetto or chrome://tracing"
     )

@@ -8,6 +8,7 @@ from aiohttp import web
 from paceline.checkpoint.run_folder import open_run
 from paceline.service.address import Address
 from paceline.service.http import bind, url_of
+from paceline.terminal import echo
 from paceline.watch.site import Site, is_loopback
 from paceline.watch.token import link_to, token_of
 from paceline.watch.view import RunView
@@ -18,5 +19,5 @@ def serve_runs(locations: Sequence[str], http: str) -> None:
     listener, secret = bind(Address.parse(http)), secrets.token_hex(32)
     host, app = listener.getsockname()[0], web.Application()
     Site(views, host, token_of(secret), {}).add_to(app)
-    print(f"dashboard: {link_to(url_of(listener), None if is_loopback(host) else secret)}", flush=True)
+    echo(f"dashboard: {link_to(url_of(listener), None if is_loopback(host) else secret)}", flush=True)
     web.run_app(app, sock=listener, print=None, access_log=None, shutdown_timeout=0.2)

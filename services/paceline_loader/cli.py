@@ -8,6 +8,7 @@ from cyclopts import Parameter
 
 from paceline.service.command import new_app, run_app
 from paceline.service.options import ServeOptions
+from paceline.terminal import echo
 
 app = new_app("paceline-loader", "Reads data files and emits shuffled chunks of raw records.")
 
@@ -76,7 +77,7 @@ def datasets() -> None:
     """List the presets, which `preset = "NAME"` in `[data]` reads from the Hugging Face Hub."""
     from paceline_loader.printing import describe_presets
 
-    print(describe_presets())
+    echo(describe_presets())
 
 
 @app.command
@@ -93,11 +94,11 @@ def inspect(job: Path, /, *, split: _Split = "train", chunks: int = 32, sheet: P
     from paceline_loader.inspection import inspect_data
 
     seed, config = load_data(job)
-    print(inspect_data(config, seed, split, chunks or None))
+    echo(inspect_data(config, seed, split, chunks or None))
     if sheet:
         from paceline_loader.sheet import draw_sheet
 
-        print(draw_sheet(config, seed, split, sheet))
+        echo(draw_sheet(config, seed, split, sheet))
 
 
 def main() -> NoReturn:

@@ -12,6 +12,7 @@ from paceline.data.listing import list_files
 from paceline.data.records import Bad
 from paceline.data.tally import describe_fault
 from paceline.errors import InputError
+from paceline.terminal import echo
 
 _FAULTS_SHOWN = 100
 
@@ -25,11 +26,11 @@ def print_records(config: DataConfig, out: BinaryIO) -> None:
                 out.write(orjson.dumps({"text": record}, option=orjson.OPT_APPEND_NEWLINE))
             elif (bad := bad + 1) <= _FAULTS_SHOWN:
                 fault = file.origin.fault(place, record.reason, config.cache_dir)
-                print(f"bad record in {describe_fault(fault)}", file=sys.stderr)
+                echo(f"bad record in {describe_fault(fault)}", file=sys.stderr)
     if bad > good:
         raise InputError(f"most of the records are bad ({bad:,} of {good + bad:,})")
     if bad:
-        print(f"skipped {bad:,} of {good + bad:,} records", file=sys.stderr)
+        echo(f"skipped {bad:,} of {good + bad:,} records", file=sys.stderr)
 
 
 def describe_presets() -> str:

@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Literal
 from cyclopts import Parameter
 
 from paceline.errors import InputError
+from paceline.terminal import echo
 
 if TYPE_CHECKING:
     from paceline.client.params import ParamClient
@@ -48,7 +49,7 @@ class Where:
 
         with self.connect() as client:
             while isinstance(error := (asked := client.stat(table)).exception(), ShardRestarted):
-                print(f"warning: {error}", file=sys.stderr)
+                echo(f"warning: {error}", file=sys.stderr)
             asked.result()
             yield client
 
@@ -61,7 +62,7 @@ def stat(table: str | None = None, /, *, json: bool = False, where: Where = _ANY
     with where.informed(table) as client:
         stats = {table: client.stat(table).result()} if table else client.stat().result()
     if json:
-        print(jsonlib.dumps({name: asdict(each) for name, each in stats.items()}))
+        echo(jsonlib.dumps({name: asdict(each) for name, each in stats.items()}))
         return
     rows = (
         (
@@ -95,7 +96,7 @@ def save(
         threshold: The least score of a row in a base or a delta.
     """
     with where.informed(table) as client:
-        print(client.save(folder, table, mode, threshold=threshold).result())
+        echo(client.save(folder, table, mode, threshold=threshold).result())
 
 
 def load(*folders: str, table: str | None = None, where: Where = _ANYWHERE) -> None:
@@ -106,7 +107,7 @@ def load(*folders: str, table: str | None = None, where: Where = _ANYWHERE) -> N
     """
     with where.connect() as client:
         client.load(folders, table).result()
-    print(f"loaded {table or 'every table'} from {', '.join(folders)}")
+    echo(f"loaded {table or 'every table'} from {', '.join(folders)}")
 
 
 def shrink(table: str | None = None, /, *, threshold: float | None = None, where: Where = _ANYWHERE) -> None:
@@ -116,7 +117,7 @@ def shrink(table: str | None = None, /, *, threshold: float | None = None, where
         threshold: By default, the table's shrink_threshold.
     """
     with where.informed(table) as client:
-        print(f"removed {client.shrink(table, threshold).result():,} rows")
+        echo(f"removed {client.shrink(table, threshold).result():,} rows")
 
 
 def clear(table: str | None = None, /, *, all: bool = False, where: Where = _ANYWHERE) -> None:
@@ -125,13 +126,13 @@ def clear(table: str | None = None, /, *, all: bool = False, where: Where = _ANY
         raise InputError("name a table, or give --all")
     with where.connect() as client:
         client.clear(table).result()
-    print(f"cleared {table or 'every table'}")
+    echo(f"cleared {table or 'every table'}")
 
 
 def export(table: str, file: str, /, *, where: Where = _ANYWHERE) -> None:
     """Write a table to a .parquet or .safetensors file on this machine."""
     with where.informed(table) as client:
-        print(f"wrote {client.export_table(table, file).result():,} rows to {file}")
+        echo(f"wrote {client.export_table(table, file).result():,} rows to {file}")
 
 
 def profile(*, seconds: float = 10.0, json: bool = False, where: Where = _ANYWHERE) -> None:
@@ -143,7 +144,7 @@ def profile(*, seconds: float = 10.0, json: bool = False, where: Where = _ANYWHE
         time.sleep(seconds)
         timings = client.stop_profiler().result()
     if json:
-        print(jsonlib.dumps([each.model_dump() for each in timings]))
+        echo(jsonlib.dumps([each.model_dump() for each in timings]))
         return
     rows = (
         (
@@ -166,4 +167,4 @@ def _print_table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> Non
     ]
     widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
     for line in lines:
-        print("  ".join(cell.ljust(width) for cell, width in zip(line, widths, strict=True)).rstrip())
+        echo("  ".join(cell.ljust(width) for cell, width in zip(line, widths, strict=True)).rstrip())

@@ -9,6 +9,7 @@ from typing import NoReturn
 from paceline.errors import InputError
 from paceline.service.command import new_app, run_app
 from paceline.service.options import ServeOptions
+from paceline.terminal import echo, printable
 
 app = new_app("paceline-tokenizer", "Turns chunks of raw records into arrays.")
 
@@ -42,7 +43,7 @@ def encode(text: str | None = None, /, *, tokenizer: str = "bytes") -> None:
         text = (sys.stdin.buffer.read() if text is None else text.encode(errors="surrogateescape")).decode()
     except UnicodeDecodeError as error:
         raise InputError(f"the text is not UTF-8 ({error}); convert it with iconv") from None
-    print(json.dumps(vocabulary.encode(text)))
+    echo(json.dumps(vocabulary.encode(text)))
 
 
 @app.command
@@ -62,7 +63,8 @@ def decode(*ids: str, tokenizer: str = "bytes") -> None:
             raise InputError(
                 f"{word!r} is not an id of {tokenizer}, whose ids are 0 to {vocabulary.size - 1}"
             )
-    print(vocabulary.decode(map(int, words)))
+    text = vocabulary.decode(map(int, words))
+    sys.stdout.write(f"{printable(text) if sys.stdout.isatty() else text}\n")  # In a pipe it is data.
 
 
 @app.command
@@ -88,7 +90,7 @@ def train(
     seed, config = load_data(job)
     path = out if out.suffix == ".json" else out / "tokenizer.json"
     size = train_vocabulary(config, seed, path, vocab_size, sample_mb * 1_000_000)
-    print(f'Wrote {size:,} ids to {path}. To use them, set tokenizer = "{path}" in [data].')
+    echo(f'Wrote {size:,} ids to {path}. To use them, set tokenizer = "{path}" in [data].')
 
 
 def main() -> NoReturn:

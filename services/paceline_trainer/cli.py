@@ -12,6 +12,7 @@ from paceline.config.train import Device
 from paceline.service.command import new_app, run_app
 from paceline.service.options import ServeOptions
 from paceline.service.service import serve
+from paceline.terminal import echo
 
 Count = Annotated[int, Parameter(validator=validators.Number(gte=1))]
 
@@ -33,7 +34,7 @@ def check(job: Path, /) -> None:
     """Build the job's model and optimizer, and say how large the model is."""
     from paceline_trainer.offline import describe_model
 
-    print(describe_model(load_trainer_job(job)))
+    echo(describe_model(load_trainer_job(job)))
 
 
 @app.command
@@ -54,7 +55,7 @@ def sample(
     from paceline_trainer.offline import draw_sample
 
     asked = {"prompt": prompt, "length": length, "temperature": temperature}
-    print(draw_sample(folder, step, device, to, seed=seed, **asked))
+    echo(draw_sample(folder, step, device, to, seed=seed, **asked))
 
 
 @app.command(name="eval")
@@ -82,7 +83,7 @@ def export(run: str, /, *, to: str | None = None, step: int | None = None) -> No
     folder = open_run(run)
     from paceline_trainer.offline import export_model
 
-    print(export_model(folder, step, to))
+    echo(export_model(folder, step, to))
 
 
 @app.command

@@ -20,6 +20,7 @@ from paceline.data.listing import check_unchanged, list_files
 from paceline.data.plan import Plan
 from paceline.errors import InputError
 from paceline.figures import combine
+from paceline.terminal import echo
 from paceline.wire.messages.training import Figures
 from paceline_trainer.replica import batch_seed
 from paceline_trainer.restored import Restored, restoring
@@ -42,10 +43,10 @@ def print_figures(
     with restoring(run, step, device) as (restored, step):
         results = {subject.name: _score(restored, subject) for subject in subjects}
     if as_json:
-        print(json.dumps({"step": step, **results}))
+        echo(json.dumps({"step": step, **results}))
         return
     for name, figures in results.items():
-        print(f"step {step}, {name}: " + ", ".join(f"{key} {value:.4f}" for key, value in figures.items()))
+        echo(f"step {step}, {name}: " + ", ".join(f"{key} {value:.4f}" for key, value in figures.items()))
 
 
 def choose_subjects(
@@ -88,7 +89,7 @@ def _score(restored: Restored, subject: Subject) -> dict[str, float]:
             with restored.computing(batch_seed(seed, "validate", number)):
                 figures += (restored.evaluate(each.batch) for each in restored.micro_batches(parts))
         if next(batches, None):
-            print(
+            echo(
                 f"{subject.name}: only the first {subject.most_batches} batches; see --batches",
                 file=sys.stderr,
             )

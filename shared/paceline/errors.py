@@ -3,11 +3,17 @@
 from collections.abc import Iterable
 from difflib import get_close_matches
 
+from paceline.terminal import printable
+from paceline.url_secrets import redact
+
 
 class PacelineError(Exception):
     """An error that a restart cannot mend. Commands print it without a traceback."""
 
     exit_status = 1
+
+    def __str__(self) -> str:
+        return printable(redact(super().__str__()))
 
 
 class InputError(PacelineError, ValueError):

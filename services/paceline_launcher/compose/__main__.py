@@ -9,6 +9,7 @@ from cyclopts import Parameter
 
 from paceline.errors import InputError
 from paceline.service.command import new_app, run_app
+from paceline.terminal import echo
 from paceline.watch.token import link_to
 from paceline_launcher.compose import keeper
 from paceline_launcher.compose.state import State
@@ -53,7 +54,7 @@ def result(*, state: Folder) -> None:
 @app.command
 def link(url: str, /) -> None:
     """Print the dashboard's address with the job's token."""
-    print(f"dashboard: {link_to(url, os.environ.get('PACELINE_SECRET'))}")
+    echo(f"dashboard: {link_to(url, os.environ.get('PACELINE_SECRET'))}")
 
 
 run_app(app)

@@ -12,8 +12,11 @@ from paceline.checkpoint.run_folder import JOB, RunFolder
 from paceline.checkpoint.verdicts import FINISHED, finished_already
 from paceline.config.job import Job
 from paceline.config.load import dump_job, load_job, load_out
+from paceline.config.section import spell
 from paceline.errors import error_for
 from paceline.storage.urls import is_url
+from paceline.terminal import echo
+from paceline.url_secrets import known_secrets
 from paceline_launcher.compose.state import POLL_SECONDS, State
 from paceline_launcher.demo import write_demo
 from paceline_launcher.preflight import check_job
@@ -21,7 +24,7 @@ from paceline_launcher.preflight import check_job
 
 def prepare(state: State, path: Path, runs: Path, overrides: Sequence[str]) -> None:
     if not state.is_idle():  # Compose runs this again at every `up`, also at one that only scales.
-        print("the job is running")
+        echo("the job is running")
         return
     state.clear()
     job = _load(path, runs, overrides)
@@ -29,12 +32,15 @@ def prepare(state: State, path: Path, runs: Path, overrides: Sequence[str]) -> N
         _outwait_stopped_containers(folder := RunFolder(job.out))
         job = check_job(job, folder)
         if summary := finished_already(job, folder):
-            print(FINISHED)
+            echo(FINISHED)
             state.end(summary)
         else:
             folder.reopen()
-    state.files.write(JOB, dump_job(job).encode())
-    print(f"the run folder is {job.out}")
+    text = dump_job(job)
+    for name, url in known_secrets().items():  # The other containers get nothing from this one's environment.
+        text = text.replace(spell(name), spell(url))
+    state.files.write(JOB, text.encode())
+    echo(f"the run folder is {job.out}")
 
 
 def await_result(state: State) -> None:
@@ -45,9 +51,9 @@ def await_result(state: State) -> None:
         with suppress(OSError):  # On a full disk, the job's own error is the one to show.
             folder.write_summary(summary)
         raise error_for(summary.exit_status, summary.error)
-    print(f"{summary.state} at step {summary.steps}, in {folder.location}")
+    echo(f"{summary.state} at step {summary.steps}, in {folder.location}")
     if summary.weights_sha256:
-        print(f"weights sha256: {summary.weights_sha256}")
+        echo(f"weights sha256: {summary.weights_sha256}")
 
 
 def _load(path: Path, runs: Path, overrides: Sequence[str]) -> Job:
@@ -64,6 +70,6 @@ def _outwait_stopped_containers(folder: RunFolder) -> None:
     """To a new container the last one was another machine, whose hold on the run takes a while to lapse."""
     deadline = time.monotonic() + LAPSE_SECONDS + RENEW_SECONDS
     if folder.live_generation():
-        print(f"waiting up to {LAPSE_SECONDS:g} s for the last coordinator's hold on the run to lapse")
+        echo(f"waiting up to {LAPSE_SECONDS:g} s for the last coordinator's hold on the run to lapse")
     while folder.live_generation() and time.monotonic() < deadline:
         time.sleep(1)

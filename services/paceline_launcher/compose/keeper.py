@@ -18,6 +18,7 @@ from paceline.checkpoint.run_folder import Summary
 from paceline.errors import InputError, JobError, PacelineError
 from paceline.local.last_words import read_last_words
 from paceline.service.grace import GRACE_SECONDS
+from paceline.terminal import echo
 from paceline_launcher.compose.state import POLL_SECONDS, State
 from paceline_launcher.slots import Slot, describe_exit
 
@@ -56,7 +57,7 @@ def _keep(
     find_error: Callable[[int], PacelineError | None],
 ) -> int:
     if _has_ended(state):
-        print(f"the job has ended, so {name} is not started")
+        echo(f"the job has ended, so {name} is not started")
         return 0
     status, received = _run(command, must_go)
     if _has_ended(state):
@@ -67,7 +68,7 @@ def _keep(
     if error := find_error(status) or _count_exit(state, name, status, step):
         state.end(Summary(state="failed", steps=step).failed_with(error))
         return 0
-    print(f"{name} {describe_exit(status)} before the job's end")
+    echo(f"{name} {describe_exit(status)} before the job's end")
     return 128 - status if status < 0 else status or 1
 
 

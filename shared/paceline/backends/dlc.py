@@ -5,6 +5,7 @@ looked for, several times since a list may lag, before it is sent again.
 """
 
 import json
+import logging
 import math
 import time
 from contextlib import suppress
@@ -21,7 +22,10 @@ from paceline.checkpoint.launch import State
 from paceline.config.job import Job
 from paceline.config.launch import LaunchConfig, Mount, mebibytes
 from paceline.errors import InputError, PacelineError
+from paceline.terminal import echo
 from paceline.wire.message import Json
+
+log = logging.getLogger(__name__)
 
 STATES: dict[str, State] = {
     "Creating": "pending",
@@ -41,6 +45,7 @@ STATES: dict[str, State] = {
 """A status that is not here counts as pending, so that nothing is ended on a guess."""
 
 _LET_GO = ("Stopping", "Succeeded", "Failed", "Stopped")
+_MOST_LOG_LINES = 2000
 _LONGEST_REQUEST_BYTES = 65_536
 _LONGEST_BUNDLE_BYTES = 60_000
 
@@ -89,7 +94,7 @@ class Dlc(Scheduler):
             if self._dlc.log_dir:
                 folder.mkdir(parents=True, exist_ok=True)
             with (folder / f"{self._display_name(submission)}.log").open("a", encoding="utf-8") as file:
-                print(time.strftime("%Y-%m-%d %H:%M:%S"), text, file=file)
+                echo(time.strftime("%Y-%m-%d %H:%M:%S"), text, file=file)
 
     def describe(self, order: Order) -> str:
         return json.dumps(self._request(order), indent=2) + "\n"
@@ -122,6 +127,12 @@ class Dlc(Scheduler):
             for pod in self._api.get(str(submission.id)).get("Pods", []):
                 with suppress(InputError):  # It has not started.
                     found[pod["PodId"]] = self._api.logs(str(submission.id), pod["PodId"], last)
+        for pod in (pod for pod, lines in found.items() if last is None and len(lines) >= _MOST_LOG_LINES):
+            log.warning(
+                "DLC gives only the last %d lines of %s; the run folder's logs/ has them all",
+                _MOST_LOG_LINES,
+                pod,
+            )
         return found
 
     def interrupt(self, submission: Submission) -> None:

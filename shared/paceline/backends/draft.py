@@ -21,6 +21,7 @@ from paceline.config.load import dump_job, load_job, load_launch
 from paceline.digest import digest
 from paceline.errors import InputError
 from paceline.local.commands import command_of
+from paceline.url_secrets import URL_SECRETS, known_secrets
 
 log = logging.getLogger(__name__)
 
@@ -35,6 +36,11 @@ class Draft:
         self._path, self._overrides = path, overrides
         self.scheduler = scheduler_for(on, launch.model_copy(update={"env": launch.env | from_shell}))
         self.job = None if is_own_command else self._counted(load_job(path, overrides))
+        settings_text = dump_job(self.job) if self.job else ""
+        self._urls = {name: url for name, url in known_secrets().items() if name in settings_text}
+        if self._urls:
+            with_urls = {"secrets": [*launch.secrets, URL_SECRETS]}
+            self.scheduler = scheduler_for(on, self.scheduler.config.model_copy(update=with_urls))
         self._uses = [*uses_of(self.job), *uses_of_settings(from_shell)] if self.job else []
         check_mounted(self._uses, self.scheduler)
         self._bundle = Bundle.of(self.job).dump() if self.job else None
@@ -64,7 +70,8 @@ class Draft:
     def order(self, submission: Submission, secret: str | None) -> Order:
         """Without the job's secret, it is for showing, and has none of the user's either."""
         names = self.scheduler.config.secrets
-        secrets = {name: os.environ[name] if secret else HIDDEN for name in names}
+        values = os.environ | {URL_SECRETS: json.dumps(self._urls)}
+        secrets = {name: values[name] if secret else HIDDEN for name in names}
         return Order(submission, self._bundle, secrets | ({SECRET: secret or HIDDEN} if self.job else {}))
 
     def check(self) -> None:

@@ -1,5 +1,6 @@
 """A job's logs as one series of lines: from its run folder, merged by time, or from its scheduler."""
 
+import logging
 import re
 import time
 from collections.abc import Callable, Iterator
@@ -9,6 +10,8 @@ from datetime import datetime
 from paceline.checkpoint.run_folder import LOGS
 from paceline.errors import InputError, suggest
 from paceline.storage.folder import Folder
+
+log = logging.getLogger(__name__)
 
 _STAMP = re.compile(r'(?:\{"time": ")?(\d{4}-\d\d-\d\d[ T]\d\d:\d\d:\d\d[,.]\d{3}(?:\+00:00)?)')
 _FOLLOW_SECONDS = 0.25
@@ -44,6 +47,10 @@ def scheduler_lines(
         is_last = not goes_on()
         for node, lines in fetch(_FETCH_LINES if seen else None).items():
             fresh = unseen(seen.get(node, []), lines)
+            if seen.get(node) and len(fresh) >= _FETCH_LINES:
+                log.warning(
+                    "lines of %s are missing here: it writes faster than they are fetched", node or "the job"
+                )
             seen[node] = lines[-_FETCH_LINES:] or seen.get(node, [])
             yield from (f"[{node}] {line}" if node else line for line in fresh)
         if is_last:

@@ -36,6 +36,7 @@ _WARNING_SECONDS = 120
 """Before the time limit, unless the job says. The default grace would use up a short allocation."""
 _LONGEST_WARNING_SECONDS = 65_535
 _UNTRACKABLE = ("SBATCH_ARRAY_INX", "SBATCH_CLUSTERS", "SLURM_CLUSTERS", "SBATCH_WAIT")
+_WAY_TO_CLUSTER = ("SLURM_CONF", "SLURM_CONF_SERVER", "SLURM_JWT")
 _MAY_GIVE_GPUS = ("--gres", "--gpus", "--tres-per", "--exclusive")
 
 
@@ -73,7 +74,7 @@ class Slurm(Scheduler):
         if found := self.find(order.submission):
             return found
         Path(order.submission.files).mkdir(parents=True, exist_ok=True)
-        environment = {name: value for name, value in os.environ.items() if name != REDIS_URL}
+        environment = {name: value for name, value in os.environ.items() if _is_passed_on(name)}
         said = sbatch(
             *self._options(order.submission),
             stdin=self._script(order),
@@ -169,6 +170,13 @@ class Slurm(Scheduler):
             'exit "$status"',
         ]
         return "\n".join(lines) + "\n"
+
+
+def _is_passed_on(variable: str) -> bool:
+    """Within an allocation, Slurm's variables describe that one, and `srun` would take them for options."""
+    if variable.startswith(("SLURM_", "SRUN_")) and variable not in _WAY_TO_CLUSTER:
+        return "SLURM_JOB_ID" not in os.environ and not variable.startswith("SLURM_CPU_BIND")
+    return variable != REDIS_URL
 
 
 def _output(submission: Submission) -> Path:

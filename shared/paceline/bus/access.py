@@ -8,6 +8,7 @@ from typing import Self
 
 from paceline.bus.bus import Bus
 from paceline.errors import InputError
+from paceline.url_secrets import add_secrets, known_secrets
 
 DEFAULT_JOB_ID = "default"
 
@@ -29,11 +30,14 @@ class Access:
 
     @classmethod
     def read(cls, path: Path) -> Self:
-        return cls(**json.loads(path.read_text()))
+        """This process also learns the secrets of the job's URLs."""
+        fields = json.loads(path.read_text())
+        add_secrets(fields.pop("urls", {}))
+        return cls(**fields)
 
     def write(self, path: Path) -> None:
         path.touch(mode=0o600)
-        path.write_text(json.dumps(asdict(self)))
+        path.write_text(json.dumps(asdict(self) | {"urls": known_secrets()}))
 
     def environment(self) -> dict[str, str]:
         return {"PACELINE_REDIS_URL": self.redis_url, "PACELINE_SECRET": self.secret or ""}

@@ -5,6 +5,7 @@ Its first call checks the server. After that only a refusal is an error, and any
 
 import asyncio
 import logging
+import re
 import ssl
 import time
 from collections.abc import Awaitable, Callable
@@ -31,8 +32,13 @@ DEADLINE_SECONDS = 10.0
 _RETRY_SECONDS = 0.1
 _COMPLAIN_SECONDS = 10.0
 _FOLLOW_SECONDS = 1.0
-_OUTAGES = (exceptions.ConnectionError, exceptions.TimeoutError, exceptions.OutOfMemoryError, OSError)
+_OUTAGES = (
+    *(exceptions.ConnectionError, exceptions.TimeoutError, exceptions.OutOfMemoryError, OSError),
+    *(exceptions.ClusterDownError, exceptions.TryAgainError),
+)
 _NOT_PRIMARY = ("read only replica", "instance state changed", "Link with MASTER is down", "NOREPLICAS")
+_PASSING = re.compile(r"\b(MISCONF|BUSY|CLUSTERDOWN|TRYAGAIN|LOADING|MASTERDOWN)\b")
+"""A server that cannot save, runs a long script or waits for its peers. A script's error may quote these."""
 _FORBIDDEN = ("ACL failure in script", "The user executing the script")
 
 # The client's own retries and timeouts are off: they resend unseen, and swallow cancellation.
@@ -114,7 +120,7 @@ class Connection:
                     with suppress(*_OUTAGES):  # Its name may stand for the new primary by now.
                         await self._round_trips.forget()
                         await self._pool.disconnect(inuse_connections=False)
-                elif not isinstance(error, _OUTAGES):
+                elif not (isinstance(error, _OUTAGES) or _PASSING.search(str(error))):
                     raise
                 if isinstance(error, TimeoutError):
                     seconds *= 2  # It may be a large message on a slow link.

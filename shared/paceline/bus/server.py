@@ -24,7 +24,9 @@ class Server:
     async def ask(cls, redis: Redis) -> Self:
         try:
             return cls.from_info(await redis.info())
-        except exceptions.ResponseError:  # An ACL or a provider may withhold INFO, but never HELLO.
+        except exceptions.ResponseError as error:  # An ACL or a provider may withhold INFO, but never HELLO.
+            if str(error).startswith("BUSY"):
+                raise
             reply = await redis.execute_command("HELLO", 2)
         words = [each.decode() if isinstance(each, bytes) else each for each in reply]
         hello = dict(zip(words[::2], words[1::2], strict=True))

@@ -17,6 +17,7 @@ from paceline.data.listing import check_split, list_files
 from paceline.data.pages import Pages
 from paceline.data.shuffle import derive_seed
 from paceline.errors import InputError
+from paceline.url_secrets import add_secrets, known_secrets
 
 Tensors = dict[str, torch.Tensor]
 
@@ -85,7 +86,11 @@ class Dataset(torch.utils.data.Dataset[Tensors]):
         return copy.deepcopy({"records": tally.records, "skipped_records": tally.skipped, **tally.report()})
 
     def __getstate__(self) -> Json:
-        return {**vars(self), "_encoder": None}
+        return {**vars(self), "_encoder": None, "_urls": known_secrets()}
+
+    def __setstate__(self, state: Json) -> None:
+        add_secrets(state.pop("_urls"))  # A fork server may be older than this Dataset.
+        vars(self).update(state)
 
 
 class _RowWithBags(Tensors):

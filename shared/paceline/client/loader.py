@@ -21,6 +21,7 @@ from paceline.data.plan import Plan
 from paceline.data.rows import Rows
 from paceline.data.tally import Tally
 from paceline.errors import InputError
+from paceline.url_secrets import add_secrets, known_secrets
 
 if TYPE_CHECKING:
     from paceline.client.loader_remote import Services
@@ -191,7 +192,17 @@ class Loader(IterableDataset[Tensors]):
         self.close()
 
     def __getstate__(self) -> Json:
-        return {**vars(self), "_stream": None, "_ahead": None, "_close_stream": _nothing}
+        return {
+            **vars(self),
+            "_stream": None,
+            "_ahead": None,
+            "_close_stream": _nothing,
+            "_urls": known_secrets(),
+        }
+
+    def __setstate__(self, state: Json) -> None:
+        add_secrets(state.pop("_urls"))  # A fork server may be older than this Loader.
+        vars(self).update(state)
 
     def _move_to(self, cursor: Json) -> None:
         self.close()

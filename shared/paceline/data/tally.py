@@ -7,6 +7,7 @@ from typing import Self
 
 from paceline.config.data import Json
 from paceline.errors import InputError
+from paceline.terminal import printable
 
 log = logging.getLogger(__name__)
 
@@ -74,4 +75,4 @@ def check_mostly_good(tally: Tally, split: str) -> None:
 
 def describe_fault(fault: Json) -> str:
     where = "".join(f", {key} {value}" for key, value in fault.items() if key not in ("file", "reason"))
-    return f"{fault['file']}{where}: {fault['reason']}"
+    return printable(f"{fault['file']}{where}: {fault['reason']}")

@@ -110,7 +110,7 @@ class LocalCluster:
             self._started.set_exception(error)
 
     def _start_redis(self) -> None:
-        self._server = self._family.spawn(self._redis.command, {}, self._redis.log)
+        self._server = self._family.spawn(self._redis.command, self._redis.environment, self._redis.log)
         self._redis.wait_for(self._server)
 
     def _start_shard(self, index: int, false_starts: int) -> None:

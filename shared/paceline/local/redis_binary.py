@@ -12,6 +12,7 @@ import sys
 from pathlib import Path
 
 from paceline.errors import InputError
+from paceline.terminal import echo
 
 OLDEST_MAJOR_VERSION = 7
 _INSTALLERS = ("micromamba", "mamba", "conda")
@@ -34,7 +35,7 @@ def find_server() -> Path:
         return present
     installed, installer = _own_server(), _installer()
     prefix = installed.parents[1]
-    print(f"{_MISSING}. Installing conda-forge's build into {prefix} …", file=sys.stderr, flush=True)
+    echo(f"{_MISSING}. Installing conda-forge's build into {prefix} …", file=sys.stderr, flush=True)
     try:
         prefix.parent.mkdir(parents=True, exist_ok=True)
         lock = prefix.with_suffix(".lock").open("w")
@@ -106,6 +107,6 @@ def _advice() -> str:
 
 if __name__ == "__main__":
     try:
-        print(find_server())
+        echo(find_server())
     except InputError as error:
         sys.exit(str(error))

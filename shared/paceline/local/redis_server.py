@@ -1,5 +1,6 @@
 """A private Redis: on a Unix socket in a folder of its own, with a password, and nothing kept on disk."""
 
+import os
 import secrets
 import socket
 import subprocess
@@ -40,6 +41,8 @@ class PrivateRedis:
             f'save ""\nappendonly no\nmaxmemory-policy noeviction\ndir "{folder}"\n'
         )
         self.command = [str(find_server()), str(settings)]
+        self.environment = {"LC_ALL": "C"}
+        """The server refuses to start under a locale that is not installed, as ssh often passes on."""
         self.url = f"unix://:{password}@{quote(str(self.socket))}"
 
     def accepts_connections(self) -> bool:
@@ -58,7 +61,13 @@ class PrivateRedis:
     def running(self) -> Iterator["subprocess.Popen[bytes]"]:
         """Run the server for the length of a block."""
         with self.log.open("ab") as output:
-            process = subprocess.Popen(self.command, stdin=subprocess.DEVNULL, stdout=output, stderr=output)
+            process = subprocess.Popen(
+                self.command,
+                env=os.environ | self.environment,
+                stdin=subprocess.DEVNULL,
+                stdout=output,
+                stderr=output,
+            )
         try:
             self.wait_for(process)
             yield process

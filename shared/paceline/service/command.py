@@ -2,6 +2,7 @@
 
 import gc
 import io
+import logging
 import os
 import signal
 import sys
@@ -12,6 +13,8 @@ from cyclopts import App, CycloptsError, Parameter
 
 from paceline.errors import InputError, PacelineError
 from paceline.service.interrupts import repeat_lost_interrupts
+from paceline.service.logs import Warnings
+from paceline.terminal import echo
 
 
 def new_app(name: str, summary: str) -> App:
@@ -28,6 +31,8 @@ def run_app(app: App) -> NoReturn:
     # Imports make millions of lasting objects, which the default settings would scan again and again.
     gc.set_threshold(50_000, 20, 20)
     repeat_lost_interrupts()
+    if logging.lastResort:
+        logging.lastResort.setFormatter(Warnings())
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # A sample or a path may not fit the locale.
     try:
@@ -36,7 +41,7 @@ def run_app(app: App) -> NoReturn:
     except CycloptsError:
         status = InputError.exit_status
     except PacelineError as error:
-        print(f"error: {error}", file=sys.stderr)
+        echo(f"error: {error}", file=sys.stderr)
         status = error.exit_status
     except BrokenPipeError:
         # The reader, such as `head`, has what it wanted. Python would complain again at exit.

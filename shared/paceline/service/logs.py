@@ -9,9 +9,18 @@ from typing import Literal
 
 from paceline.errors import InputError
 from paceline.service import spans
+from paceline.terminal import printable
+from paceline.url_secrets import redact
 
 LogFormat = Literal["text", "json"]
 LOG_FORMAT = "PACELINE_LOG_FORMAT"
+
+
+class Warnings(logging.Formatter):
+    """For a command that keeps no log."""
+
+    def format(self, record: logging.LogRecord) -> str:
+        return printable(redact(super().format(record)))
 
 
 class _Lines(logging.Formatter):
@@ -20,12 +29,12 @@ class _Lines(logging.Formatter):
         self._service, self._member, self._form = service, member, form
 
     def format(self, record: logging.LogRecord) -> str:
-        message, step = super().format(record), getattr(record, "step", spans.current_step())
+        message, step = redact(super().format(record)), getattr(record, "step", spans.current_step())
         if self._form == "text":
             is_named = self._member.startswith(self._service)
             who = self._member if is_named else f"{self._service}/{self._member}"
             when = "" if step is None else f" step={step}"
-            return f"{self.formatTime(record)} {who}{when} {record.levelname} {message}"
+            return printable(f"{self.formatTime(record)} {who}{when} {record.levelname} {message}")
         return json.dumps(
             {
                 "time": datetime.fromtimestamp(record.created, UTC).isoformat(timespec="milliseconds"),

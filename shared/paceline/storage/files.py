@@ -5,7 +5,7 @@ import hashlib
 import os
 import re
 import shutil
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import BinaryIO, cast
 
@@ -15,6 +15,7 @@ from paceline.storage.hub import expand_hub, hub_ranges, is_hub_dataset
 from paceline.storage.local import LocalFile
 from paceline.storage.remote import FsspecRanges, RemoteFile, call_filesystem, with_retries
 from paceline.storage.urls import is_url, locate
+from paceline.url_secrets import reveal
 
 Sizes = dict[str, int | None]
 """Files by location. A size is None where a server does not tell it."""
@@ -49,6 +50,27 @@ def size_of(location: str, cache_dir: str | None = None) -> int | None:
         return _local_size(path)
     with _open_remote(location) as remote:
         return remote.size(first_contact=True)
+
+
+def stamp_of(location: str, cache_dir: str | None = None) -> str:
+    """What changes whenever a file is written: its time, or a server's tag. It is empty if there is none."""
+    if is_url(location) and _on_disk(location, cache_dir):
+        return ""  # The copy stands for the file.
+    if not is_url(location):
+        return str(_stat(Path(location)).st_mtime_ns)
+    with _open_remote(location) as remote:
+        return remote.stamp()
+
+
+def distinct(paths: Iterable[str]) -> list[str]:
+    """Of the names that lead to one file through symbolic links, the file's own, or else the first."""
+    chosen: dict[str, str] = {}
+    for path in (paths := list(paths)):
+        real = path if is_url(path) else os.path.realpath(path)
+        if real not in chosen or path == real:
+            chosen[real] = path
+    kept = set(chosen.values())
+    return [path for path in paths if path in kept]
 
 
 def open_file(
@@ -88,7 +110,7 @@ def _open_remote(location: str, size: int | None = None) -> RemoteFile:
 
 def _copy_of(location: str, cache_dir: str) -> Path:
     name = location.partition("?")[0].rpartition("/")[2][-100:]
-    return Path(cache_dir, f"{hashlib.sha256(location.encode()).hexdigest()[:16]}-{name}")
+    return Path(cache_dir, f"{hashlib.sha256(reveal(location).encode()).hexdigest()[:16]}-{name}")
 
 
 def _download(location: str, copy: Path) -> None:
@@ -114,11 +136,15 @@ def _download(location: str, copy: Path) -> None:
         ) from None
 
 
-def _local_size(path: Path) -> int:
+def _stat(path: Path) -> os.stat_result:
     try:
-        size = path.stat().st_size
+        return path.stat()
     except OSError as error:
         raise InputError(f"cannot read {path}: {error.strerror}") from None
+
+
+def _local_size(path: Path) -> int:
+    size = _stat(path).st_size
     if not path.is_file():
         raise InputError(f"{path} is not a regular file, so it cannot be read twice; save it to one")
     return size
@@ -138,20 +164,27 @@ def _expand_local(path: Path) -> Iterator[Path]:
         yield from _walk(match) if match.is_dir() else [match]
 
 
+def is_loop(folder: Path) -> bool:
+    """Whether it is a link to a folder that the way to it has passed through."""
+    return folder.is_symlink() and any(folder.samefile(each) for each in folder.parents)
+
+
 def _walk(root: Path) -> Iterator[Path]:
     def refuse(error: OSError) -> None:
         raise InputError(f"cannot read {error.filename}: {error.strerror}")
 
     for folder, subfolders, names in os.walk(root, onerror=refuse, followlinks=True):
-        subfolders[:] = [name for name in subfolders if not name.startswith((".", "__MACOSX"))]
+        visible = (name for name in subfolders if not name.startswith((".", "__MACOSX")))
+        subfolders[:] = [name for name in visible if not is_loop(Path(folder, name))]
         yield from (Path(folder, name) for name in names if not name.startswith("."))
 
 
 def _expand_fsspec(location: str) -> Sizes:
     filesystem, path = locate(location)
     entries = (filesystem.glob if re.search(r"[*?\[]", path) else filesystem.find)(path, detail=True)
+    server = re.match(r"[^/]+://HIDDEN\d*@[^/]+", location)  # The file system's own names leave it out.
     return {
-        filesystem.unstrip_protocol(name): entry["size"]
+        server[0] + name if server else filesystem.unstrip_protocol(name): entry["size"]
         for name, entry in entries.items()
         if entry["type"] == "file"
         and not name.endswith("/")

@@ -68,24 +68,35 @@ class Folder:
             self._filesystem.pipe_file(f"{self._root}/{name}", data)
 
     def create(self, name: str, data: bytes) -> bool:
-        """Write a file unless it exists. Of any number of racing callers, exactly one gets True."""
-        with self._as_os_error(), suppress(FileExistsError):
-            self._filesystem.pipe_file(f"{self._root}/{name}", data, mode="create")
-            return True
-        return False
+        """Write a file unless it exists. Of racing callers with different `data`, exactly one gets True."""
+        if self.exists(name):
+            return False
+        try:
+            with self._as_os_error():
+                self._filesystem.pipe_file(f"{self._root}/{name}", data, mode="create")
+        except OSError as error:
+            # A store's client repeats a put whose answer was lost, and is then refused for its own file.
+            if (found := self.read(name)) is None and not isinstance(error, FileExistsError):
+                raise
+            return found == data
+        return True
 
     @contextmanager
     def writer(self, name: str) -> Iterator[BinaryIO]:
         """Stream a file, which appears if the block ends without an error."""
+        from fsspec.spec import AbstractBufferedFile
+
         with self._as_os_error():
             path = f"{self._root}/{name}"
             file = self._filesystem.open(path, "wb", block_size=_UPLOAD_BLOCK_BYTES, autocommit=False)
             try:
-                with file:
-                    yield file
+                yield file
             except BaseException:
+                if isinstance(file, AbstractBufferedFile):
+                    file.closed = True  # Azure's commits as it closes, whatever `autocommit` says.
                 file.discard()
                 raise
+            file.close()
             file.commit()
 
     def remove(self, name: str) -> None:
@@ -138,7 +149,7 @@ class LocalFolder(Folder):
             path.unlink(missing_ok=True)
 
     def remove_drafts(self) -> None:
-        for draft in list(Path(self._root).rglob(".*.draft")):
+        for draft in list(Path(self._root).rglob(f".*.{'[0-9a-f]' * 8}.draft")):
             draft.unlink(missing_ok=True)
 
     @contextmanager

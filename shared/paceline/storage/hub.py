@@ -4,16 +4,22 @@ Listed files carry the commit that the revision pointed to, so that a run goes o
 """
 
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Any
+from functools import partial
+from typing import Any, TypeVar
 from urllib.parse import unquote
 
 from paceline.errors import InputError
-from paceline.storage.http import HttpRanges
+from paceline.storage.http import HttpRanges, is_passing, pause_asked_for
+from paceline.storage.remote import TransientError, with_retries
 
 _LOCATION = re.compile(r"hf://datasets/(?P<name>[^/@]+/[^/@]+)(@(?P<revision>[^/]+))?/?(?P<path>.*)")
+_redirects: dict[str, str] = {}
+"""Where each file's bytes lie. The hub answers about 3,000 such questions in five minutes."""
+
+T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -28,7 +34,7 @@ class Repository:
         from huggingface_hub import HfApi
 
         with _explained(name):
-            info = HfApi().dataset_info(name, revision=revision, timeout=30)
+            info = ask_hub(lambda: HfApi().dataset_info(name, revision=revision, timeout=30), name)
         card: Any = info.card_data
         return cls(info.id, info.sha or revision or "main", card.to_dict() if card else {})
 
@@ -41,13 +47,11 @@ class Repository:
 
         folder = re.split(r"[*?\[]", pattern)[0].rpartition("/")[0]
         matches = re.compile(glob_translate(pattern or "**")).match
+        where: dict[str, Any] = {"revision": self.commit, "repo_type": "dataset"}
+        entries = partial(HfApi().list_repo_tree, self.name, folder or None, recursive=True, **where)
         with _explained(self.name):
             try:
-                tree = list(
-                    HfApi().list_repo_tree(
-                        self.name, folder or None, recursive=True, revision=self.commit, repo_type="dataset"
-                    )
-                )
+                tree = ask_hub(lambda: list(entries()), self.name)
             except EntryNotFoundError:
                 return {}
         return {
@@ -58,6 +62,22 @@ class Repository:
 
     def location(self, path: str) -> str:
         return f"hf://datasets/{self.name}@{self.commit}/{path}"
+
+
+def ask_hub(call: Callable[[], T], name: str) -> T:
+    """Make a call of the hub's library, again while the hub is busy, and as late as it asks."""
+
+    def attempt() -> T:
+        try:
+            return call()
+        except Exception as error:
+            # For a file that it could not fetch, the library raises the error of its cache.
+            response = getattr(error, "response", None) or getattr(error.__cause__, "response", None)
+            if response is None or not is_passing(status := response.status_code):
+                raise
+            raise TransientError(f"HTTP status {status}", pause_asked_for(status, response.headers)) from None
+
+    return with_retries(attempt, f"{name} on the hub")
 
 
 def is_hub_dataset(location: str) -> bool:
@@ -79,6 +99,7 @@ def hub_ranges(location: str) -> HttpRanges:
         hf_hub_url(name, path, repo_type="dataset", revision=revision),
         {"Authorization": f"Bearer {token}"} if token else {},
         lambda status: _gated(name) if status in (401, 403) else f"the hub has no file {location}",
+        _redirects,
     )
 
 

@@ -13,16 +13,27 @@ log = logging.getLogger(__name__)
 T = TypeVar("T")
 
 RETRY_DELAYS = (0.0, 0.1, 0.3, 1.0, 2.0, 4.0, 8.0)
+_LONGEST_PAUSE_SECONDS = 900.0
 _MOST_AHEAD = 2 << 20
+_STAMP_KEYS = ("ETag", "etag", "mtime", "last_modified", "modify")
+"""What one file system or another calls a file's version."""
 
 
 class TransientError(Exception):
     """A read failed in a way that another try may not."""
 
+    def __init__(self, cause: str, retry_after: float = 0.0) -> None:
+        super().__init__(cause)
+        self.retry_after = retry_after
+        """The seconds that the server has asked to be left alone."""
+
 
 class Ranges(Protocol):
     def size(self) -> int | None:
         """The file's length, if the server tells it."""
+
+    def stamp(self) -> str:
+        """The server's tag of this version of the file, or its time. It may have neither."""
 
     def read(self, start: int, count: int) -> bytes:
         """Between 1 and `count` bytes from `start` on, or none at the end of the file."""
@@ -37,8 +48,9 @@ def with_retries(action: Callable[[], T], name: str, *, first_contact: bool = Fa
         try:
             return action()
         except TransientError as error:
-            log.warning("reading %s failed (%s); trying again", name, error)
-            time.sleep(delay)
+            pause = max(delay, min(error.retry_after, _LONGEST_PAUSE_SECONDS))
+            log.warning("reading %r failed (%s); trying again in %g s", name, error, pause)
+            time.sleep(pause)
     try:
         return action()
     except TransientError as error:
@@ -57,6 +69,9 @@ class RemoteFile(SeekableFile):
 
     def size(self, *, first_contact: bool = False) -> int | None:
         return with_retries(self._ranges.size, self._name, first_contact=first_contact)
+
+    def stamp(self) -> str:
+        return with_retries(self._ranges.stamp, self._name)
 
     def read(self, count: int = -1) -> bytes:
         if count < 0:
@@ -93,6 +108,10 @@ class FsspecRanges:
         if self._size is None:
             self._size = int(call_filesystem(lambda: self._filesystem.size(self._path), self._location))
         return self._size
+
+    def stamp(self) -> str:
+        info = call_filesystem(lambda: self._filesystem.info(self._path), self._location)
+        return next((str(info[key]) for key in _STAMP_KEYS if info.get(key)), "")
 
     def read(self, start: int, count: int) -> bytes:
         end = min(start + count, self.size())

@@ -49,7 +49,7 @@ def data_files(found: Sizes, file_type: str | None) -> Sizes:
     }
     if chosen and (others := [path for path in files if path not in chosen]):
         log.warning(
-            "leaving out %d files of other types, such as %s; a glob includes them", len(others), others[0]
+            "leaving out %d files of other types, such as %r; a glob includes them", len(others), others[0]
         )
     return {path: found[path] for path in files if path in chosen or not chosen}
 

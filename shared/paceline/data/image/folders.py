@@ -39,7 +39,7 @@ def survey_folders(location: str, cache_dir: str | None) -> list[Json]:
         raise InputError(f"{location} holds no pictures ({', '.join(_SUFFIXES)}); check the path")
     if len(groups) > 1 and (loose := groups.pop("", None)):
         log.warning(
-            "leaving out %d pictures in no class folder, such as %s/%s", len(loose), root, loose[0].name
+            "leaving out %d pictures in no class folder, such as %r", len(loose), f"{root}/{loose[0].name}"
         )
     if len(groups) > 1 and {name.lower() for name in groups} <= _SPLIT_NAMES:
         raise InputError(
