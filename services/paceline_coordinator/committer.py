@@ -8,6 +8,7 @@ from paceline.checkpoint.store import CheckpointId, Manifest
 from paceline_coordinator.actions import Commit, Regroup
 from paceline_coordinator.context import Run
 from paceline_coordinator.metrics import MetricsLog
+from paceline_coordinator.recovery import is_short
 
 log = logging.getLogger(__name__)
 
@@ -55,6 +56,7 @@ class Committer:
             extra={"mark": "checkpoint", "step": position.step},
         )
         try:
-            store.prune(run.job.train.keep_checkpoints, self._generation)
+            keep = run.job.train.keep_checkpoints  # More epochs go on from the one before a short step.
+            store.prune(max(keep, 2) if is_short(position, run.job.train) else keep, self._generation)
         except OSError as error:
             log.warning("cannot delete older checkpoints now: %s", error)

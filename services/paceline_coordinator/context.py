@@ -1,6 +1,7 @@
 """What the coordinator's parts share."""
 
 import asyncio
+import time
 from collections.abc import Callable, Container, Coroutine
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
@@ -15,6 +16,7 @@ from paceline.config.data import Split
 from paceline.config.job import Job
 from paceline.config.optimizer import OptimizerConfig
 from paceline.config.resolve import result_settings
+from paceline.config.train import TrainConfig
 from paceline.digest import digest
 from paceline.errors import JobError
 from paceline.feed.feed import Feed
@@ -53,6 +55,8 @@ class Context:
     """That of the training data, while there is training."""
     wants_checkpoint: bool = False
     ranks_expected: int = 0
+    was_running: bool = False
+    """Whether the job had been led by another when this coordinator took over."""
     _breaks: tuple[int, int] = (0, 0)
     _disk: ThreadPoolExecutor = field(default_factory=lambda: ThreadPoolExecutor(1, "run-folder"))
 
@@ -115,6 +119,14 @@ class Context:
             return True
         return len(plan.ranks) < min(len(trainers), plan.train.batches_per_step)
 
+    @staticmethod
+    def check_patience(since: float, awaited: str, job: Job) -> None:
+        if time.monotonic() - since > job.launch.patience_seconds:
+            raise JobError(
+                f"the job has waited {job.launch.patience_seconds} s (launch.patience_seconds) for "
+                f"{awaited}. Start all services again, and it resumes from its last checkpoint."
+            )
+
     def count_break(self, step: int, reason: str) -> None:
         """Steps that are repeated after a rollback are no progress."""
         furthest, count = self._breaks
@@ -145,6 +157,14 @@ class Run:
         return "sgd" if self.job.train.mode == "geo" else self.optimizer.name
 
     @property
+    def train(self) -> TrainConfig:
+        """A run ends when its learning rate has decayed to 0, even if it has data left."""
+        train, last = self.job.train, self.optimizer.last_useful_step
+        if last is None or (train.steps and train.steps <= last):
+            return train
+        return train.model_copy(update={"steps": last, "validate_every": train.validation_interval})
+
+    @property
     def tables(self) -> tuple[TableSpec, ...]:
         """As they were pinned, with this launch's `max_bytes`."""
 
@@ -156,13 +176,15 @@ class Run:
 
     @cached_property
     def digest(self) -> str:
-        return digest(self.job.out, result_settings(self.job), self.pins.model_dump(mode="json"))
+        return digest(
+            self.job.out, result_settings(self.job), self.pins.model_dump(mode="json", exclude={"job"})
+        )
 
     def plan(self, generation: int, shards: list[Endpoint]) -> Plan:
         return Plan(
             generation=generation,
             model=self.pins.model.identity,
-            train=self.job.train,
+            train=self.train,
             optimizer=self.optimizer,
             transport=self.job.transport,
             shards=tuple(shards),

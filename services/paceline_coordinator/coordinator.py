@@ -6,9 +6,9 @@ import time
 
 from paceline.bus import lease
 from paceline.bus.roster import HEARTBEAT_SECONDS
+from paceline.checkpoint.resume import resume
 from paceline.checkpoint.run_folder import RunFolder, Summary
 from paceline.config.job import Job
-from paceline.config.resolve import resolve
 from paceline.errors import JobError, PacelineError, error_for
 from paceline.service.service import Service
 from paceline.tasks import at_most, first
@@ -47,8 +47,10 @@ class Coordinator:
             check_installed()
         await context.on_disk(context.folder.check_usable)
         if pins := await context.on_disk(context.folder.read_pins):  # A refusal must leave the run as it was.
-            resolve(self._job, await context.on_disk(context.folder.read_job), pins.model.default_optimizer)
+            await context.on_disk(resume, self._job, context.folder, pins)
         self._summary_at_start = await context.on_disk(context.folder.read_summary)
+        if self._summary_at_start:
+            await context.on_disk(context.folder.check_can_go_on)
         await context.roster.catch_up(self._service.bus)
         self._service.ready()
         await first(
@@ -90,6 +92,7 @@ class Coordinator:
         while True:
             service.grace = 0.0
             await self._stand_by()
+            self._context.was_running = any(beat.generation for beat in self._context.roster.known())
             service.grace = service.options.checkpoint_seconds  # The shards may be about to go too.
             self._dashboard.monitor = monitor = Monitor(self._context, self._job)
             try:

@@ -55,6 +55,11 @@ class Course(ABC):
         is_long_enough = self._position.step >= (self._train.steps or math.inf)
         return is_long_enough or (self._is_used_up and not self.has_batch)
 
+    @property
+    def is_next_step_short(self) -> bool:
+        """Whether the end of the data leaves it fewer batches than a longer run would give it."""
+        return False
+
     def offer(self, ticket: Ticket | None) -> None:
         """None says that the data is used up."""
         if ticket:

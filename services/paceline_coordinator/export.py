@@ -1,12 +1,9 @@
 """Writes a finished run's `model/` folder: the weights from its checkpoint, and the rest from a trainer."""
 
-from pathlib import PurePosixPath
-
 from paceline.checkpoint.model_folder import write_model
 from paceline.checkpoint.run_folder import MODEL, RunFolder
 from paceline.checkpoint.shard_file import DamagedCheckpoint
 from paceline.checkpoint.store import Manifest
-from paceline.errors import JobError
 from paceline.storage.folder import open_folder
 from paceline.wire.messages.model import Stored
 from paceline.wire.messages.training import Export, Exported, Plan
@@ -24,8 +21,6 @@ async def export(context: Context, plan: Plan, step: int) -> str:
 async def _fetch(context: Context, trainer: str, order: Export) -> dict[str, bytes]:
     files = {}
     for number, (name, size) in enumerate((await context.ask(trainer, order, Exported)).files):
-        if PurePosixPath(name).is_absolute() or ".." in PurePosixPath(name).parts:
-            raise JobError(f"{trainer} exports {name!r}, which is outside the model's folder")
         data = bytearray()
         while len(data) < size:
             piece = order.model_copy(update={"file": number, "offset": len(data)})
@@ -42,6 +37,4 @@ def _open(folder: RunFolder, step: int) -> tuple[Manifest, Stored]:
 
 
 def _write(folder: RunFolder, manifest: Manifest, stored: Stored, files: dict[str, bytes]) -> str:
-    for name, data in files.items():
-        folder.files.write(f"{MODEL}/{name}", data)
-    return write_model(manifest, stored, open_folder(folder.files.url(MODEL)))
+    return write_model(manifest, stored, files, open_folder(folder.files.url(MODEL)), overwrite=True)

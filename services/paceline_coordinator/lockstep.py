@@ -21,7 +21,7 @@ class Lockstep(Course):
     def __init__(self, plan: Plan, dealer: Dealing, position: Position, now: float) -> None:
         super().__init__(plan, dealer, position, now)
         self._is_local = plan.train.mode == "geo"
-        self._dealt_up_to = position.step
+        self._dealt_up_to, self._dealt_batches = position.step, 0
         self._last_ticket: Ticket | None = None
         self._done: list[Done | None] = []
         self._folded: dict[str, Folded] = {}
@@ -35,6 +35,11 @@ class Lockstep(Course):
     @property
     def is_computing(self) -> bool:
         return bool(self._done)
+
+    @property
+    def is_next_step_short(self) -> bool:
+        waiting = len(self._tickets) if not self._done else self._dealt_batches
+        return not self._is_local and self._is_used_up and 0 < waiting < self._train.batches_per_step
 
     def deal(self) -> None:
         if self._done or self.wants_batch or not self._tickets:
@@ -51,6 +56,7 @@ class Lockstep(Course):
             }
             self._dealer.add(Task(kind="train", **place, batches=tuple(refs[start:stop])))
         self._dealt_up_to += math.ceil(len(refs) / self._train.batches_per_step)
+        self._dealt_batches = len(refs)
         self._done, self._last_ticket = [None] * count, self._tickets[-1]
         self._tickets.clear()
 

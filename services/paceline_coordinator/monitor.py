@@ -64,7 +64,7 @@ class Monitor:
         self._after = "0"
         self._stepped_at: float | None = None
         self._turn = asyncio.Lock()
-        self._faults = 0
+        self._faults, self._has_ended = 0, False
         self._stored_mark = self._stored_at = 0.0
 
     async def run(self) -> None:
@@ -88,6 +88,7 @@ class Monitor:
         if self.overview is None:
             return summary
         await self._turn.acquire()  # For good: no tick may follow.
+        self._has_ended = True
         try:
             await self._leave_records(summary.state)
         except Exception:
@@ -188,6 +189,7 @@ class Monitor:
         position = self._context.position
         restarts = self.chronicle.restarts(beat.member for beat in roster.known())
         shares = [share for usage in self._usages.values() for share in usage.tables]
+        awaited = self._awaited()
         return Overview(
             time=time.time(),
             state="running" if pace.line else "pending",
@@ -207,12 +209,24 @@ class Monitor:
             throughput=pace.rate(pace.unit),
             unit=pace.unit,
             notice=self._notice[1] if self._notice and self._notice[0] == self._step else None,
-            bottleneck=find_bottleneck(ledger, self._job),
+            waiting_for=awaited,
+            bottleneck=None if awaited else find_bottleneck(ledger, self._job),
             stages=describe_stages(roster, ledger, self._clock.whole, self._queues, self._job),
             members=describe_members(roster, ledger, self._usages, restarts),
             tables=tuple(sorted(shares, key=lambda share: (share.name or "", share.shard))),
             last_mark=marks[-1].time if marks else None,
         )
+
+    def _awaited(self) -> str | None:
+        roster = self._context.roster
+        if not self._context.position or self._has_ended:
+            return None
+        for shard in self._context.shards:
+            if not roster.is_live(shard):
+                fate = "has left" if roster.departure(shard) else "is silent"
+                return f"a shard: {shard} {fate}, and no other has taken its place"
+        absent = (name for name in ("trainer", "loader", "tokenizer") if not roster.working(name))
+        return next((f"a {name}: none is running" for name in absent), None)
 
     def _stalled_seconds(self) -> float | None:
         if self._stepped_at is None:

@@ -1,23 +1,40 @@
 """Pins a run's files, model and defaults at its first launch, and holds later launches to them."""
 
 import logging
+from collections.abc import Iterable
 
+from paceline.checkpoint.resume import resume
 from paceline.checkpoint.run_folder import Pins
-from paceline.config.data import Split
+from paceline.checkpoint.warm_start import check_same_meaning
+from paceline.config.data import Json, Split
 from paceline.config.job import Job
-from paceline.config.resolve import resolve
+from paceline.config.locations import PINNED_CODE, PINNED_TOKENIZER
+from paceline.config.resolve import check_sources_unchanged, digest_sources, resolve
 from paceline.errors import InputError
 from paceline.feed.feed import survey
-from paceline.wire.messages.model import Describe, Described
+from paceline.storage.folder import inside
+from paceline.wire.messages.model import AskSources, Describe, Described, Sources
 from paceline_coordinator.context import HELD_OUT, Context, Run
 
 log = logging.getLogger(__name__)
 
 
 async def pin(context: Context, job: Job) -> Run:
-    folder = context.folder
-    pins = await context.on_disk(folder.read_pins) or await _survey(context, job)
-    job = resolve(job, await context.on_disk(folder.read_job), pins.model.default_optimizer)
+    folder, tokenizer = context.folder, {}
+    if pins := await context.on_disk(folder.read_pins):
+        job, pins = await context.on_disk(resume, job, folder, pins)
+        # A job that is under way has been checked, by this coordinator or by one before it.
+        if not (context.run or context.was_running):
+            tokenizer = (await _survey(context, job, pins.listings))[1]
+            await _keep_copies(context, pins, tokenizer, replace=False)
+    else:
+        listings, tokenizer = await _survey(context, job, {})
+        pins = Pins(listings=listings, model=await _describe(context, job))
+        job = resolve(job, None, pins.model.default_optimizer)
+        if job.train.init_from:
+            spec = tokenizer.get("tokenizer.json")
+            await context.on_disk(check_same_meaning, job.train.init_from, job, listings, spec)
+        await _keep_copies(context, pins, tokenizer, replace=True)
     await context.on_disk(folder.pin, job, pins)
     assert job.optimizer
     tensors = job.optimizer.configure(pins.model.tensors)
@@ -29,10 +46,36 @@ async def pin(context: Context, job: Job) -> Run:
     return Run(job, job.optimizer, pins, tensors)
 
 
-async def _survey(context: Context, job: Job) -> Pins:
+async def _survey(
+    context: Context, job: Job, pinned: dict[Split, Json]
+) -> tuple[dict[Split, Json], dict[str, bytes]]:
+    """Each split's listing, and the tokenizer's files."""
     splits: list[Split] = ["train", *filter(job.data.has_split, HELD_OUT)]
     bus, roster = context.service.bus, context.roster
-    listings = {split: await survey(bus, roster, job.data, job.seed, split) for split in splits}
+    found = {
+        each: await survey(bus, roster, job.data, job.seed, each, pinned=pinned.get(each)) for each in splits
+    }
+    return {split: each.listing for split, each in found.items()}, found["train"].tokenizer
+
+
+async def _keep_copies(context: Context, pins: Pins, tokenizer: dict[str, bytes], *, replace: bool) -> None:
+    """The run's model is of use only with the code and the tokenizer that it was trained with."""
+    files, sources = context.folder.files, pins.model.identity.sources
+
+    async def lacks(folder: str, names: Iterable[str]) -> bool:
+        return replace or not all([await context.on_disk(files.exists, f"{folder}/{name}") for name in names])
+
+    copies = {PINNED_TOKENIZER: tokenizer if await lacks(PINNED_TOKENIZER, tokenizer) else {}}
+    if sources and await lacks(PINNED_CODE, sources):
+        code = (await context.ask_a_trainer(AskSources(), Sources)).files
+        check_sources_unchanged(digest_sources(code), sources)
+        copies[PINNED_CODE] = code
+    for folder, contents in copies.items():
+        for name, data in contents.items():
+            await context.on_disk(files.write, f"{folder}/{inside(name)}", data)
+
+
+async def _describe(context: Context, job: Job) -> Described:
     model = await context.ask_a_trainer(Describe(), Described)
     if model.identity.settings != job.fingerprint():
         raise InputError(
@@ -41,4 +84,4 @@ async def _survey(context: Context, job: Job) -> Pins:
         )
     trained = sum(tensor.count for tensor in model.tensors if tensor.role == "trained")
     log.info("the model has %s trained parameters", f"{trained:,}")
-    return Pins(listings=listings, model=model)
+    return model

@@ -2,8 +2,10 @@
 
 from collections.abc import Iterable
 
+from paceline.config.train import TrainConfig
+from paceline.data.cursor import ends_epoch
 from paceline.wire.message import Outgoing
-from paceline.wire.messages.shards import ShardState
+from paceline.wire.messages.shards import Position, ShardState
 
 
 def survivors(states: Iterable[ShardState], run: str, bus: str, committed: int) -> list[ShardState] | None:
@@ -38,3 +40,9 @@ def missed_applies(shards: list[ShardState], generation: int) -> list[Outgoing]:
     return [
         Outgoing(state.shard, order) for state in shards if state.position.progress < ahead.position.progress
     ]
+
+
+def is_short(position: Position, train: TrainConfig) -> bool:
+    """Whether its step had fewer batches because the data ended. Only some modes promise that it matters."""
+    is_partial = train.mode in ("sync", "allreduce") and position.batches % train.batches_per_step
+    return bool(is_partial and position.cursor and ends_epoch(position.cursor))

@@ -4,15 +4,18 @@ from collections.abc import Sequence
 
 from paceline.config.data import Split
 from paceline.feed.ticket import Ticket
-from paceline.figures import combine
+from paceline.figures import Combined, combine
 from paceline.wire.messages.training import Done, Figures, Task
 from paceline_coordinator.actions import Action, Show, Validate
 from paceline_coordinator.dealer import Dealing
 
 
 class Review:
-    def __init__(self, dealer: Dealing, step: int, splits: Sequence[Split], *, previews: bool) -> None:
-        self.results: dict[Split, dict[str, float]] = {}
+    def __init__(
+        self, dealer: Dealing, step: int, splits: Sequence[Split], *, previews: bool, is_last: bool
+    ) -> None:
+        self.results: dict[Split, Combined] = {}
+        self.is_last = is_last
         self._dealer, self._step, self._previews = dealer, step, previews
         self._splits = list(splits)
         self._batches: list[Figures] = []
@@ -45,7 +48,8 @@ class Review:
 
     def advance(self) -> list[Action]:
         if self._splits and not (self._is_offering or self._out):
-            self.results[self._splits.pop(0)] = combine(self._batches)
+            split = self._splits.pop(0)
+            self.results[split] = combine(self._batches, f"the {split} data")
             self._begin_next()
         actions, self._actions = self._actions, []
         return actions

@@ -54,6 +54,10 @@ class Saves:
             return False
         return self._saving is None or len(self._news) == len(self._shards)
 
+    @property
+    def is_snapped(self) -> bool:
+        return self._saving is not None and len(self._news) == len(self._shards)
+
     def order(self, shard: str) -> Save | None:
         """What a shard still has to do."""
         return self._saving[0] if self._saving and not isinstance(self._news.get(shard), Saved) else None

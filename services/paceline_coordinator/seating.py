@@ -1,6 +1,7 @@
 """Gives a generation its shards: those that survive, or else new ones at the last checkpoint."""
 
 import logging
+import math
 import time
 from contextlib import suppress
 from dataclasses import dataclass
@@ -18,7 +19,7 @@ from paceline.wire.messages.training import Initialize, Initialized, Plan
 from paceline_coordinator.actions import Regroup
 from paceline_coordinator.context import Context, Run
 from paceline_coordinator.inheritance import inherit
-from paceline_coordinator.recovery import furthest, missed_applies, survivors
+from paceline_coordinator.recovery import furthest, is_short, missed_applies, survivors
 
 log = logging.getLogger(__name__)
 
@@ -47,7 +48,7 @@ class Seating:
         checkpoints = await context.on_disk(context.folder.checkpoints.committed)
         sound = [checkpoint for checkpoint in checkpoints if checkpoint not in context.damaged]
         committed = await context.on_disk(context.folder.checkpoints.last_sound_step)
-        said = time.monotonic() - 7
+        began, said = time.monotonic(), time.monotonic() - 7
         while True:
             states = await self._fence()
             if shards := self._survivors(states, committed):
@@ -59,7 +60,9 @@ class Seating:
             if len(staying) >= self._shards_wanted:
                 if checkpoints and not sound:
                     raise JobError(f"every checkpoint in {context.folder.location} is damaged")
-                return await self._load(staying[: self._shards_wanted], sound[0] if sound else None)
+                await context.on_disk(context.folder.check_can_go_on)
+                return await self._load_from(staying[: self._shards_wanted], sound)
+            context.check_patience(began, "a shard", self._run.job)
             if time.monotonic() - said >= 10:
                 said = time.monotonic()
                 log.info(
@@ -108,6 +111,33 @@ class Seating:
             extra={"mark": "resume", "step": position.step},
         )
         return Seated(self.plan, position, committed)
+
+    async def _load_from(self, shards: list[ShardState], sound: list[CheckpointId]) -> Seated:
+        """A step that the end of the data cut short is made again in full, if there is more data now."""
+        store = self._context.folder.checkpoints
+        is_redone = await self._context.on_disk(self._was_cut_short, sound[0]) if sound else False
+        if not is_redone:
+            return await self._load(shards, sound[0] if sound else None)
+        short, earlier = sound[0], [each for each in sound if each.step < sound[0].step]
+        if not earlier and short.step > 1:
+            log.warning(
+                "step %d had fewer batches, and no checkpoint before it is left. So the run goes on from it, "
+                "and differs from one that was this long from the start.",
+                short.step,
+            )
+            return await self._load(shards, short)
+        log.info("step %d had fewer batches, as the data ended there; it is made again", short.step)
+        seated = await self._load(shards, earlier[0] if earlier else None)
+        for checkpoint in set(sound) - set(earlier) if earlier else ():
+            await self._context.on_disk(store.discard, checkpoint)
+        return seated
+
+    def _was_cut_short(self, checkpoint: CheckpointId) -> bool:
+        with suppress(DamagedCheckpoint):  # Loading it says so.
+            position = self._context.folder.checkpoints.open(checkpoint)[0].position
+            train = self._run.job.train
+            return is_short(position, train) and position.epoch + 1 < (train.epochs or math.inf)
+        return False
 
     async def _load(self, shards: list[ShardState], checkpoint: CheckpointId | None) -> Seated:
         context, init_from = self._context, self._run.job.train.init_from

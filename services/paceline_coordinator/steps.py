@@ -13,16 +13,20 @@ Its rules:
   to the dealer until every holder has applied it, unless ranks are the only holders: each waits for itself.
 - A step's line is recorded before the next `Apply`. So a successor lacks at most the lines that the shards'
   position carries.
+- A failure halts the steps, so that they get a checkpoint, unless it is a holder's own.
+- A step that the end of the data cuts short has a checkpoint before it, from which a longer run goes on.
 - Every order is repeated until its effect is seen, and every answer may come late, twice or never.
 """
 
 import enum
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 
 from paceline.bus.roster import Roster
 from paceline.config.data import Split
-from paceline.errors import JobError, error_for
+from paceline.errors import JobError, PacelineError, error_for
+from paceline.figures import Combined
 from paceline.wire.message import Json, Message, Outgoing
 from paceline.wire.messages.shards import (
     Applied,
@@ -73,9 +77,11 @@ class Steps:
             else Lockstep(plan, dealer, position, now)
         )
         self.review: Review | None = None
-        self.results: dict[Split, dict[str, float]] = {}
+        self.results: dict[Split, Combined] = {}
         self.halting = False
         """Set it to stop at the next checkpoint, which is then taken at once."""
+        self.failure: PacelineError | None = None
+        """What the job is to end with, once it has halted."""
         self._generation, self._train, self._holders = plan.generation, plan.train, plan.holders
         self._has_shards = bool(plan.shards)
         self._dealer, self._saves = dealer, saves
@@ -92,7 +98,12 @@ class Steps:
 
     @property
     def is_halted(self) -> bool:
-        return self.halting and self._phase not in (Phase.APPLYING, Phase.FINISHED) and self._is_saved
+        is_between_steps = self._phase not in (Phase.APPLYING, Phase.FINISHED)
+        return self.halting and is_between_steps and (self._is_saved or self._has_failed_at_once)
+
+    @property
+    def _has_failed_at_once(self) -> bool:
+        return self.failure is not None and not self.position.step
 
     @property
     def is_waiting_for_data(self) -> bool:
@@ -100,21 +111,32 @@ class Steps:
 
     def hear(self, message: Message, now: float) -> None:
         if isinstance(message, Answer):
-            if task := self._dealer.hear(message, now):
-                self._hear_trainer(message, task)
+            with self._failing():
+                if not self.failure and (task := self._dealer.hear(message, now)):
+                    self._hear_trainer(message, task)
         elif isinstance(message, Report) and message.generation == self._generation:
             self._hear_holder(message)
 
     def advance(self, roster: Roster, now: float) -> list[Action]:
-        while self._move(now):
-            pass
+        deals = []
+        with self._failing():
+            while self._move(now):
+                pass
+            deals = [] if self.halting else self._dealer.deal(roster, now)
         actions, self._actions = self._actions, []
         actions += filter(None, [self._saves.commit()])
-        return [
-            *self._order_holders(now),
-            *([] if self.halting else self._dealer.deal(roster, now)),
-            *actions,
-        ]
+        return [*self._order_holders(now), *deals, *actions]
+
+    def fail(self, error: PacelineError) -> None:
+        """The first cause stands."""
+        self.failure, self.halting = self.failure or error, True
+
+    @contextmanager
+    def _failing(self) -> Iterator[None]:
+        try:
+            yield
+        except PacelineError as error:
+            self.fail(error)
 
     @property
     def _is_saved(self) -> bool:
@@ -124,9 +146,8 @@ class Steps:
         """It spares the ranks a round trip, where they have nothing else to do between two steps."""
         assert self._update
         after = self._update.apply.position
-        return not (
-            self._has_shards or self._is_review_due(after.lines) or self._saves.is_due(after.step, now)
-        )
+        is_save_due = self._saves.is_due(after.step, now) or self.course.is_next_step_short
+        return not (self._has_shards or self._is_review_due(after.lines) or is_save_due)
 
     def _is_review_due(self, lines: Sequence[Json]) -> bool:
         return any(line["step"] % self._train.validation_interval == 0 for line in lines)
@@ -164,8 +185,11 @@ class Steps:
             if self._may_deal_ahead(now):
                 self.course.deal()
             return len(self._applied) == len(self._holders) and self._end_update()
-        may_apply = self._saves.consider(self.position, self.halting or self.course.is_over, now)
-        if self._phase is Phase.CLOSING:
+        if self._has_failed_at_once:
+            return False
+        must_save = self.halting or self.course.is_over or self.course.is_next_step_short
+        may_apply = self._saves.consider(self.position, must_save, now)
+        if self._phase is Phase.CLOSING and not self.failure:
             return self._close()
         if self.halting or self._phase is Phase.FINISHED:
             return False
@@ -189,11 +213,13 @@ class Steps:
         self._phase = Phase.FINISHED if is_last else Phase.COMPUTING
         return True
 
-    def _review(self, is_last: bool) -> dict[Split, dict[str, float]] | None:
+    def _review(self, is_last: bool) -> dict[Split, Combined] | None:
         """Its results, once it is complete. Only the last one looks at the test split."""
         if self.review is None:
             splits = [split for split in self._splits if is_last or split == "validation"]
-            self.review = Review(self._dealer, self.position.step, splits, previews=self._previews)
+            self.review = Review(
+                self._dealer, self.position.step, splits, previews=self._previews, is_last=is_last
+            )
         self._actions += self.review.advance()
         if not self.review.is_complete:
             return None

@@ -1,6 +1,8 @@
 """One generation, from its claim to its end."""
 
 import asyncio
+import logging
+import time
 from contextlib import closing, suppress
 from typing import NoReturn
 
@@ -21,6 +23,8 @@ from paceline_coordinator.pinning import pin
 from paceline_coordinator.seating import Seated, Seating
 from paceline_coordinator.training import Training, open_metrics
 
+log = logging.getLogger(__name__)
+
 _WATCH_SECONDS = 1.0
 _REPLACE_SECONDS = 3.0
 """How long a shard may be silent while a spare could take its place."""
@@ -37,12 +41,15 @@ class Term:
         self._job = job
         self._seating: Seating | None = None
         self._training: Training | None = None
+        self._silent_since: dict[str, float] = {}
 
     async def serve(self) -> Summary:
         """Until the job is finished or halted. Raises Regroup if another generation must take over."""
         bus = self._context.service.bus
         bus_id = await bus.identity()
-        claim = Generation.of_this_process(job_id=bus.job_id, redis=bus.connection.address, bus=bus_id)
+        claim = Generation.of_this_process(
+            folder=self._context.folder.location, job_id=bus.job_id, redis=bus.connection.address, bus=bus_id
+        )
         self.generation = await self._claim(claim)
         try:
             return await first(self._work(bus_id), self._watch(bus_id), self._renew(claim))
@@ -56,7 +63,9 @@ class Term:
         return await self._context.on_disk(self._context.folder.generations.newest) <= self.generation
 
     def summary(self, state: Ending, position: Position | None = None) -> Summary:
-        position = position or (self._training.steps.position if self._training else Position())
+        position = position or (
+            self._training.steps.position if self._training else self._context.position or Position()
+        )
         results = self._training.steps.results if self._training else {}
         return Summary(
             state=state,
@@ -103,11 +112,16 @@ class Term:
         if not await self.is_newest():
             raise Regroup("a later generation has been claimed")
         await context.on_disk(context.folder.files.remove, SUMMARY)
+        await context.on_disk(context.folder.files.reserve, SUMMARY)
         with closing(await open_metrics(context, run, seated.position.step)) as metrics:
             self._training = training = Training(context, run, seated, metrics)
             await training.run()
             await context.on_disk(metrics.publish)
         if training.steps.is_finished and not context.service.leaving.is_set():
+            if training.steps.position.step == run.train.steps != run.job.train.steps:
+                log.info(
+                    "the run ends here, since its learning rate has decayed to 0 (optimizer.decay_steps)"
+                )
             sha256 = await export(context, seated.plan, training.steps.position.step)
             return self.summary("succeeded").model_copy(update={"weights_sha256": sha256})
         leaving = await context.dismiss_leaving(self.generation)
@@ -138,9 +152,7 @@ class Term:
                 raise Regroup("a later generation has been claimed")
             if self._seating and self._seating.plan:
                 self._check_holders(self._seating.plan)
-                if (
-                    self._training
-                ):  # The news that a former holder is leaving may come after its last seating.
+                if self._training:  # A former holder's leaving may be heard after the last seating.
                     await self._context.dismiss_leaving(self.generation, self._seating.plan.holders)
             await roster.changed(_WATCH_SECONDS)
         raise Regroup("Redis has lost its state")
@@ -157,3 +169,9 @@ class Term:
                     raise Regroup(f"{holder} is silent")
             elif has_spare and roster.silence(holder) > _REPLACE_SECONDS:
                 raise Regroup(f"{holder} is silent, and a spare is ready")
+            elif not roster.is_live(holder):
+                self._context.check_patience(
+                    self._silent_since.setdefault(holder, time.monotonic()), holder, self._job
+                )
+            else:
+                self._silent_since.pop(holder, None)

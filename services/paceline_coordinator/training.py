@@ -3,21 +3,23 @@
 import asyncio
 import itertools
 import logging
+import math
 import time
+from collections.abc import Awaitable
 
 from paceline.bus import keys
 from paceline.bus.round_trips import Command
 from paceline.checkpoint.run_folder import SAMPLES
 from paceline.checkpoint.store import CheckpointId
 from paceline.config.data import Split
-from paceline.errors import JobError
+from paceline.errors import JobError, PacelineError
 from paceline.feed.feed import Feed, sweep_feeds
 from paceline.service.spans import record
 from paceline.tasks import at_most, first
 from paceline.wire.message import Json, Message, Outgoing
 from paceline.wire.messages.shards import Save
 from paceline.wire.messages.training import Done, Dropped, Progress
-from paceline_coordinator.actions import Action, Commit, Record, Release, Show, Validate
+from paceline_coordinator.actions import Action, Commit, Record, Regroup, Release, Show, Validate
 from paceline_coordinator.committer import Committer
 from paceline_coordinator.context import HELD_OUT, Context, Run
 from paceline_coordinator.dealer import Dealer
@@ -34,6 +36,7 @@ log = logging.getLogger(__name__)
 _TICK_SECONDS = 0.2
 _COMPLAIN_SECONDS = 10.0
 _VALIDATION_STRETCH = 512
+_STUCK_SECONDS = 10.0
 
 
 async def open_metrics(context: Context, run: Run, step: int) -> MetricsLog:
@@ -73,6 +76,7 @@ class Training:
         self._cut_short: set[Split] = set()
         self._starved_since: float | None = None
         self._heard_at, self._trouble = now, ""
+        self._failed_at = math.inf
 
     async def run(self) -> None:
         """Until the steps are finished or halted, with a checkpoint either way."""
@@ -81,11 +85,33 @@ class Training:
         try:
             async with self._feed("train", self.steps.position.cursor, self._run.job.train.epochs) as feed:
                 self._context.feed = feed
-                await first(
-                    self._drive(feed), self._supply(feed), self._validate(), self._store(), self._watch()
-                )
+                feeding = map(self._or_fail, (self._supply(feed), self._validate()))
+                await first(self._drive(feed), *feeding, self._store(), self._watch())
+        except (PacelineError, Regroup) as error:
+            if not self.steps.failure:
+                raise
+            log.warning("the steps since the last checkpoint could not be saved: %s", error)
         finally:
             self._context.listener = self._context.feed = None
+        if self.steps.failure:
+            if not self.steps.position.step:
+                await self._context.on_disk(self._discard_first_values)
+            raise self.steps.failure
+
+    def _discard_first_values(self) -> None:
+        """Their checkpoint keeps no training, and would hold the run to the settings that failed."""
+        store = self._context.folder.checkpoints
+        for checkpoint in store.committed():
+            if not checkpoint.step:
+                store.discard(checkpoint)
+
+    async def _or_fail(self, work: Awaitable[None]) -> None:
+        try:
+            await work
+        except PacelineError as error:
+            self.steps.fail(error)
+            self._news.set()
+            await asyncio.Future()
 
     def _hear(self, message: Message) -> None:
         self._heard.append(message)
@@ -107,12 +133,20 @@ class Training:
             await self._perform(actions, feed)
             if steps.is_finished or steps.is_halted:
                 return
+            self._check_failure(now)
             self._advanced.set()
             self._advanced = asyncio.Event()
             self._complain(now)
             self._time_starvation()
             async with at_most(_TICK_SECONDS):
                 await self._news.wait()
+
+    def _check_failure(self, now: float) -> None:
+        """A rank whose peer has failed may be stuck in a collective, and would never write its part."""
+        if self.steps.failure and self._plan.ranks and not self._saves.is_snapped:
+            self._failed_at = min(self._failed_at, now)
+            if now - self._failed_at > _STUCK_SECONDS:
+                raise JobError("a rank does not answer")
 
     async def _perform(self, actions: list[Action], feed: Feed) -> None:
         commands: list[Command] = []
@@ -167,9 +201,10 @@ class Training:
 
     async def _offer_held_out(self, split: Split, feed: Feed, review: Review) -> None:
         """In stretches, each released when it is done, so that Redis holds only so much of a large set."""
+        most = self._run.job.train.most_held_out_batches(is_last=review.is_last) or math.inf
         for count in itertools.count(1):
             ticket = await feed.next()
-            if ticket and count > self._run.job.train.validation_batches:
+            if ticket and count > most:
                 ticket = None
                 if split not in self._cut_short:
                     log.info("%s stops after %d batches (train.validation_batches)", split, count - 1)

@@ -171,12 +171,12 @@ class Children:
                 child.process.kill()
                 child.process.wait()
 
-    def fatal_error(self, child: Child) -> PacelineError | None:
+    def fatal_error(self, child: Child, slots: Slots) -> PacelineError | None:
         """Why starting this child again would be of no use."""
         if error := read_last_words(self._last_words(child.member)):
             # The user knows their files by the paths that they had before they travelled.
             return error_for(error.exit_status, str(error).replace(str(self._code), ""))
-        if not child.slot.is_hopeless:
+        if not slots.ends_job(child.slot):
             return None
         tail = self._log(child.slot).read_bytes()[-2000:].decode(errors="replace").rstrip()
         return JobError(

@@ -45,9 +45,18 @@ def write_demo(path: Path) -> Path:
     held_out = lines[::_HELD_OUT_EVERY]
     del lines[::_HELD_OUT_EVERY]
     folder = open_folder(str(path))
-    folder.write("python-docs.jsonl", "".join(lines).encode())
-    folder.write("python-docs-validation.jsonl", "".join(held_out).encode())
-    folder.write("job.toml", template("demo.toml").encode())
+    files = {
+        "python-docs.jsonl": "".join(lines),
+        "python-docs-validation.jsonl": "".join(held_out),
+        "job.toml": template("demo.toml"),
+    }
+    # A run keeps the text that it started with, whatever this Python's documentation says.
+    is_run = RunFolder(str(path.parent)).is_run()
+    for name, text in files.items():
+        if (found := folder.read(name)) is None:
+            folder.write(name, text.encode())
+        elif found != text.encode() and not is_run:
+            raise InputError(f"{folder.url(name)} exists, and is not the demo's; choose another --out")
     return path / "job.toml"
 
 

@@ -11,6 +11,7 @@ from rich.live import Live
 from rich.text import Text
 
 from paceline.config.train import TrainConfig
+from paceline.figures import spell_figure
 from paceline.terminal import printable
 from paceline.watch.pace import Pace
 from paceline.watch.token import link_to
@@ -50,7 +51,9 @@ def describe(pace: Pace, train: TrainConfig) -> str:
     if (left := pace.seconds_left()) is not None:
         parts.append(f"{duration(left)} left")
     parts += [
-        f"{name.replace('_', ' ', 1)} {line[name]:.4f}" for name in line if name.startswith("validation_")
+        f"{name.replace('_', ' ', 1)} {spell_figure(line[name])}"
+        for name in line
+        if name.startswith("validation_")
     ]
     return printable("  ".join(parts))
 

@@ -143,7 +143,7 @@ class Follower:
                 await self._announce(child.member, describe_exit(status) if status else None)
                 if self.signal:
                     continue
-                if error := children.fatal_error(child):
+                if error := children.fatal_error(child, slots):
                     await self._fail(error)
                 elif status:
                     display.say(f"{child.slot.name} {describe_exit(status)}; starting it again")

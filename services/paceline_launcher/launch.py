@@ -3,18 +3,21 @@
 import os
 import tempfile
 from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
 
 from paceline.backends.bundle import Bundle
 from paceline.backends.invite import REDIS_URL, SECRET, Invite, port_for
 from paceline.backends.secret import forget_secret, secret_file, secret_for
 from paceline.backends.submitting import blaming_out, refuse_if_submitted
+from paceline.checkpoint.resume import follow_moves
 from paceline.checkpoint.run_folder import MODEL, RunFolder, Summary
 from paceline.checkpoint.verdicts import FINISHED, finished_already
 from paceline.config.job import Job
 from paceline.config.load import dump_job, load_job
 from paceline.digest import digest
 from paceline.errors import error_for
+from paceline.figures import spell_figure
 from paceline.service.address import Address
 from paceline.terminal import echo
 from paceline_launcher.children import JOB_FILE
@@ -28,6 +31,7 @@ from paceline_launcher.trainer_tools import run_trainer_tool
 def run(path: Path, overrides: Sequence[str], listen: str | None = None) -> int:
     job, folder = _checked(path, overrides)
     if summary := finished_already(job, folder):
+        _note_moves(job, folder)
         echo(FINISHED)
         return conclude(summary, folder, None)
     opening = None
@@ -70,16 +74,25 @@ def conclude(summary: Summary, folder: RunFolder, signal: int | None) -> int:
         echo(f"stopped at step {summary.steps}; run the same command to resume")
         return 128 + signal if signal else 0
     figures = {
-        "loss": summary.loss,
+        **({} if summary.loss is None else {"loss": summary.loss}),
         **{f"validation {name}": value for name, value in (summary.validation or {}).items()},
         **{f"test {name}": value for name, value in (summary.test or {}).items()},
     }
-    shown = "".join(f", {name} {value:.4f}" for name, value in figures.items() if value is not None)
+    shown = "".join(f", {name} {spell_figure(value)}" for name, value in figures.items())
     echo(f"finished {summary.steps} steps in {duration(summary.seconds)}{shown}")
     if summary.skipped_records:
         echo(f"bad records skipped: {summary.skipped_records:,}; summary.json names the first")
     echo(f"model: {folder.files.url(MODEL)}\nweights sha256: {summary.weights_sha256}")
     return 0
+
+
+def _note_moves(job: Job, folder: RunFolder) -> None:
+    """So that `eval` finds the data of a finished run where this job has found it."""
+    if (pins := folder.read_pins()) and (before := folder.read_job(pins)):
+        moved, pins = follow_moves(before, pins, job)
+        if (moved := moved.model_copy(update={"out": job.out})) != before:
+            with suppress(OSError):  # It may be read-only.
+                folder.pin(moved, pins)
 
 
 def _checked(path: Path, overrides: Sequence[str]) -> tuple[Job, RunFolder]:

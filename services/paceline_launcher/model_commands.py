@@ -5,6 +5,8 @@ from typing import Annotated, Literal
 
 from cyclopts import Parameter
 
+from paceline.service.command import Overwrite
+
 Step = Annotated[int | None, Parameter(help="A kept checkpoint's step. By default, the newest.")]
 Device = Annotated[
     Literal["auto", "cpu", "cuda", "mps"] | None, Parameter(help="In place of the job's train.device.")
@@ -28,6 +30,7 @@ def sample(
     seed: int = 0,
     step: Step = None,
     to: str | None = None,
+    overwrite: Overwrite = False,
     device: Device = None,
 ) -> int:
     """Print text, or write a sheet of pictures, from one of a run's checkpoints.
@@ -46,7 +49,7 @@ def sample(
     from paceline_launcher.trainer_tools import run_trainer_tool
 
     asked = {"prompt": prompt, "length": length, "temperature": temperature, "seed": seed}
-    return run_trainer_tool("sample", run, step=step, to=to, device=device, **asked)
+    return run_trainer_tool("sample", run, step=step, to=to, overwrite=overwrite, device=device, **asked)
 
 
 def eval_(
@@ -69,7 +72,7 @@ def eval_(
     split
         Only this part of the job's data.
     batches
-        The most batches to take. By default all of a file, and train.validation_batches of a split.
+        The most batches to take. By default all, or of a split train.validation_batches if the job sets it.
     json
         Print one JSON object.
     """
@@ -89,6 +92,7 @@ def export(
     step: Step = None,
     tables: bool = False,
     since: str | None = None,
+    overwrite: Overwrite = False,
 ) -> int:
     """Write a model folder from one of a run's checkpoints.
 
@@ -105,9 +109,9 @@ def export(
     from paceline_launcher.trainer_tools import run_trainer_tool
 
     if tables or since:
-        export_tables(run, to, step, since)
+        export_tables(run, to, step, since, overwrite)
         return 0
-    return run_trainer_tool("export", run, to=to, step=step)
+    return run_trainer_tool("export", run, to=to, step=step, overwrite=overwrite)
 
 
 def predict(run: str, file: str, /, *, model: str | None = None, device: Device = None) -> int:

@@ -6,17 +6,27 @@ The recipe needs torch, so the trainers check it as they start.
 import asyncio
 import os
 from contextlib import suppress
+from functools import partial
 
 from paceline.bus.access import Access
 from paceline.checkpoint.launch import live_launch
-from paceline.checkpoint.run_folder import RunFolder, open_run
+from paceline.checkpoint.resume import resume
+from paceline.checkpoint.run_folder import Pins, RunFolder, open_run
 from paceline.checkpoint.shard_file import DamagedCheckpoint
-from paceline.checkpoint.verdicts import already_running
+from paceline.checkpoint.verdicts import already_running, finished_already
 from paceline.config.job import Job
 from paceline.config.machine import check_device
-from paceline.config.resolve import check_length, check_sources_unchanged, digest_sources, resolve
+from paceline.config.resolve import (
+    check_length,
+    check_rate_lasts,
+    check_sources_unchanged,
+    digest_sources,
+    read_sources,
+    resolve,
+)
 from paceline.data.check import check_data
 from paceline.errors import InputError
+from paceline.recipes.ctr_labels import check_rows_for
 from paceline.recipes.lm_options import LanguageModelOptions, check_language_model
 from paceline.tables.sparse.rule import Rules
 
@@ -24,34 +34,42 @@ _REDIS_SECONDS = 5
 
 
 def check_job(job: Job, folder: RunFolder) -> Job:
-    """Returns the job, resolved. A run with no checkpoint has nothing to resume, and takes any settings."""
+    """Returns the job, resolved. A run with no results has nothing to resume, and takes any settings."""
     check_device(job.train.device)
     folder.check_usable()
     if holder := live_launch(folder) or folder.live_generation():
         raise already_running(folder, holder)
-    checkpoints = folder.checkpoints.committed()
-    pins = folder.read_pins() if checkpoints else None
-    if checkpoints and not pins:
+    pins = folder.read_pins() if folder.has_results() else None
+    if not pins and folder.checkpoints.committed():
         raise InputError(
             f"{folder.location} has checkpoints but no pins.json; restore it, or use a new `out`"
         )
-    job = resolve(job, folder.read_job(), pins.model.default_optimizer) if pins else resolve(job)
+    if not finished_already(job, folder):
+        folder.check_can_go_on()
+    job, pins = resume(job, folder, pins) if pins else (resolve(job), None)
     if job.model.recipe_file and not job.model.recipe_file.is_file():
         raise InputError(f"model.recipe: there is no file {job.model.recipe_file}")
     Rules(job.rule_files)
     if pins:
         sources = pins.model.identity.sources
-        check_sources_unchanged(digest_sources(job, sources), sources)
-        with suppress(DamagedCheckpoint):  # The coordinator names it, and checks the one before.
-            check_length(job.train, folder.checkpoints.open(checkpoints[0])[0].position)
+        check_sources_unchanged(digest_sources(read_sources(job, sources)), sources)
+        _check_position(job, folder, pins)
     elif job.train.init_from:
         _check_init_from(job.train.init_from)
     if job.model.recipe == "lm":
         check_language_model(LanguageModelOptions.of(job.model.options), job.data)
-    check_data(job.data, job.seed, pins.listings if pins else None)
+    check_data(job.data, job.seed, pins.listings if pins else None, partial(check_rows_for, job.model.recipe))
     if os.environ.get("PACELINE_REDIS_URL"):
         asyncio.run(_check_redis(Access.from_environment()))
     return job
+
+
+def _check_position(job: Job, folder: RunFolder, pins: Pins) -> None:
+    with suppress(DamagedCheckpoint):  # The coordinator names it, and checks the one before.
+        for checkpoint in folder.checkpoints.committed()[:1]:
+            check_length(job.train, folder.checkpoints.open(checkpoint)[0].position)
+            if (before := folder.read_job(pins)) and before.train.epochs != job.train.epochs:
+                check_rate_lasts(job, checkpoint.step + 1, has_begun=True)
 
 
 def _check_init_from(location: str) -> None:

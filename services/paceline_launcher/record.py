@@ -15,11 +15,15 @@ from paceline.errors import JobError
 class Record:
     def __init__(self, folder: RunFolder, job_id: str, private_folder: Path, batches_per_step: int) -> None:
         """Take the lease on a run folder."""
+        folder.check_can_go_on()
         self._folder = folder
         self._number = folder.launches.newest() + 1
         self.previous = newest_launch(folder)
         self.launch = Launch.of_this_process(
-            job_id=job_id, private_folder=str(private_folder), batches_per_step=batches_per_step
+            folder=folder.location,
+            job_id=job_id,
+            private_folder=str(private_folder),
+            batches_per_step=batches_per_step,
         )
         if (self.previous and self.previous.is_live()) or not folder.launches.claim(
             self._number, self.launch

@@ -69,6 +69,11 @@ class Slots:
     def is_wanted(self, slot: Slot) -> bool:
         return any(each is slot for each in self._slots[slot.service])
 
+    def ends_job(self, slot: Slot) -> bool:
+        """One trainer's device may be broken, and the job goes on for as long as another's is not."""
+        others = self._slots["trainer"] if slot.service == "trainer" else []
+        return slot.is_hopeless and all(each.exits for each in others)
+
     def due(self, now: float) -> list[Slot]:
         return [slot for slot in self._all() if not slot.is_filled and slot.not_before <= now]
 

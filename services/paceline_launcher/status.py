@@ -2,6 +2,7 @@
 
 import asyncio
 import os
+import time
 from contextlib import suppress
 
 from rich.console import Console
@@ -20,6 +21,7 @@ from paceline.wire.message import Json
 from paceline.wire.messages.training import Progress
 
 _REDIS_SECONDS = 3
+_STALE_SECONDS = 30
 
 
 def access_of(folder: RunFolder) -> Access | None:
@@ -34,9 +36,14 @@ def access_of(folder: RunFolder) -> Access | None:
 
 def read_status(folder: RunFolder) -> Json:
     status, overview = _read_state(folder), read_overview(folder)
-    is_current = overview.state == status["state"]
+    is_live = status["state"] in ("pending", "running")
+    is_stale = status["state"] == "running" == overview.state and time.time() - overview.time > _STALE_SECONDS
+    is_current = overview.state == status["state"] and not is_stale
+    status["waiting_for"] = (
+        "its coordinator, which is silent" if is_stale else overview.waiting_for if is_live else None
+    )
     status["bottleneck"] = overview.bottleneck.sentence if overview.bottleneck and is_current else None
-    if status["state"] in ("pending", "running"):
+    if is_live:
         status["dashboard"] = status["dashboard"] or overview.dashboard
     return status
 
@@ -62,7 +69,8 @@ def print_launch(folder: RunFolder) -> None:
     status = read_status(folder)
     loss = "" if status["loss"] is None else f", loss {status['loss']:.4f}"
     echo(f"{status['state']} at step {status['step']}{loss}")
-    for sentence in filter(None, (status.get("error"), status.get("bottleneck"))):
+    waiting = status["waiting_for"] and f"The job is waiting for {status['waiting_for']}."
+    for sentence in filter(None, (status.get("error"), waiting, status.get("bottleneck"))):
         echo(sentence)
     if status["dashboard"]:
         echo(f"dashboard: {link_to(status['dashboard'], _secret_of(folder))}")

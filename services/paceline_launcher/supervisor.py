@@ -105,7 +105,7 @@ class Supervisor:
         if child.is_retired:
             return None
         child.slot.note_exit(status, time.monotonic())
-        if error := self._children.fatal_error(child):
+        if error := self._children.fatal_error(child, self._slots):
             if not self._line or child.slot.service in (*_ESSENTIAL, "params"):
                 return self._own_summary().failed_with(error)
             self._error = self._error or error  # The shards hold steps that are worth a checkpoint first.

@@ -1,36 +1,59 @@
 """`paceline export --tables`: a checkpoint's sparse tables, whole or as a delta. It needs no torch."""
 
+from functools import partial
+
 from paceline.checkpoint.reading import reading_checkpoint
 from paceline.checkpoint.run_folder import open_run
 from paceline.checkpoint.table_file import StoredTable, table_contents, table_file
+from paceline.digest import digest
 from paceline.errors import InputError
-from paceline.storage.folder import Folder, open_folder
+from paceline.storage.folder import open_folder
+from paceline.storage.outputs import Contents, blaming_target, first_conflict, sha256_of, write_files
 from paceline.terminal import echo
 from paceline.wire.messages.model import Stored
 
 
-def export_tables(location: str, to: str | None, step: int | None, since: str | None) -> None:
+def export_tables(
+    location: str, to: str | None, step: int | None, since: str | None, overwrite: bool
+) -> None:
     run = open_run(location)
     with reading_checkpoint(run, step) as (manifest, stored):
         if not stored.accessors:
             raise InputError(f"the model of {location} has no sparse table")
-        name = f"exports/{'delta' if since else 'step'}-{manifest.position.step}"
-        _write(stored, _earlier(since, stored) if since else None, open_folder(to or run.files.url(name)))
+        files, base = _deltas(stored, since) if since else (_whole(stored), "")
+        folder = open_folder(
+            to or run.files.url(f"exports/{'delta' if since else 'step'}-{manifest.position.step}")
+        )
+        with blaming_target(folder.location):
+            if since and not to and first_conflict(folder, files):
+                folder = open_folder(f"{folder.location}-since-{base}")
+            write_files(folder, files, overwrite=overwrite)
+    for name in files:
+        echo(folder.url(name))
 
 
-def _write(stored: Stored, earlier: Stored | None, folder: Folder) -> None:
-    for name in stored.accessors:
-        before = StoredTable(earlier, name) if earlier else None
-        with folder.writer(table_file(name)) as file:
-            for data in table_contents(StoredTable(stored, name), before):
-                file.write(data)
-        echo(folder.url(table_file(name)))
+def _whole(stored: Stored) -> dict[str, Contents]:
+    return {table_file(name): partial(table_contents, StoredTable(stored, name)) for name in stored.accessors}
 
 
-def _earlier(location: str, later: Stored) -> Stored:
+def _deltas(later: Stored, location: str) -> tuple[dict[str, Contents], str]:
+    """With a name for their base. Each has the SHA-256 of the whole files that it leads from and to."""
     run = open_run(location)
-    _, stored = run.checkpoints.open(run.choose_checkpoint(None))
+    manifest, earlier = run.checkpoints.open(run.choose_checkpoint(None))
+    files: dict[str, Contents] = {}
+    bases = []
     for name, accessor in later.accessors.items():
-        if name not in stored.accessors or stored.accessors[name].dim != accessor.dim:
+        if name not in earlier.accessors or earlier.accessors[name].dim != accessor.dim:
             raise InputError(f"--since: {location} has no table {name} of dim {accessor.dim}")
-    return stored
+        table, base = StoredTable(later, name), StoredTable(earlier, name)
+        bases.append(sha256_of(table_contents(base)))
+        files[table_file(name)] = partial(
+            table_contents,
+            table,
+            base,
+            base_run=run.files.location.rpartition("/")[2],
+            base_step=str(manifest.position.step),
+            base_sha256=bases[-1],
+            sha256=sha256_of(table_contents(table)),
+        )
+    return files, digest(bases)[:8]

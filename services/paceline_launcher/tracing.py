@@ -9,6 +9,7 @@ from paceline.bus.access import Access
 from paceline.bus.roster import Roster
 from paceline.checkpoint.run_folder import SPANS, open_run
 from paceline.errors import InputError, JobError
+from paceline.storage.outputs import write_file
 from paceline.tasks import at_most
 from paceline.terminal import echo
 from paceline.watch.trace import MOST_STEPS, StepEnd, Timeline, gather_timeline, to_chrome
@@ -18,7 +19,7 @@ from paceline_launcher.status import access_of
 _ANSWER_SECONDS = 5.0
 
 
-def write_trace(location: str, steps: int, path: Path) -> None:
+def write_trace(location: str, steps: int, path: Path, overwrite: bool) -> None:
     if not 1 <= steps <= MOST_STEPS:
         raise InputError(f"--steps takes 1 to {MOST_STEPS}, not {steps}")
     folder = open_run(location)
@@ -29,10 +30,7 @@ def write_trace(location: str, steps: int, path: Path) -> None:
             f"{location} has no steps to trace. A run needs two, and leaves their spans when it ends; "
             "for one that is running elsewhere, set PACELINE_REDIS_URL."
         )
-    try:
-        path.write_text(json.dumps(to_chrome(timeline, steps)))
-    except OSError as error:
-        raise InputError(f"cannot write {path}: {error.strerror}. Change --to.") from None
+    write_file(str(path), json.dumps(to_chrome(timeline, steps)).encode(), overwrite=overwrite)
     shown = timeline.ends[1:][-steps:]
     echo(
         f"wrote steps {shown[0].step} to {shown[-1].step} of {len(timeline.tracks)} members to {path}; "

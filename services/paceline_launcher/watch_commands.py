@@ -2,6 +2,8 @@
 
 from pathlib import Path
 
+from paceline.service.command import Overwrite
+
 
 def dashboard(run: str, /, *more: str, http: str = "127.0.0.1") -> None:
     """Show runs from their folders, and compare their curves.
@@ -20,7 +22,9 @@ def dashboard(run: str, /, *more: str, http: str = "127.0.0.1") -> None:
     serve_runs([run, *more], http)
 
 
-def trace(run: str, /, *, steps: int = 5, to: Path = Path("trace.json")) -> None:
+def trace(
+    run: str, /, *, steps: int = 5, to: Path = Path("trace.json"), overwrite: Overwrite = False
+) -> None:
     """Write a run's latest steps, with all services on one timeline, in Chrome's trace format.
 
     Parameters
@@ -32,7 +36,7 @@ def trace(run: str, /, *, steps: int = 5, to: Path = Path("trace.json")) -> None
     """
     from paceline_launcher.tracing import write_trace
 
-    write_trace(run, steps, to)
+    write_trace(run, steps, to, overwrite)
 
 
 COMMANDS = (dashboard, trace)

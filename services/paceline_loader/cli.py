@@ -6,7 +6,7 @@ from typing import Annotated, Literal, NoReturn
 
 from cyclopts import Parameter
 
-from paceline.service.command import new_app, run_app
+from paceline.service.command import Overwrite, new_app, run_app
 from paceline.service.options import ServeOptions
 from paceline.terminal import echo
 
@@ -81,7 +81,15 @@ def datasets() -> None:
 
 
 @app.command
-def inspect(job: Path, /, *, split: _Split = "train", chunks: int = 32, sheet: Path | None = None) -> None:
+def inspect(
+    job: Path,
+    /,
+    *,
+    split: _Split = "train",
+    chunks: int = 32,
+    sheet: Path | None = None,
+    overwrite: Overwrite = False,
+) -> None:
     """Show what a job will see: its files, records, lengths, fill, bad records and first batch.
 
     Args:
@@ -90,15 +98,17 @@ def inspect(job: Path, /, *, split: _Split = "train", chunks: int = 32, sheet: P
         chunks: Stop after this many chunks, of about a mebibyte each. 0 reads a whole epoch.
         sheet: For images, also draw the first ones into this file, such as sheet.png.
     """
-    from paceline.config.load import load_data
+    from paceline.config.load import load_data, load_recipe_name
+    from paceline.reminder import reminding
     from paceline_loader.inspection import inspect_data
 
     seed, config = load_data(job)
-    echo(inspect_data(config, seed, split, chunks or None))
+    with reminding(f"the first chunks of the {split} data"):
+        echo(inspect_data(config, seed, split, chunks or None, load_recipe_name(job)))
     if sheet:
         from paceline_loader.sheet import draw_sheet
 
-        echo(draw_sheet(config, seed, split, sheet))
+        echo(draw_sheet(config, seed, split, sheet, overwrite))
 
 
 def main() -> NoReturn:

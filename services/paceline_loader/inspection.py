@@ -11,9 +11,12 @@ from paceline.data.lanes import Lanes
 from paceline.data.listing import files_of, list_files
 from paceline.data.rows import Rows
 from paceline.data.tally import Tally, describe_fault
+from paceline.recipes.ctr_labels import check_rows_for
 
 
-def inspect_data(config: DataConfig, seed: int, split: Split, most_chunks: int | None) -> str:
+def inspect_data(
+    config: DataConfig, seed: int, split: Split, most_chunks: int | None, recipe: str | None = None
+) -> str:
     kind, listing = kind_of(config), list_files(config, split)
     encoder, measurer = kind.encoder(), kind.measurer()
     tally, row_count, whole = Tally(), 0, False
@@ -21,6 +24,7 @@ def inspect_data(config: DataConfig, seed: int, split: Split, most_chunks: int |
     with closing(Lanes(config, seed, listing)) as lanes:
         for chunk, is_last in islice(lanes.first_epoch(), most_chunks):
             rows, counted = encode_chunk(encoder, chunk)
+            check_rows_for(recipe, rows)
             measurer.add(chunk, rows)
             if row_count < config.batch_size and len(rows):
                 head.append(rows)

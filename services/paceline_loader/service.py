@@ -11,14 +11,16 @@ from collections import OrderedDict
 from paceline.bus.bus import Delivery
 from paceline.bus.queue import WorkQueue
 from paceline.config.data import DataConfig, Json, Split
+from paceline.data.contents import with_contents
 from paceline.data.lanes import Lanes
-from paceline.data.listing import list_files
+from paceline.data.listing import check_unchanged, list_files
 from paceline.errors import InputError, MessageError
 from paceline.feed.serving import Gate, WorkThread, chunk_failure, failure, reply
 from paceline.feed.store import CHUNKS, CHUNKS_LIMIT, FeedStore
 from paceline.service.service import Service
 from paceline.service.spans import span
 from paceline.tasks import first
+from paceline.wire.codec import encode
 from paceline.wire.messages.data import (
     ChunkRead,
     EncodeChunk,
@@ -44,12 +46,13 @@ class LoaderService:
         self._queue = WorkQueue(self._bus, CHUNKS, CHUNKS_LIMIT)
         self._thread = WorkThread("read")  # The only one that touches a `Lanes`.
         self._feeds: OrderedDict[str, Lanes] = OrderedDict()
+        self._pins: dict[str, Json | None] = {}
         self._recent: OrderedDict[tuple[str, int], tuple[bytes, Json | None]] = OrderedDict()
         """Reading a chunk again can mean decompressing its files from their starts."""
         self._outbox: asyncio.Queue[tuple[ReadChunk, bytes, Json | None]] = asyncio.Queue(1)
         self._by_hand: dict[Split, tuple[Json, Lanes]] = {}
         self._surveyor = WorkThread("survey")
-        self._askers: dict[Survey, dict[object, Delivery]] = {}
+        self._askers: dict[bytes, dict[object, Delivery]] = {}
         """Who waits for each survey. A slow request is sent again, and many ranks send the same."""
         self._surveys: asyncio.Queue[Survey] = asyncio.Queue()
 
@@ -63,9 +66,9 @@ class LoaderService:
                 case ReadChunk() as request:
                     await self._read_chunk(request)
                 case Survey() as request:
-                    if request not in self._askers:
+                    if encode(request) not in self._askers:
                         self._surveys.put_nowait(request)
-                    self._askers.setdefault(request, {})[delivery.reply_to, delivery.call] = delivery
+                    self._askers.setdefault(encode(request), {})[delivery.reply_to, delivery.call] = delivery
                 case ReadRecords() as request:
                     await reply(self._bus, delivery, await self._thread.answer(self._read_records, request))
                 case _:
@@ -93,7 +96,11 @@ class LoaderService:
             store, number = FeedStore(self._bus, request.feed), request.number
             try:
                 work = EncodeChunk(
-                    feed=store.feed, fingerprint=request.fingerprint, number=number, chunk=chunk
+                    feed=store.feed,
+                    fingerprint=request.fingerprint,
+                    number=number,
+                    chunk=chunk,
+                    pin=self._pins.get(store.feed),
                 )
                 await self._queue.put(work)
             except MessageError as error:
@@ -106,6 +113,7 @@ class LoaderService:
             if (listing := await store.listing()) is None:
                 return None
             self._feeds[store.feed] = await self._thread.run(Lanes, self._config, self._seed, listing)
+            self._pins[store.feed] = listing["pin"]
             log.debug("reading the %s data for %s", listing["split"], store.feed)
             if len(self._feeds) > _MOST_FEEDS:
                 self._forget(next(iter(self._feeds)))
@@ -121,6 +129,7 @@ class LoaderService:
             self._recent.popitem(last=False)
 
     def _forget(self, feed: str) -> None:
+        self._pins.pop(feed, None)
         if lanes := self._feeds.pop(feed, None):
             self._thread.submit(lanes.close)
         self._recent = OrderedDict(item for item in self._recent.items() if item[0][0] != feed)
@@ -137,11 +146,20 @@ class LoaderService:
         while request := await self._surveys.get():
             refusal = self._gate.refusal(request.fingerprint, guest=request.guest)
             answer = failure(refusal) if refusal else await self._surveyor.answer(self._list_files, request)
-            for delivery in self._askers.pop(request).values():
+            for delivery in self._askers.pop(encode(request)).values():
                 await reply(self._bus, delivery, answer)
 
     def _list_files(self, request: Survey) -> Surveyed:
-        return Surveyed(listing=list_files(self._config, request.split))
+        if request.guest:
+            return Surveyed(listing=list_files(self._config, request.split))
+        if request.pinned:
+            check_unchanged(request.pinned, self._config)
+        listing = request.pinned or with_contents(list_files(self._config, request.split))
+        if not (listing["pin"] and request.split == "train"):
+            return Surveyed(listing=listing)
+        from paceline.data.vocabulary import load_vocabulary
+
+        return Surveyed(listing=listing, tokenizer=load_vocabulary(self._config.tokenizer).files())
 
     def _read_records(self, request: ReadRecords) -> Records:
         if request.split not in self._by_hand:

@@ -10,14 +10,16 @@ from paceline.data.kinds import kind_of
 from paceline.data.listing import list_files
 from paceline.data.plan import Plan
 from paceline.errors import InputError
+from paceline.storage.outputs import check_free
 
 _PICTURES = 64
 
 
-def draw_sheet(config: DataConfig, seed: int, split: Split, path: Path) -> str:
+def draw_sheet(config: DataConfig, seed: int, split: Split, path: Path, overwrite: bool) -> str:
     """Write the sheet, and say what it holds."""
     if config.kind != "image":
         raise InputError(f"--sheet draws images, and this job's data is of the kind {config.kind}")
+    check_free(str(path), overwrite=overwrite)
     config = config.model_copy(update={"batch_size": _PICTURES, "drop_last": False})
     listing = list_files(config, split)
     with closing(run_inline(config, seed, listing, Plan(config, listing, epochs=1))) as batches:

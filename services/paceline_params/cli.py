@@ -23,6 +23,7 @@ def serve_command(
     shards: int | None = None,
     rule: tuple[str, ...] = (),
     saves: str | None = None,
+    state: str | None = None,
     options: ServeOptions | None = None,
 ) -> None:
     """Join a job, whose coordinator says what to hold. With --shard and --shards, serve ParamClients instead.
@@ -39,6 +40,8 @@ def serve_command(
         A user's rule that tables may name, as my_file.py:MyRule. It may be repeated.
     saves
         The folder or URL within which clients may save and load. By default, the working folder.
+    state
+        The folder or URL where it leaves its tables on SIGTERM, and finds them again. By default, --saves.
     """
     from paceline.config.load import load_rule_files
     from paceline.config.table import PARTITIONS
@@ -50,8 +53,8 @@ def serve_command(
 
     options = options or ServeOptions()
     if (shard, shards) == (None, None):
-        if saves:
-            raise InputError("--saves goes with --shard and --shards; a job's shards write to its run folder")
+        if saves or state:
+            raise InputError("--saves and --state go with --shard and --shards; a job has its run folder")
         from paceline_params.server import main as serve_job
 
         serve("params", options, job, lambda own: serve_job(own, load_rules()))
@@ -62,7 +65,7 @@ def serve_command(
     from paceline_params.standalone.server import main as serve_clients
 
     seat = Seat(index=shard, count=shards)
-    serve("params", options, None, lambda own: serve_clients(own, seat, load_rules(), saves))
+    serve("params", options, None, lambda own: serve_clients(own, seat, load_rules(), saves, state))
 
 
 def main() -> None:

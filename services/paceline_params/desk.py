@@ -15,6 +15,7 @@ from paceline.client.servers.express import NOTHING, Express
 from paceline.client.servers.ledger import Ledger
 from paceline.client.servers.window import Room, private_room
 from paceline.errors import JobError, MessageError, PacelineError
+from paceline.wire.codec import decode, encode
 from paceline.wire.message import Message
 from paceline.wire.messages.calls import (
     AskAgain,
@@ -66,6 +67,26 @@ class Desk:
             self._replying.add(task)
             task.add_done_callback(self._replying.discard)
         return is_ours
+
+    def last_answers(self) -> dict[str, tuple[int, str]]:
+        """For a successor. An answer with a payload is to a read, which can as well be made again."""
+        latest = self._calls.latest().items()
+        replies = {
+            line: (serial, *work.result())
+            for line, (serial, work) in latest
+            if work.done() and not work.cancelled()
+        }
+        return {
+            line: (serial, encode(answer).hex())
+            for line, (serial, answer, data) in replies.items()
+            if not data
+        }
+
+    def remember(self, answers: dict[str, tuple[int, str]]) -> None:
+        for line, (serial, answer) in answers.items():
+            ended: asyncio.Future[Reply] = asyncio.Future()
+            ended.set_result((decode(bytes.fromhex(answer)), NOTHING))
+            self._calls.enter(line, serial, ended, time.monotonic())
 
     async def converse(self, admitted: Connection, first: tuple[Message, int] | None = None) -> None:
         """`first` is a frame whose message has been read already."""

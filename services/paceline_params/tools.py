@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Literal
 from cyclopts import Parameter
 
 from paceline.errors import InputError
+from paceline.service.command import Overwrite
 from paceline.terminal import echo
 
 if TYPE_CHECKING:
@@ -86,6 +87,7 @@ def save(
     table: str | None = None,
     mode: Literal["checkpoint", "base", "delta"] = "checkpoint",
     threshold: float = 0.0,
+    overwrite: Overwrite = False,
     where: Where = _ANYWHERE,
 ) -> None:
     """Have the shards write their tables into a folder that they all reach.
@@ -96,7 +98,7 @@ def save(
         threshold: The least score of a row in a base or a delta.
     """
     with where.informed(table) as client:
-        echo(client.save(folder, table, mode, threshold=threshold).result())
+        echo(client.save(folder, table, mode, threshold=threshold, overwrite=overwrite).result())
 
 
 def load(*folders: str, table: str | None = None, where: Where = _ANYWHERE) -> None:
@@ -129,8 +131,11 @@ def clear(table: str | None = None, /, *, all: bool = False, where: Where = _ANY
     echo(f"cleared {table or 'every table'}")
 
 
-def export(table: str, file: str, /, *, where: Where = _ANYWHERE) -> None:
+def export(table: str, file: str, /, *, overwrite: Overwrite = False, where: Where = _ANYWHERE) -> None:
     """Write a table to a .parquet or .safetensors file on this machine."""
+    from paceline.storage.outputs import check_free
+
+    check_free(file, overwrite=overwrite)
     with where.informed(table) as client:
         echo(f"wrote {client.export_table(table, file).result():,} rows to {file}")
 

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import NoReturn
 
 from paceline.errors import InputError
-from paceline.service.command import new_app, run_app
+from paceline.service.command import Overwrite, new_app, run_app
 from paceline.service.options import ServeOptions
 from paceline.terminal import echo, printable
 
@@ -75,6 +75,7 @@ def train(
     out: Path = Path("tokenizer.json"),
     vocab_size: int = 8192,
     sample_mb: int = 200,
+    overwrite: Overwrite = False,
 ) -> None:
     """Learn a byte-level BPE vocabulary from a job's training text.
 
@@ -89,7 +90,7 @@ def train(
 
     seed, config = load_data(job)
     path = out if out.suffix == ".json" else out / "tokenizer.json"
-    size = train_vocabulary(config, seed, path, vocab_size, sample_mb * 1_000_000)
+    size = train_vocabulary(config, seed, path, vocab_size, sample_mb * 1_000_000, overwrite=overwrite)
     echo(f'Wrote {size:,} ids to {path}. To use them, set tokenizer = "{path}" in [data].')
 
 

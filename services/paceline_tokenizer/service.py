@@ -9,6 +9,7 @@ from paceline.config.data import DataConfig
 from paceline.data.chunk import Chunk
 from paceline.data.inline import encode_chunk
 from paceline.data.kinds import kind_of
+from paceline.errors import InputError
 from paceline.feed.serving import Gate, WorkThread, chunk_failure, reply
 from paceline.feed.store import CHUNKS, CHUNKS_LIMIT, FeedStore
 from paceline.service.service import Service
@@ -31,6 +32,7 @@ class TokenizerService:
 
     async def run(self) -> None:
         self._encoder = await self._thread.run(self._kind.encoder)
+        self._pin = await self._thread.run(self._kind.pin)
         self._service.ready()
         await first(self._read_inbox(), *map(self._take_work, range(_TAKERS)))
 
@@ -64,6 +66,10 @@ class TokenizerService:
             await store.report(report, pieces)
 
     def _encode_chunk(self, request: EncodeChunk) -> tuple[ChunkEncoded, list[bytes]]:
+        if request.pin and self._pin and request.pin["digest"] != self._pin["digest"]:
+            raise InputError(
+                f"the tokenizer {self._pin['tokenizer']} has changed since this run started. Restore it."
+            )
         with span("encode"):
             rows, tally = encode_chunk(self._encoder, Chunk.unpack(request.chunk))
             step = max(_PIECE_BYTES // rows.widest_row_bytes(), 1)

@@ -12,11 +12,14 @@ from paceline.data.lanes import Lanes
 from paceline.data.listing import list_files
 from paceline.data.vocabulary import END_OF_TEXT
 from paceline.errors import InputError
+from paceline.storage.outputs import check_free, write_file
 
 _SMALLEST = 257
 
 
-def train_vocabulary(config: DataConfig, seed: int, path: Path, size: int, sample: int) -> int:
+def train_vocabulary(
+    config: DataConfig, seed: int, path: Path, size: int, sample: int, *, overwrite: bool = False
+) -> int:
     """Returns the number of ids, which is below `size` if the text has too few pairs to merge."""
     if config.kind != "text":
         raise InputError(
@@ -24,6 +27,7 @@ def train_vocabulary(config: DataConfig, seed: int, path: Path, size: int, sampl
         )
     if size < _SMALLEST:
         raise InputError(f"--vocab-size should be at least {_SMALLEST}: every byte, and the end of text")
+    check_free(str(path), overwrite=overwrite)
     texts = list(_sample_texts(config.model_copy(update={"tokenizer": None}), seed, sample))
     if not texts:
         raise InputError("the training data holds no text; check its files and min_length")
@@ -35,11 +39,7 @@ def train_vocabulary(config: DataConfig, seed: int, path: Path, size: int, sampl
         vocab_size=size, special_tokens=[END_OF_TEXT], initial_alphabet=alphabet, show_progress=False
     )
     tokenizer.train_from_iterator(texts, trainer)
-    try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        path.write_text(tokenizer.to_str(), encoding="utf-8")
-    except OSError as error:
-        raise InputError(f"cannot write {path}: {error.strerror}") from None
+    write_file(str(path), tokenizer.to_str().encode(), overwrite=overwrite)
     return int(tokenizer.get_vocab_size())
 
 

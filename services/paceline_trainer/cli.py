@@ -9,10 +9,11 @@ from paceline.checkpoint.run_folder import open_run
 from paceline.config.data import Split
 from paceline.config.load import load_trainer_job
 from paceline.config.train import Device
-from paceline.service.command import new_app, run_app
+from paceline.service.command import Overwrite, new_app, run_app
 from paceline.service.options import ServeOptions
 from paceline.service.service import serve
 from paceline.terminal import echo
+from paceline_trainer.trained import as_trained
 
 Count = Annotated[int, Parameter(validator=validators.Number(gte=1))]
 
@@ -48,14 +49,15 @@ def sample(
     seed: Annotated[int, Parameter(validator=validators.Number(gte=0, lt=2**63))] = 0,
     step: int | None = None,
     to: str | None = None,
+    overwrite: Overwrite = False,
     device: Device | None = None,
 ) -> None:
     """Print text, or write pictures, from one of a run's checkpoints."""
-    folder = open_run(run)
-    from paceline_trainer.offline import draw_sample
+    with as_trained(open_run(run)) as trained:
+        from paceline_trainer.offline import draw_sample
 
-    asked = {"prompt": prompt, "length": length, "temperature": temperature}
-    echo(draw_sample(folder, step, device, to, seed=seed, **asked))
+        asked = {"prompt": prompt, "length": length, "temperature": temperature}
+        echo(draw_sample(trained, step, device, to, overwrite=overwrite, seed=seed, **asked))
 
 
 @app.command(name="eval")
@@ -71,28 +73,30 @@ def evaluate(
     json: bool = False,
 ) -> None:
     """Print the figures of one of a run's checkpoints, on its held-out data or on a file."""
-    folder = open_run(run)
-    from paceline_trainer.scoring import choose_subjects, print_figures
+    with as_trained(open_run(run)) as trained:
+        from paceline_trainer.scoring import choose_subjects, print_figures
 
-    print_figures(folder, choose_subjects(folder, file, split, batches), step, device, as_json=json)
+        print_figures(trained, choose_subjects(trained, file, split, batches), step, device, as_json=json)
 
 
 @app.command
-def export(run: str, /, *, to: str | None = None, step: int | None = None) -> None:
+def export(
+    run: str, /, *, to: str | None = None, step: int | None = None, overwrite: Overwrite = False
+) -> None:
     """Write a model folder from one of a run's checkpoints."""
-    folder = open_run(run)
-    from paceline_trainer.offline import export_model
+    with as_trained(open_run(run)) as trained:
+        from paceline_trainer.offline import export_model
 
-    echo(export_model(folder, step, to))
+        echo(export_model(trained, step, to, overwrite=overwrite))
 
 
 @app.command
 def predict(run: str, file: str, /, *, model: str | None = None, device: Device | None = None) -> None:
     """Print a prediction for each record of a file, from a run's exported model."""
-    folder = open_run(run)
-    from paceline_trainer.prediction import print_predictions
+    with as_trained(open_run(run)) as trained:
+        from paceline_trainer.prediction import print_predictions
 
-    print_predictions(folder, file, model, device)
+        print_predictions(trained, file, model, device)
 
 
 def main() -> None:

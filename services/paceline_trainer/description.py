@@ -7,7 +7,7 @@ import xxhash
 
 from paceline.checkpoint.weights_file import check_exportable
 from paceline.config.job import TrainerJob
-from paceline.config.resolve import digest_sources
+from paceline.config.resolve import digest_sources, read_sources
 from paceline.errors import InputError
 from paceline.recipes.recipe import Recipe
 from paceline.tables.sparse.rule import Rules, accessor_for
@@ -21,7 +21,13 @@ def named_tensors(model: torch.nn.Module) -> dict[str, torch.Tensor]:
     return {**dict(model.named_parameters()), **dict(model.named_buffers())}
 
 
-def describe(job: TrainerJob, recipe: Recipe, model: torch.nn.Module) -> Described:
+def sources_of(job: TrainerJob) -> dict[str, bytes]:
+    """The user's code, once the model is built."""
+    files = read_sources(job, imported_beside(job.model.recipe_file) if job.model.recipe_file else ())
+    return {name: data for name, data in files.items() if data is not None}
+
+
+def describe(job: TrainerJob, recipe: Recipe, model: torch.nn.Module, sources: dict[str, bytes]) -> Described:
     saved_as = defaultdict(list)
     for name, value in model.state_dict(keep_vars=True).items():
         saved_as[id(value)].append(name)
@@ -33,8 +39,12 @@ def describe(job: TrainerJob, recipe: Recipe, model: torch.nn.Module) -> Describ
     tables = _specify_tables(job, recipe)
     if not tables and not any(tensor.role == "trained" and tensor.count for tensor in tensors):
         raise InputError(f"the model of {type(recipe).__name__} has no parameter to train")
-    sources = digest_sources(job, imported_beside(job.model.recipe_file) if job.model.recipe_file else ())
-    identity = ModelIdentity(settings=job.fingerprint(), sources=sources, tensors=tensors_digest(tensors))
+    identity = ModelIdentity(
+        settings=job.fingerprint(),
+        sources=digest_sources(sources),
+        tensors=tensors_digest(tensors),
+        inputs=recipe._inputs(),
+    )
     return Described(
         identity=identity,
         tensors=tensors,

@@ -8,6 +8,7 @@ from typing import Any, Self, TypeVar
 
 from paceline.config.job import TrainerJob
 from paceline.errors import JobError, PacelineError
+from paceline.recipes.device_faults import is_device_fault
 from paceline_trainer.replica import Replica
 
 T = TypeVar("T")
@@ -15,6 +16,10 @@ T = TypeVar("T")
 
 class RecipeRaised(JobError):
     """Its text is the traceback."""
+
+
+class DeviceFault(Exception):
+    """It ends this process as a crash does, and another trainer takes the batch."""
 
 
 class Retry(OSError):
@@ -34,14 +39,16 @@ class Host:
         return host
 
     async def run(self, function: Callable[..., T], *arguments: Any) -> T:
-        """Whatever the user's code raises arrives as a PacelineError."""
+        """Whatever the user's code raises arrives as a PacelineError, or as a DeviceFault."""
 
         def guarded() -> T:
             try:
                 return function(*arguments)
             except (PacelineError, Retry):
                 raise
-            except BaseException:
+            except BaseException as error:
+                if is_device_fault(error):
+                    raise DeviceFault(f"{type(error).__name__}: {error}") from error
                 raise RecipeRaised(
                     f"the recipe raised an exception:\n{traceback.format_exc().rstrip()}"
                 ) from None

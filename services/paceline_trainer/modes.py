@@ -31,7 +31,7 @@ _fixed_in_a_replica = attrgetter("mode", "device", "threads", "precision", "comp
 
 class Modes:
     def __init__(self, service: Service, job: TrainerJob, host: Host) -> None:
-        self.description = host.replica.description
+        self.description, self.sources = host.replica.description, host.replica.sources
         self.rank: Rank | None = None
         """Once it is in a group."""
         self._service, self._job = service, job
@@ -48,6 +48,7 @@ class Modes:
                 "this trainer's seed, [data], [model] or [tables] are not the job's; give it the job's file"
             )
         check_sources_unchanged(own.sources, plan.model.sources)
+        own.check_inputs(plan.model)
         if own.tensors != plan.model.tensors:
             raise InputError(
                 "this trainer builds other tensors than the run has; check its libraries' versions"
@@ -58,6 +59,7 @@ class Modes:
         if self._current is None or self._current[0] != settings:
             self._close()
             host, self._unused = self._unused or await Host.build(self._job), None
+            host.replica.description.identity.check_inputs(plan.model)
             await host.run(partial(host.replica.prepare, plan.train, moves=not plan.ranks))
             _tell_device(host.replica.placement, plan)
             self._in_use = WeakSet([host.replica.model])

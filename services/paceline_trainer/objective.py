@@ -16,6 +16,13 @@ Losses = dict[str, torch.Tensor]
 """As the metrics name them."""
 
 
+_LONE_LOSS = (
+    "the recipe's only loss, {loss!r}, also depends on the parameters of {owner!r}. To train those with it, "
+    "return it as a tensor and not in a dict. To leave them, freeze them, or give {owner!r} a loss of "
+    "torch.zeros(())."
+)
+
+
 class Objective:
     def __init__(
         self, recipe: Recipe, model: torch.nn.Module, placement: Placement, *, compile: bool
@@ -44,10 +51,15 @@ class Objective:
         return self._stand_in(given, scale), name_losses(detached)
 
     def _stand_in(self, losses: Mapping[str, torch.Tensor], scale: float) -> torch.Tensor:
-        """A number whose gradient for each parameter is that of its own optimizer's loss."""
+        """A number whose gradient for each parameter is that of its own optimizer's loss.
+
+        A parameter whose optimizer has no loss, such as a shared backbone's, gets that of their sum.
+        """
         if not self.allows_several:
             raise InputError('FSDP takes one loss, and the recipe gives several. Set train.parallel = "ddp".')
         owned = self._leaves_by_owner()
+        shared = {id(leaf): owner for owner in owned.keys() - losses.keys() for leaf in owned[owner]}
+        unowned = [leaf for leaves in owned.values() for leaf in leaves if id(leaf) in shared]
         total = torch.zeros((), device=self._placement.device, requires_grad=True)
         for name, loss in losses.items():
             if name not in owned:
@@ -55,8 +67,13 @@ class Objective:
                     f"the recipe has a loss for {name!r}, but no parameter belongs to such an optimizer. "
                     f"{suggest(name, owned)} `optimizer_of` says which belongs to which."
                 )
-            gradients = torch.autograd.grad(loss * scale, owned[name], retain_graph=True, allow_unused=True)
-            for leaf, gradient in zip(owned[name], gradients, strict=True):
+            if not loss.requires_grad:
+                continue
+            leaves = owned[name] + unowned
+            gradients = torch.autograd.grad(loss * scale, leaves, retain_graph=True, allow_unused=True)
+            for leaf, gradient in zip(leaves, gradients, strict=True):
+                if gradient is not None and len(losses) == 1 and id(leaf) in shared:
+                    raise InputError(_LONE_LOSS.format(loss=name, owner=shared[id(leaf)]))
                 if gradient is not None and leaf.numel():
                     total = total + (leaf * gradient.to_dense()).sum()
         return total

@@ -1,14 +1,11 @@
 """Tools that need a run's model, but no running job."""
 
-import tempfile
-from collections.abc import Iterator
-from contextlib import contextmanager
-from pathlib import Path
+from itertools import chain, count
 from typing import Any
 
 from paceline.checkpoint.model_folder import write_model
 from paceline.checkpoint.reading import reading_checkpoint
-from paceline.checkpoint.run_folder import SAMPLES, RunFolder
+from paceline.checkpoint.run_folder import SAMPLES
 from paceline.config.job import TrainerJob
 from paceline.config.optimizer import OptimizerConfig
 from paceline.config.train import Device
@@ -16,17 +13,18 @@ from paceline.errors import InputError
 from paceline.recipes.load import build_model, load_recipe
 from paceline.recipes.samples import as_file
 from paceline.storage.folder import open_folder
-from paceline.storage.urls import anchor
+from paceline.storage.outputs import blaming_target, write_file
 from paceline.tables.optimizers import check_optimizer
 from paceline_trainer.description import describe
 from paceline_trainer.restored import restore, restoring
+from paceline_trainer.trained import Trained
 
 
 def describe_model(job: TrainerJob) -> str:
     recipe = load_recipe(job)
     model = build_model(recipe, job.seed)
     optimizer = job.optimizer or OptimizerConfig.parse(recipe.default_optimizer())
-    described = describe(job, recipe, model)
+    described = describe(job, recipe, model, {})
     tensors = optimizer.configure(described.tensors)
     trained = [tensor for tensor in tensors if tensor.role == "trained"]
     check_optimizer(optimizer.name, (tensor.optimizer for tensor in trained))
@@ -37,39 +35,35 @@ def describe_model(job: TrainerJob) -> str:
 
 
 def draw_sample(
-    run: RunFolder, step: int | None, device: Device | None, to: str | None, *, seed: int, **asked: Any
+    trained: Trained,
+    step: int | None,
+    device: Device | None,
+    to: str | None,
+    *,
+    overwrite: bool,
+    seed: int,
+    **asked: Any,
 ) -> str:
     """Returns the text, or where the sample was written. `asked` goes to the recipe."""
-    with restoring(run, step, device) as (restored, step), restored.computing(seed):
+    with restoring(trained, step, device) as (restored, step), restored.computing(seed):
         sample = restored.recipe.sample(restored.model, **asked)
     if isinstance(sample, str) and not to:
         return sample
-    file = as_file(sample)
+    file, files = as_file(sample), trained.run.files
     if to and file.suffix == "png" and not to.lower().endswith(".png"):
         raise InputError(f"--to: the pictures are a PNG file; end {to} in .png")
-    target = anchor(to or run.files.url(f"{SAMPLES}/seed-{seed}-step-{step}.png"), Path.cwd())
-    folder, _, name = target.rpartition("/")
-    with _writing(target):
-        open_folder(folder or "/").write(name, file.data)
-    return target
+    stem = f"{SAMPLES}/seed-{seed}" + ("" if step is None else f"-step-{step}")
+    names = chain([f"{stem}.png"], (f"{stem}-{number}.png" for number in count(2)))
+    target = to or files.url(next(name for name in names if files.read(name) in (None, file.data)))
+    return write_file(target, file.data, overwrite=overwrite)
 
 
-def export_model(run: RunFolder, step: int | None, to: str | None) -> str:
+def export_model(trained: Trained, step: int | None, to: str | None, *, overwrite: bool) -> str:
+    run = trained.run
     with reading_checkpoint(run, step) as (manifest, stored):
-        restored = restore(run.require_job(), manifest, stored, "cpu")
+        restored = restore(trained, manifest, stored, "cpu")
         folder = open_folder(to or run.files.url(f"exports/step-{manifest.position.step}"))
-        with tempfile.TemporaryDirectory(prefix="paceline-export-") as name:
-            restored.export(Path(name), restored.read_rows)
-            with _writing(folder.location):
-                for path in filter(Path.is_file, Path(name).rglob("*")):
-                    folder.write(str(path.relative_to(name)), path.read_bytes())
-                write_model(manifest, stored, folder)
+        exported = restored.export(restored.read_rows)
+        with blaming_target(folder.location):
+            write_model(manifest, stored, exported, folder, overwrite=overwrite)
     return folder.location
-
-
-@contextmanager
-def _writing(location: str) -> Iterator[None]:
-    try:
-        yield
-    except OSError as error:
-        raise InputError(f"cannot write to {location}: {error}. Choose another --to.") from None

@@ -14,9 +14,11 @@ from typing import Any, NamedTuple
 import torch
 from numpy.typing import NDArray
 
+from paceline.checkpoint.weights_file import WEIGHTS_FILE
 from paceline.config.job import TrainerJob
 from paceline.config.train import TrainConfig
 from paceline.errors import InputError
+from paceline.local.scratch import scratch_folder
 from paceline.recipes.evaluation import evaluate, weigh
 from paceline.recipes.load import build_model, load_recipe, seed_everything
 from paceline.recipes.recipe import Batch
@@ -26,7 +28,7 @@ from paceline.tables.holding import Holding
 from paceline.tables.layout import lay_out
 from paceline.tables.views import view
 from paceline.wire.messages.training import Figures, Plan, Sample, Task
-from paceline_trainer.description import describe, named_tensors
+from paceline_trainer.description import describe, named_tensors, sources_of
 from paceline_trainer.devices import Placement
 from paceline_trainer.objective import Losses, Objective
 
@@ -49,7 +51,8 @@ class Replica:
         self._seed = job.seed
         self.recipe = load_recipe(job)
         self.model = build_model(self.recipe, job.seed)
-        self.description = describe(job, self.recipe, self.model)
+        self.sources = sources_of(job)
+        self.description = describe(job, self.recipe, self.model, self.sources)
         self.layout = lay_out(self.description.tensors)
         self._has_first_values = True
         # Modules that `build` left in eval mode stay so, unless it left the whole model that way.
@@ -86,7 +89,7 @@ class Replica:
 
     def begin(self, task: Task, offset: int, read: ReadRows | None) -> None:
         """Before each of a task's batches."""
-        self._open(read, training=task.kind == "train")
+        self.open(read, training=task.kind == "train")
         seed_everything(batch_seed(self._seed, task.kind, task.number + offset))
 
     def micro_batches(self, parts: Parts) -> list[Micro]:
@@ -116,10 +119,17 @@ class Replica:
             sample = self.recipe.preview(self.model)
         return None if sample is None else as_file(sample)
 
-    def export(self, folder: Path, read: ReadRows) -> None:
-        self._open(read, training=False)
+    def export(self, read: ReadRows) -> dict[str, bytes]:
+        """The recipe's files. The weights are among them only if they need another form than their own."""
+        self.open(read, training=False)
         seed_everything(self._seed)
-        self.recipe.export(self.model, folder)
+        with scratch_folder() as folder:
+            converted = self.recipe._convert_weights(self.model)  # Before `export` may change the model.
+            self.recipe.export(self.model, folder)
+            (folder / WEIGHTS_FILE).unlink(missing_ok=True)
+            paths = sorted(filter(Path.is_file, folder.rglob("*")))
+            files = {str(path.relative_to(folder)): path.read_bytes() for path in paths}
+        return files | ({WEIGHTS_FILE: converted} if converted else {})
 
     @contextmanager
     def leaving_parameters_alone(self) -> Iterator[None]:
@@ -134,7 +144,7 @@ class Replica:
         """Once the model is on its device."""
         return list(self.model.parameters())
 
-    def _open(self, read: ReadRows | None, *, training: bool) -> None:
+    def open(self, read: ReadRows | None, *, training: bool) -> None:
         self.recipe.tables.open(read)
         self.model.train(training)
         for module, mode in self._modes if training else ():

@@ -10,20 +10,21 @@ from itertools import islice
 from pathlib import Path
 from typing import NamedTuple
 
-from paceline.checkpoint.run_folder import RunFolder
+from paceline.checkpoint.run_folder import Pins
 from paceline.config.data import DataConfig, Json, Split
 from paceline.config.job import Job
 from paceline.config.train import Device
 from paceline.data.inline import run_inline
 from paceline.data.kinds import kind_of
-from paceline.data.listing import check_unchanged, list_files
+from paceline.data.listing import check_unchanged, class_labels, list_files
 from paceline.data.plan import Plan
 from paceline.errors import InputError
-from paceline.figures import combine
+from paceline.figures import Combined, combine, spell_figure
 from paceline.terminal import echo
 from paceline.wire.messages.training import Figures
 from paceline_trainer.replica import batch_seed
 from paceline_trainer.restored import Restored, restoring
+from paceline_trainer.trained import Trained
 
 _HELD_OUT: tuple[Split, ...] = ("validation", "test")
 
@@ -38,49 +39,56 @@ class Subject(NamedTuple):
 
 
 def print_figures(
-    run: RunFolder, subjects: list[Subject], step: int | None, device: Device | None, *, as_json: bool
+    trained: Trained, subjects: list[Subject], step: int | None, device: Device | None, *, as_json: bool
 ) -> None:
-    with restoring(run, step, device) as (restored, step):
+    with restoring(trained, step, device) as (restored, step):
         results = {subject.name: _score(restored, subject) for subject in subjects}
     if as_json:
         echo(json.dumps({"step": step, **results}))
         return
     for name, figures in results.items():
-        echo(f"step {step}, {name}: " + ", ".join(f"{key} {value:.4f}" for key, value in figures.items()))
+        shown = ", ".join(f"{key} {spell_figure(value)}" for key, value in figures.items())
+        echo(f"{'the exported model' if step is None else f'step {step}'}, {name}: {shown}")
 
 
 def choose_subjects(
-    run: RunFolder, file: str | None, split: Split | None, batches: int | None
+    trained: Trained, file: str | None, split: Split | None, batches: int | None
 ) -> list[Subject]:
-    job = run.require_job()
+    run, job, pins = trained
     if file and split:
         raise InputError("give a file or --split, not both")
     if file:
-        return [_file_subject(job.data, file, batches)]
+        return [_file_subject(job.data, pins, file, batches)]
     splits = list(filter(job.data.has_split, [split] if split else _HELD_OUT))
     if not splits:
         raise InputError(
             f"{run.location} has no {split or 'validation or test'} data. "
             f"Name a file, as in `paceline eval {run.location} FILE`, or give --split train."
         )
-    return [_split_subject(run, job, each, batches or job.train.validation_batches) for each in splits]
+    return [_split_subject(job, pins, each, batches or job.train.validation_batches) for each in splits]
 
 
-def _split_subject(run: RunFolder, job: Job, split: Split, batches: int) -> Subject:
-    pins = run.read_pins()
-    if listing := pins and pins.listings.get(split):
-        check_unchanged(listing)
-    return Subject(split, job.data, listing or list_files(job.data, split), batches)
+def _split_subject(job: Job, pins: Pins, split: Split, batches: int | None) -> Subject:
+    check_unchanged(pins.listings[split], job.data)
+    return Subject(split, job.data, pins.listings[split], batches)
 
 
-def _file_subject(data: DataConfig, file: str, batches: int | None) -> Subject:
+def _file_subject(data: DataConfig, pins: Pins, file: str, batches: int | None) -> Subject:
     """It is read as a test split is, with the classes and columns of the training data."""
     named = DataConfig.parse({"path": file}).anchored(Path.cwd()).path
     data = data.model_copy(update={"test": named, "max_samples": None})
+    if len(labels := class_labels(pins.listings["train"])) > 1 and not data.classes:
+        # The training folders may have changed or gone.
+        own = data.model_copy(
+            update={"path": named, "mix": None, "validation": None, "balance_classes": False}
+        )
+        if extra := sorted(class_labels(list_files(own, "train")).keys() - labels.keys()):
+            raise InputError(f"{file} has the class {extra[0]!r}, which the training data lacked")
+        data = data.model_copy(update={"classes": sorted(labels, key=labels.__getitem__)})
     return Subject("file", data, list_files(data, "test"), batches)
 
 
-def _score(restored: Restored, subject: Subject) -> dict[str, float]:
+def _score(restored: Restored, subject: Subject) -> Combined:
     data, listing, seed = subject.data, subject.listing, restored.job.seed
     kind, figures = kind_of(data), list[Figures]()
     with closing(run_inline(data, seed, listing, Plan(data, listing, epochs=1))) as batches:
@@ -93,6 +101,6 @@ def _score(restored: Restored, subject: Subject) -> dict[str, float]:
                 f"{subject.name}: only the first {subject.most_batches} batches; see --batches",
                 file=sys.stderr,
             )
-    if not (combined := combine(figures)):
-        raise InputError(f"{subject.name}: no batch has a target and a finite loss")
+    if not (combined := combine(figures, f"the {subject.name} data")):
+        raise InputError(f"{subject.name}: no batch has a target")
     return combined

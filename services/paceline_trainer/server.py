@@ -22,7 +22,7 @@ from paceline.wire.message import Message
 from paceline.wire.messages import shards
 from paceline.wire.messages.errors import Failed
 from paceline.wire.messages.group import Join, Joined, Muster, Mustered
-from paceline.wire.messages.model import Describe
+from paceline.wire.messages.model import AskSources, Describe, Sources
 from paceline.wire.messages.training import Deal, Done, Dropped, Export, Initialize, Initialized, Raised
 from paceline_trainer.allocator import keep_freed_memory
 from paceline_trainer.host import Host
@@ -64,6 +64,8 @@ class Server:
             match delivery.message:
                 case Describe():
                     await self._service.bus.reply(delivery, self._modes.description)
+                case AskSources():
+                    await self._service.bus.reply(delivery, Sources(files=self._modes.sources))
                 case Muster():
                     await self._service.bus.reply(delivery, _place_under_torchrun())
                 case shards.Dismiss() if self._service.leaving.is_set():
@@ -79,7 +81,7 @@ class Server:
         if order == self._order:
             if self._answer:
                 await self._send(delivery, self._answer)
-        elif self._has_joined and order.plan.model != self._modes.description.identity:
+        elif self._has_joined and not self._modes.description.identity.fits(order.plan.model):
             self._service.bus.refuse(f"{type(order).__name__} is for another model")
         elif self._is_news(order):
             self._modes.check(order.plan)

@@ -17,7 +17,7 @@ from paceline_trainer.host import Host
 from paceline_trainer.replica import Parts
 from paceline_trainer.seal import Seal
 from paceline_trainer.shards import Mirror, Shards
-from paceline_trainer.trainer import Outcome, Trainer, exported_files
+from paceline_trainer.trainer import Outcome, Trainer
 
 
 class Gradient(NamedTuple):
@@ -94,7 +94,7 @@ class SyncTrainer(Trainer):
         async with self._connected(order.plan, order.step) as shards:
             await self._pull(shards, order.step)
             await self._host.run(lambda: self._binding.load(parameters=True))
-            return await self._run(shards, order.step, exported_files, self._replica.export)
+            return await self._run(shards, order.step, self._replica.export)
 
     async def _connect(self, plan: Plan, step: int) -> Shards:
         has_frozen = plan.frozen == self._replica.description.frozen

@@ -1,22 +1,19 @@
 """What a trainer does in every mode: one order at a time, against the shards of that order's plan."""
 
 import logging
-import tempfile
 from abc import ABC, abstractmethod
 from collections.abc import AsyncIterator, Callable, Sequence
 from contextlib import asynccontextmanager
 from functools import partial
-from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
-from paceline.checkpoint.weights_file import WEIGHTS_FILE
 from paceline.config.job import TrainerJob
 from paceline.feed.fetch import Fetcher
-from paceline.recipes.tables import ReadRows
 from paceline.service.service import Service
 from paceline.service.spans import span
 from paceline.wire.messages.parameters import PIECE_BYTES
 from paceline.wire.messages.training import Deal, Export, Exported, Figures, Plan, Sample
+from paceline_trainer.coupling import check_rows_are_independent
 from paceline_trainer.host import Host
 from paceline_trainer.replica import Parts
 from paceline_trainer.row_reads import RowReads
@@ -42,12 +39,15 @@ class Trainer(ABC):
         self._service, self._job, self._host, self._replica = service, job, host, host.replica
         self._fetcher = Fetcher(service.bus, job.data)
         self._shards: Shards | None = None
+        self._has_tried_parts = False
         self._exported: tuple[int, dict[str, bytes]] | None = None
 
     async def compute(self, deal: Deal) -> Outcome:
         task = deal.task
         with span("fetch", task.step + 1):
             batches = await self._fetcher.fetch_parts(task.batches, deal.plan.train.micro_batch_size)
+        if (task.kind, task.step) == ("train", 0) and not self._has_tried_parts:
+            await self._try_parts(deal)
         async with self._connected(deal.plan, task.step) as shards:
             if task.kind == "train":
                 return await self._train(deal, batches, shards)
@@ -61,6 +61,16 @@ class Trainer(ABC):
         wanted = list(files.values())[order.file : order.file + 1] or [b""]
         sizes = tuple((name, len(data)) for name, data in files.items())
         return Exported(files=sizes, data=wanted[0][order.offset : order.offset + PIECE_BYTES])
+
+    async def _try_parts(self, deal: Deal) -> None:
+        if (size := deal.plan.train.micro_batch_size) and size < self._job.data.batch_size:
+            (rows,) = await self._fetcher.fetch_rows(deal.task.batches[:1])
+            await self._host.run(self._look, partial(check_rows_are_independent, self._replica, rows, size))
+        self._has_tried_parts = True
+
+    def _look(self, work: Callable[[], None]) -> None:
+        """Run the model outside any batch."""
+        work()
 
     def close(self) -> None:
         self._disconnect()
@@ -103,11 +113,3 @@ class Trainer(ABC):
         if self._shards:
             self._shards.close()
         self._shards = None
-
-
-def exported_files(export: Callable[[Path, ReadRows], None], read: ReadRows) -> dict[str, bytes]:
-    with tempfile.TemporaryDirectory(prefix="paceline-export-") as name:
-        export(Path(name), read)
-        files = sorted(path for path in Path(name).rglob("*") if path.is_file())
-        named = {str(path.relative_to(name)): path for path in files}
-        return {name: path.read_bytes() for name, path in named.items() if name != WEIGHTS_FILE}

@@ -98,4 +98,5 @@ def _hide(url: str, placeholder: str) -> str:
 
 
 def _is_hidden(value: str) -> bool:
-    return re.fullmatch(r"HIDDEN\d*", value) is not None
+    """Or it is a message's example of a login."""
+    return re.fullmatch(r"HIDDEN\d*|USER:PASSWORD", value) is not None

@@ -1,9 +1,11 @@
 """Loads a class that a job file names as "my_file.py:MyClass"."""
 
+import ast
 import importlib.util
 import os
 import sys
 import traceback
+from collections.abc import Iterator
 from functools import cache
 from pathlib import Path
 from types import ModuleType
@@ -41,8 +43,8 @@ def load_class(spec: str, base: type[T], key: str) -> type[T]:
 
 
 def imported_beside(file: Path) -> list[str]:
-    """The relative paths of a user's file, and of the modules that have been imported from its folder."""
-    found = {file.name}
+    """The relative paths of a user's file, and of the modules from its folder that it uses."""
+    found = {path.relative_to(file.parent).as_posix() for path in named_in_imports(file)}
     for name, module in list(sys.modules.items()):
         source = vars(module).get("__file__") if isinstance(module, ModuleType) else None
         if isinstance(source, str) and source.startswith(str(file.parent)):
@@ -50,6 +52,36 @@ def imported_beside(file: Path) -> list[str]:
             if relative.parts[0].partition(".")[0] == name.partition(".")[0]:  # Not in a .venv there, say.
                 found.add(relative.as_posix())
     return sorted(found)
+
+
+def named_in_imports(file: Path) -> set[Path]:
+    """The file, and the modules beside it that its import statements lead to, also those within functions."""
+    found, unread = {file}, [file]
+    while unread:
+        for module in _imported_modules(unread.pop(), file.parent):
+            paths = (module.with_name(f"{module.name}.py"), module / "__init__.py")
+            new = {path for path in paths if path.is_file() and path.is_relative_to(file.parent)} - found
+            found |= new
+            unread += new
+    return found
+
+
+def _imported_modules(file: Path, root: Path) -> Iterator[Path]:
+    """As paths with no suffix, and with the packages on the way to each."""
+    try:
+        tree = ast.parse(file.read_bytes())
+    except (SyntaxError, ValueError, OSError):
+        return  # Whoever imports it will say what is wrong.
+    for node in ast.walk(tree):
+        if isinstance(node, ast.Import):
+            start, names = root, [alias.name for alias in node.names]
+        elif isinstance(node, ast.ImportFrom) and node.level <= len(file.parents):
+            start = file.parents[node.level - 1] if node.level else root
+            names = [f"{node.module or ''}.{alias.name}".strip(".") for alias in node.names]
+        else:
+            continue
+        for parts in (name.split(".") for name in names):
+            yield from (start.joinpath(*parts[: count + 1]) for count in range(len(parts)))
 
 
 @cache

@@ -3,8 +3,11 @@
 import asyncio
 import signal
 from dataclasses import replace
+from functools import partial
+from pathlib import Path
 
 import pytest
+import redis
 
 from paceline.bus import lease
 from paceline.bus.bus import Bus
@@ -15,6 +18,7 @@ from paceline.errors import InputError
 from paceline.service.address import Address
 from paceline.wire.messages.members import Stop
 from tests.bus.servers import ACL_RULES, PRIMARY, Servers, write_certificates
+from tests.system.harness import wait_until
 
 
 @pytest.fixture
@@ -136,3 +140,38 @@ def test_a_wrong_url_is_explained_and_never_shown(url, advice):
     with pytest.raises(InputError, match=advice) as raised:
         RedisUrl.parse(url)
     assert "hunter2" not in str(raised.value)
+
+
+@pytest.mark.parametrize("state", ["MISCONF", "BUSY", "CLUSTERDOWN"])
+async def test_a_passing_refusal_is_waited_out(servers, state):
+    clustered = ["cluster-enabled yes"] * (state == "CLUSTERDOWN")
+    server = servers.start("busy-reply-threshold 10", *clustered)
+    admin = server.admin
+    async with Bus(servers.url(server), "job") as bus:
+        if state == "MISCONF":
+            Path(admin.config_get("dir")["dir"], "dump.rdb").mkdir()
+            admin.config_set("save", "3600 1")
+            admin.bgsave()
+            wait_until(lambda: admin.info()["rdb_last_bgsave_status"] == "err", "the failed save")
+            mend = partial(admin.config_set, "save", "")
+        elif state == "BUSY":
+            looping = admin.connection_pool.get_connection()
+            admin.ping()
+            looping.send_command("EVAL", "while true do end", 0)
+            mend = admin.script_kill
+        else:
+            mend = partial(admin.execute_command, "CLUSTER", "ADDSLOTSRANGE", 0, 16383)
+        wait_until(lambda: state in refusal_of_a_write(admin), state)
+        taking = asyncio.create_task(lease.take(bus, "me"))
+        assert not (await asyncio.wait([taking], timeout=0.5))[0]
+        mend()
+        await taking
+        assert await lease.holder(bus) == "me"
+
+
+def refusal_of_a_write(client):
+    try:
+        client.set("probe", 1)
+    except redis.RedisError as error:
+        return f"{type(error).__name__} {error}".upper()
+    return ""

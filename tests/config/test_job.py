@@ -130,10 +130,11 @@ def test_a_service_needs_only_its_own_sections(path):
 
 def test_threads_and_decay_are_frozen_at_the_first_launch(path, monkeypatch):
     monkeypatch.setattr("paceline.config.resolve.cores", lambda: 16)
-    first = resolve(load_job(path, ["optimizer.schedule=linear"]))
+    decay = ["optimizer.schedule=linear", "optimizer.min_lr_ratio=0.1"]
+    first = resolve(load_job(path, decay))
     monkeypatch.setattr("paceline.config.resolve.cores", lambda: 2)
     free = ["train.steps=20", "replicas.params=3", "transport=bus", "train.checkpoint_every=7"]
-    later = resolve(load_job(path, ["optimizer.schedule=linear", *free]), first)
+    later = resolve(load_job(path, [*decay, *free]), first)
     assert (later.train.threads, later.optimizer.decay_steps) == (4, 10)
     with pytest.raises(InputError, match=r'optimizer.schedule: "linear" -> "constant"'):
         resolve(load_job(path), first, default_optimizer={})
@@ -176,3 +177,29 @@ def test_a_named_optimizer_of_another_class_inherits_only_the_learning_rate():
         optimizer.configure(tensors[:1])
     with pytest.raises(InputError, match="clip_norm holds for all parameters"):
         OptimizerConfig.parse({"left": {"clip_norm": 1.0}})
+
+
+def test_steps_at_a_learning_rate_of_zero_are_refused(path):
+    first = resolve(load_job(path, ["optimizer.schedule=cosine"]))
+    with pytest.raises(InputError, match=r"decays to 0 after step 10.*init_from"):
+        resolve(load_job(path, ["optimizer.schedule=cosine", "train.steps=11"]), first)
+    with pytest.raises(InputError, match=r"decays to 0 after step 5.*Raise optimizer\.decay_steps"):
+        resolve(load_job(path, ["optimizer.schedule=linear", "optimizer.decay_steps=5"]))
+
+
+@pytest.mark.parametrize(
+    "text",
+    [f"a = {'[' * 5000}{']' * 5000}", f"a = {'{b = ' * 5000}1{'}' * 5000}", f"[{'a.' * 5000}a]"],
+    ids=["lists", "inline tables", "headers"],
+)
+def test_a_file_that_nests_too_deep_is_refused(path, text):
+    path.write_text(text)
+    with pytest.raises(InputError, match="more than 32 deep"):
+        load_job(path)
+
+
+def test_a_huge_file_is_refused_unread(path):
+    with path.open("r+b") as file:
+        file.truncate(2 << 30)
+    with pytest.raises(InputError, match="is over 8 MiB, so it is no job file"):
+        load_job(path)

@@ -18,6 +18,9 @@ class FileHandler(BaseHTTPRequestHandler):
         server = self.server
         server.tokens.append(self.headers.get("Authorization"))
         fault = server.faults.pop(0) if server.faults else None
+        if isinstance(fault, dict):
+            self.answer(429, **fault)
+            return
         if data is None or fault == "busy":
             self.answer(404 if data is None else 503)
             return
@@ -51,6 +54,7 @@ class HubHandler(FileHandler):
     def do_GET(self):
         path = unquote(urlsplit(self.path).path)
         asked = re.fullmatch(r"(/api)?/datasets/([^/]+/[^/]+)(?:/(revision|tree|resolve)/[^/]+/?(.*))?", path)
+        self.server.asked.append(path)
         repository = asked and self.server.repositories.get(asked[2])
         if not repository:
             self.answer(404, **{"X-Error-Code": "RepoNotFound"})
@@ -82,7 +86,7 @@ class HubHandler(FileHandler):
 def serving(handler=FileHandler):
     server = ThreadingHTTPServer(("127.0.0.1", 0), handler)
     server.url = f"http://127.0.0.1:{server.server_port}"
-    server.files, server.faults, server.tokens = {}, [], []
+    server.files, server.faults, server.tokens, server.asked = {}, [], [], []
     server.ranges, server.lengths, server.bytes_sent = True, True, 0
     server.handle_error = lambda *_: None  # A reader that has what it wants hangs up.
     threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()

@@ -7,10 +7,13 @@ import zstandard
 from huggingface_hub import constants
 
 from paceline.config.data_presets import PRESETS
+from paceline.data.check import check_data
 from paceline.data.listing import list_files
-from paceline.errors import InputError
-from tests.data.samples import as_csv, as_jsonl, as_parquet, read, settings
-from tests.data.servers import COMMIT, HubHandler, serving
+from paceline.data.vocabulary import load_vocabulary
+from paceline.errors import InputError, PacelineError
+from paceline.storage import remote
+from tests.data.samples import as_csv, as_jsonl, as_parquet, read, settings, write
+from tests.data.servers import COMMIT, FileHandler, HubHandler, serving
 
 
 @pytest.fixture
@@ -113,3 +116,29 @@ def test_a_gated_a_missing_and_a_script_dataset_say_what_to_do(hub, monkeypatch)
     monkeypatch.setenv("HF_TOKEN", "hf_test")
     assert read(dataset="me/gated") == ["train.jsonl"]
     assert set(hub.store.tokens) == {None}
+
+
+def test_each_file_costs_one_resolve_and_the_first_look_only_a_few(hub):
+    hub.repositories["me/many"] = {"files": holding(*(f"train-{number}.jsonl.gz" for number in range(30)))}
+    check_data(settings(dataset="me/many", batch_size=1, max_length=8), 0)
+    assert sum("/resolve/" in path for path in hub.asked) <= 4
+    assert len(read(dataset="me/many")) == 30
+    assert sum("/resolve/" in path for path in hub.asked) == 30
+
+
+def test_a_busy_hub_is_not_taken_for_a_tokenizer_that_has_no_settings(hub, monkeypatch, tmp_path):
+    class Models(FileHandler):
+        def do_HEAD(self):
+            is_busy = self.path.endswith("tokenizer_config.json")
+            self.answer(503 if is_busy else 404, **{} if is_busy else {"X-Error-Code": "EntryNotFound"})
+
+    cache = tmp_path / "models--me--model"
+    load_vocabulary("bytes").save(cache / "snapshots" / COMMIT)
+    (cache / "snapshots" / COMMIT / "tokenizer_config.json").unlink()
+    write(cache / "refs/main", COMMIT.encode())
+    monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path))
+    monkeypatch.setattr(remote, "RETRY_DELAYS", (0.0,))
+    monkeypatch.setattr("huggingface_hub.utils._http.time.sleep", lambda _: None)
+    hub.RequestHandlerClass = Models
+    with pytest.raises(PacelineError, match="503"):
+        load_vocabulary("me/model")

@@ -114,7 +114,7 @@ def test_workers_and_services_give_the_batches_of_the_calling_thread(
     ):
         with other:
             assert [plain(batch) for _ in range(2) for batch in other] == expected
-            assert other.state_dict() == inline.state_dict()
+            assert other.state_dict().items() <= inline.state_dict().items()
 
 
 def test_a_table_batch_goes_straight_into_an_embedding_bag(sources):

@@ -1,10 +1,12 @@
 import gzip
 import json
 import os
+from pathlib import Path
 
 import msgpack
 import pytest
 
+from paceline import Loader
 from paceline.data.check import check_data
 from paceline.data.listing import check_unchanged, list_files
 from paceline.data.vocabulary import load_vocabulary
@@ -50,19 +52,20 @@ def test_a_listing_is_plain_data_and_shows_what_changed(tmp_path):
     for name in "abc":
         write(tmp_path / f"{name}.txt", as_text(documents(2000, name)))
     load_vocabulary("bytes").save(tmp_path / "tokenizer")
-    listing = list_files(settings(path=f"{tmp_path}/*.txt", tokenizer=tmp_path / "tokenizer"), "train")
+    config = settings(path=f"{tmp_path}/*.txt", tokenizer=tmp_path / "tokenizer")
+    listing = list_files(config, "train")
     assert json.loads(json.dumps(listing)) == msgpack.unpackb(msgpack.packb(listing)) == listing
 
     os.utime(tmp_path / "a.txt", (0, 0))
     write(tmp_path / "new.txt", b"new")
-    check_unchanged(listing)
+    check_unchanged(listing, config)
 
     write(tmp_path / "a.txt", (tmp_path / "a.txt").read_bytes().replace(b"a1234 ", b"A1234 "))
     (tmp_path / "b.txt").unlink()
     spec = tmp_path / "tokenizer/tokenizer.json"
     spec.write_text(spec.read_text().replace('"use_regex": false', '"use_regex": true'))
     with pytest.raises(
-        InputError, match=r"(?s)a\.txt has other contents.*b\.txt.*tokenizer changed"
+        InputError, match=r"(?s)a\.txt has other contents.*b\.txt.*tokenizer .* changed"
     ) as raised:
         check_data(settings(path="unused"), 0, {"train": listing})
     assert "c.txt" not in str(raised.value)
@@ -116,3 +119,31 @@ def test_the_fingerprint_follows_settings_and_seed_but_not_locations(tmp_path):
     assert here.result_settings()["mix.0.path"] != there.result_settings()["mix.0.path"]
     assert here.fingerprint(0) == there.fingerprint(0) != here.fingerprint(1)
     assert here.fingerprint(0) != here.model_copy(update={"packing": "pad"}).fingerprint(0)
+
+
+def test_a_file_that_links_lead_to_is_read_once(tmp_path):
+    write(tmp_path / "2026/a.txt", b"one")
+    (tmp_path / "latest").symlink_to("2026")
+    (tmp_path / "b.txt").symlink_to("2026/a.txt")
+    (tmp_path / "2026/loop").symlink_to(tmp_path)
+    assert read(tmp_path) == read(f"{tmp_path}/*/a.txt") == ["one"]
+
+
+def test_a_loaders_state_notices_an_edit_deep_in_a_large_file(tmp_path, monkeypatch):
+    monkeypatch.setattr("paceline.data.marks._WHOLE_UP_TO", 1000)
+    path = Path(write(tmp_path / "large.txt", b"some words\n\n" * 2_000_000))
+    state = Loader(path).state_dict()
+    os.utime(path, (0, 0))
+    Loader(path).load_state_dict(state)
+    with path.open("r+b") as file:
+        file.seek(12 * 1_060_001)
+        file.write(b"S")
+    with pytest.raises(InputError, match="saved for other data"):
+        Loader(path).load_state_dict(state)
+
+    monkeypatch.setattr("paceline.data.contents.MOST_LOCAL_BYTES", 1000)
+    state = Loader(path).state_dict()
+    os.utime(path, (0, 0))
+    with pytest.raises(InputError, match="too large to compare whole"):
+        Loader(path).load_state_dict(state)
+    Loader(path, trust_samples=True).load_state_dict(state)

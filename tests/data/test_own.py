@@ -85,11 +85,11 @@ def test_changed_code_or_a_changed_length_is_refused(tmp_path):
     file = shutil.copy(FILE, tmp_path)
     config = settings(path=f"{file}:Pictures", source_options={"folder": str(tmp_path)}, **KEYS)
     listing = list_files(config, "train")
-    check_unchanged(listing)
+    check_unchanged(listing, config)
     write_folders(tmp_path, 9, a=1)
     list_files(config, "train")  # Makes the source anew, as a restart would.
     with pytest.raises(InputError, match="had 9 records when this run started, and has 10"):
         run(config, listing=listing)
     (tmp_path / "own_sources.py").write_text("import paceline")
     with pytest.raises(InputError, match=r"own_sources\.py had \d+ bytes"):
-        check_unchanged(listing)
+        check_unchanged(listing, config)

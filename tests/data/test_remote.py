@@ -1,12 +1,17 @@
 """Files over HTTP and S3 give the batches of local ones."""
 
 import gzip
+from contextlib import suppress
+from types import SimpleNamespace
 
+import fsspec
 import pytest
+from fsspec.spec import AbstractBufferedFile
 
 from paceline.data.listing import check_unchanged, list_files
 from paceline.errors import InputError, JobError
 from paceline.storage import remote
+from paceline.storage.folder import open_folder
 from tests.data.samples import as_csv, as_jsonl, as_parquet, documents, plain, read, run, settings, write
 from tests.data.servers import serving
 
@@ -75,14 +80,13 @@ def test_cache_dir_keeps_a_file_and_a_change_is_noticed_without_it(server, tmp_p
     assert read(url, cache_dir=tmp_path) == TEXTS
     server.files["a b.jsonl"] = FILES["a b.jsonl"].upper()
     with pytest.raises(InputError, match="has other contents"):
-        check_unchanged(listing)
+        check_unchanged(listing, settings(path=url))
     server.files.clear()
     assert read(url, cache_dir=tmp_path) == TEXTS
     assert [path.read_bytes() for path in tmp_path.iterdir()] == [FILES["a b.jsonl"]]
 
 
 def test_s3_folders_and_globs(monkeypatch):
-    import fsspec
     from moto.server import ThreadedMotoServer
 
     server = ThreadedMotoServer("127.0.0.1", 0, verbose=False)
@@ -102,3 +106,35 @@ def test_s3_folders_and_globs(monkeypatch):
             read("s3://texts/other")
     finally:
         server.stop()
+
+
+@pytest.mark.parametrize("header", [{"Retry-After": "41"}, {"RateLimit": '"resolvers";r=0;t=41'}])
+def test_a_server_is_left_alone_for_as_long_as_it_asks(server, monkeypatch, header):
+    pauses, server.faults = [], [header]
+    monkeypatch.setattr(remote, "time", SimpleNamespace(sleep=pauses.append))
+    assert read(f"{server.url}/a b.jsonl") == TEXTS
+    assert pauses == [41]
+
+
+def test_an_upload_that_fails_never_appears_on_a_store_that_commits_as_it_closes():
+    """The stand-in behaves as adlfs does for Azure."""
+    stored = {}
+
+    class Blob(AbstractBufferedFile):
+        def _upload_chunk(self, final=False):
+            if final:
+                stored[self.path] = self.buffer.getvalue()
+
+    class Blobs(fsspec.AbstractFileSystem):
+        protocol = "blobs"
+
+        def _open(self, path, mode, block_size, **_):
+            return Blob(self, path, mode, block_size)
+
+    fsspec.register_implementation("blobs", Blobs, clobber=True)
+    with suppress(KeyError), open_folder("blobs://run").writer("torn") as file:
+        file.write(b"half")
+        raise KeyError
+    with open_folder("blobs://run").writer("whole") as file:
+        file.write(b"all")
+    assert stored == {"run/whole": b"all"}

@@ -364,3 +364,10 @@ def test_a_job_whose_files_only_the_cluster_has_is_remembered_here(dlc, settings
     assert not os.path.exists("/no-such-nas")  # noqa: PTH110
     with pytest.raises(paceline.InputError, match="keeps the machines that it has"):
         run.scale(trainer=2)
+
+
+def test_a_log_that_dlc_has_cut_says_so(dlc, program, caplog):
+    run = paceline.submit(program, on="dlc")
+    dlc.job["Status"], dlc.logs["worker-0"] = "Running", list(map(str, range(2500)))
+    assert len(list(run.logs())) == 2000
+    assert "only the last 2000 lines of worker-0" in caplog.text

@@ -246,3 +246,16 @@ def test_a_secret_that_is_made_up_is_private_and_stays_the_same(tmp_path, monkey
 def test_no_trainer_is_a_spare_in_async_mode():
     assert "2 of the 6" in spares_warning(6, TrainConfig(steps=1))
     assert spares_warning(6, TrainConfig(steps=1, mode="async")) is None
+
+
+def test_a_slurm_job_inherits_nothing_of_the_allocation_that_submits_it(tmp_path, monkeypatch):
+    tools = {"sbatch": f"env > {tmp_path}/environment; echo 42", "squeue": "", "scontrol": "", "srun": ""}
+    for name, line in tools.items():
+        (tmp_path / name).write_text(f"#!/bin/sh\n{line}\n")
+        (tmp_path / name).chmod(0o755)
+    monkeypatch.setenv("PATH", f"{tmp_path}:{os.environ['PATH']}")
+    for name in ("SLURM_JOB_ID", "SLURM_CPU_BIND", "SLURM_MEM_PER_CPU", "SLURM_CONF"):
+        monkeypatch.setenv(name, "7")
+    paceline.submit(write_launch(tmp_path, {}), on="slurm")
+    passed = (tmp_path / "environment").read_text().splitlines()
+    assert [line for line in passed if line.startswith("SLURM_")] == ["SLURM_CONF=7"]

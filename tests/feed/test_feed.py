@@ -65,7 +65,8 @@ async def feed_keys(bus):
 async def test_tickets_equal_the_plain_pipeline_and_resume_and_leave_no_keys(job, start_service):
     for name in ("loader", "loader", "tokenizer", "tokenizer"):
         start_service(name, job.path)
-    assert await survey(job.bus, job.roster, job.config, job.seed, "train") == list_files(job.config, "train")
+    surveyed = await survey(job.bus, job.roster, job.config, job.seed, "train")
+    assert surveyed.listing == list_files(job.config, "train")
     expected = job.expected(epochs=2)
 
     async with job.feed(epochs=2) as whole, job.feed(cursor=expected[30][0], epochs=2) as resumed:

@@ -29,6 +29,14 @@ def test_a_run_resumes_with_its_weights_tables_optimizers_and_position(stored):
         torch.testing.assert_close(found, expected)
 
 
+def test_a_run_opens_where_it_was_never_written(stored):
+    relocate(stored, stored, HOME)
+    assert "step 3, train: loss" in paceline("eval", stored / "run", "--split", "train")
+    assert "from the checkpoint of step 3" in paceline("run", stored / "run/job.toml", "train.steps=6")
+    found, expected = (load_file(stored / each / "model.safetensors") for each in ("run/model", "expected"))
+    torch.testing.assert_close(found, expected)
+
+
 def test_a_run_remembers_its_scheduler(stored):
     status = Run(stored / "run").status()
     assert (status.on, status.id, status.state, status.step) == ("slurm", "42", "stopped", 3)

@@ -34,3 +34,13 @@ def test_a_retired_slot_is_not_revived_by_scaling_up_again():
     slots.scale({"trainer": 1})
     slots.scale({"trainer": 2})
     assert (slots.is_wanted(first), slots.is_wanted(second)) == (True, False)
+
+
+def test_one_trainer_that_keeps_crashing_does_not_end_the_job_while_another_works():
+    slots = Slots({"trainer": 2})
+    broken, sound = slots.due(0)
+    for _ in range(MOST_CRASHES):
+        broken.note_exit(1, now=0)
+    assert not slots.ends_job(broken)
+    sound.note_exit(1, now=0)
+    assert slots.ends_job(broken)

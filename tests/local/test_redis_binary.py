@@ -2,6 +2,7 @@
 
 import pytest
 
+from paceline import LocalCluster, ParamClient
 from paceline.errors import InputError
 from paceline.local.redis_binary import find_server
 
@@ -48,3 +49,10 @@ def test_failing_all_it_prints_the_command_to_run(programs):
     programs("mamba", "echo no network; exit 1")
     with pytest.raises(InputError, match=r"mamba could not install one:\nno network\n(?s:.*) install "):
         find_server()
+
+
+def test_the_private_server_starts_under_a_locale_that_is_not_installed(monkeypatch):
+    for name in ("LANG", "LC_ALL"):
+        monkeypatch.setenv(name, "xx_YY.UTF-8")
+    with LocalCluster() as cluster, ParamClient(cluster.url) as client:
+        assert client.num_servers == 1

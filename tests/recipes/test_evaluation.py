@@ -27,6 +27,20 @@ def test_a_wrong_result_is_named(given, message):
         figures_of(given)
 
 
-def test_a_batch_whose_loss_is_not_finite_is_not_left_out_in_silence(caplog):
-    assert combine([figures_of({"loss": loss}) for loss in (1.0, math.nan, 3.0)]) == {"loss": 2.0}
-    assert caplog.messages == ["a held-out batch has the loss nan, and is left out of the mean"]
+def test_a_loss_that_is_not_finite_in_one_batch_is_unknown_for_all(caplog):
+    assert combine([figures_of({"loss": loss}) for loss in (1.0, math.nan, 3.0)]) == {"loss": None}
+    assert "loss cannot be computed" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("scores", "labels", "reason"),
+    [
+        ([0.1, 0.9], [0, 0], "none of its 2 rows is positive"),
+        ([0.1, 0.9], [1, 1], "none of its 2 rows is negative"),
+        ([0.1, math.nan], [0, 1], "some scores are NaN"),
+    ],
+)
+def test_an_auc_that_cannot_be_computed_is_unknown_with_its_reason(caplog, scores, labels, reason):
+    figures = figures_of({"loss": 1.0, "auc": Auc(torch.tensor(scores), torch.tensor(labels))})
+    assert combine([figures]) == {"loss": 1.0, "auc": None}
+    assert reason in caplog.text

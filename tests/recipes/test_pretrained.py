@@ -5,6 +5,7 @@ import shutil
 import subprocess
 import sys
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import tomli_w
@@ -15,6 +16,7 @@ from paceline.config.data import DataConfig
 from paceline.errors import InputError
 from paceline.recipes.lm import LanguageModel
 from paceline.recipes.lm_options import LanguageModelOptions, check_language_model
+from paceline.recipes.load import build_model
 from tests.recipes.samples import POSITIONS, TEMPLATE
 
 
@@ -135,3 +137,21 @@ def test_the_export_keeps_every_named_chat_template(pretrained, tmp_path):
     recipe.export(recipe.build(), tmp_path / "out")
     exported = transformers.AutoTokenizer.from_pretrained(tmp_path / "out")
     assert (exported.chat_template, exported.model_max_length) == (templates, POSITIONS)
+
+
+@pytest.mark.parametrize(
+    ("prepare", "is_training"),
+    [
+        (lambda model: model, True),
+        (lambda model: model.eval(), False),
+        (lambda model: model.requires_grad_(False), False),
+    ],
+    ids=["as loaded", "put in eval mode", "frozen"],
+)
+def test_a_pretrained_model_in_a_wrapper_trains_with_its_dropout(pretrained, prepare, is_training):
+    def build():
+        backbone = prepare(transformers.AutoModel.from_pretrained(pretrained))
+        return torch.nn.Sequential(backbone, torch.nn.Linear(16, 2))
+
+    backbone, _ = build_model(SimpleNamespace(build=build), 0)
+    assert {module.training for module in backbone.modules()} == {is_training}

@@ -59,7 +59,7 @@ def write_job(folder, steps=40, **sections):
         "replicas": {"trainer": 1},
     }
     for name, value in sections.items():
-        job[name] = {**job[name], **value} if isinstance(value, dict) else value
+        job[name] = {**job.get(name, {}), **value} if isinstance(value, dict) else value
     (folder / "job.toml").write_text(tomli_w.dumps(_without_none(job)))
     return folder / "job.toml"
 

@@ -196,3 +196,42 @@ class Rivals(paceline.Recipe):
         return {"left": (value - 1).square().mean(), "right": (value + 1).square().mean()}
 
     default_tables = Tally.default_tables
+
+
+class Starved(Tiny):
+    """The first trainer to reach its tenth batch cannot allocate. `options["marker"]` is a file for that."""
+
+    batches = 0
+
+    def loss(self, model, batch):
+        self.batches += 1
+        if self.batches == 10 and not Path(self.options["marker"]).exists():
+            Path(self.options["marker"]).touch()
+            torch.empty(1 << 60, dtype=torch.uint8)
+        return super().loss(model, batch)
+
+
+class SlowExport(Tiny):
+    """Writes its folder's name to the file `options["marker"]`, and never ends."""
+
+    def export(self, model, folder):
+        Path(self.options["marker"]).write_text(str(folder))
+        time.sleep(3600)
+
+
+class Contrastive(paceline.Recipe):
+    """Each row's negatives are the other rows of its batch."""
+
+    def build(self):
+        return nn.Sequential(nn.Embedding(257, 8), nn.Linear(8, 8))
+
+    def loss(self, model, batch):
+        left, right = (model(half).mean(1) for half in batch["input_ids"].chunk(2, dim=1))
+        return nn.functional.cross_entropy(left @ right.T, torch.arange(len(left)))
+
+
+class Counting(Tally):
+    """Its figure `late` is the share of the held-out rows whose label is 1."""
+
+    def evaluate(self, model, batch):
+        return {"loss": 0.0, "late": batch["labels"].mean()}

@@ -1,7 +1,6 @@
 """Resuming, damage, full disks, object stores, and one run from another."""
 
 import os
-import shutil
 import signal
 import subprocess
 import sys
@@ -18,22 +17,6 @@ from paceline.watch.curves import Curves
 from paceline.wire.messages.model import Stored
 from tests.system.harness import Results, Run, paceline, write_job, write_text
 from tests.watch.runs import line_of
-
-
-@pytest.fixture(scope="module")
-def _half_run(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("half") / "job"
-    paceline("run", write_job(folder), "train.steps=30", "replicas.params=2")
-    return folder, shutil.copytree(folder, folder.with_name("original"))
-
-
-@pytest.fixture
-def half(_half_run):
-    """The default job after 30 of its 40 steps. A run knows its files by path, so the path stays the same."""
-    folder, original = _half_run
-    shutil.rmtree(folder)
-    shutil.copytree(original, folder)
-    return folder
 
 
 def same_weights(folder, reference):
@@ -184,3 +167,14 @@ def test_a_run_folder_on_s3(job, faults, reference, bucket):
     assert (run.checkpoints, len(run.folder.files.names("checkpoints"))) == ([40, 34], 2)
     assert "going on from step 5," in paceline("logs", run.out)
     assert not (job.parent / "run").exists()
+
+
+def test_a_claim_on_s3_is_kept_although_its_put_is_repeated(bucket, monkeypatch):
+    folder = open_folder(bucket)
+
+    def put_twice(*arguments, put=folder._filesystem.pipe_file, **options):
+        put(*arguments, **options)  # Its answer is lost.
+        put(*arguments, **options)
+
+    monkeypatch.setattr(folder._filesystem, "pipe_file", put_twice)
+    assert (folder.create("claim", b"mine"), folder.create("claim", b"another's")) == (True, False)

@@ -1,9 +1,12 @@
 """A mistake ends the job once, with its cause and nothing left running."""
 
 import math
+import subprocess
+import sys
 
 import psutil
 import pytest
+import tomli_w
 
 from tests.system.harness import Results, paceline, write_job, write_text
 
@@ -82,7 +85,6 @@ def test_a_batch_that_always_fails_ends_the_job(tmp_path, poison, messages):
         tmp_path,
         data={"path": "train-0.txt", "shuffle": False},
         model={"recipe": "recipes.py:Poisoned", "poison": poison},
-        train={"checkpoint_every": 1},
     )
     write_text(tmp_path / "train-0.txt", 60, 0)
     with (tmp_path / "train-0.txt").open("a") as text:
@@ -94,5 +96,24 @@ def test_a_batch_that_always_fails_ends_the_job(tmp_path, poison, messages):
         assert message in results.summary["error"]
     assert results.summary["state"] == "failed"
     assert f"step {len(results.metrics) + 1}" in results.summary["error"]
-    assert 0 < results.checkpoints[0] <= len(results.metrics)
+    assert 0 < results.checkpoints[0] == len(results.metrics) < 10
     assert all(math.isfinite(line["loss"] + line["gradient_norm"]) for line in results.metrics)
+
+
+@pytest.mark.parametrize("train", [{}, {"mode": "allreduce"}, {"mode": "allreduce", "parallel": "fsdp"}])
+def test_micro_batches_are_refused_for_a_loss_that_couples_rows(tmp_path, train):
+    job = write_job(tmp_path, model={"recipe": "recipes.py:Contrastive"}, train=train)
+    said = run_to_failure(job, "train.micro_batch_size=2", "replicas.trainer=2", status=2)
+    assert "micro_batch_size would change this recipe's loss" in said
+    assert "finished 2 steps" in paceline("run", job, "train.steps=2")
+
+
+def test_labels_of_minus_one_are_refused_before_anything_starts(tmp_path):
+    data = {"kind": "table", "path": "a.csv", "label": "y", "categorical": ["x"], "batch_size": 4}
+    (job := tmp_path / "job.toml").write_text(
+        tomli_w.dumps({"data": data, "model": {"recipe": "ctr"}, "train": {"steps": 1}})
+    )
+    (tmp_path / "a.csv").write_text("y,x\n" + "1,a\n" * 50 + "-1,b\n" * 50)
+    assert "data.positive" in paceline("run", job, "--on", "slurm", "--dry-run", status=2)
+    inspect = subprocess.run([sys.executable, "-m", "paceline_loader", "inspect", job], capture_output=True)
+    assert (inspect.returncode, b"not -1" in inspect.stderr) == (2, True)

@@ -215,3 +215,20 @@ def test_mistakes(tmp_path, override, status, message):
     assert message in paceline("run", write_job(tmp_path), override, status=status)
     summary = tmp_path / "run/summary.json"
     assert not summary.exists() or json.loads(summary.read_text())["restarts"] == 0
+
+
+def test_the_final_figures_cover_a_whole_split(tmp_path):
+    (tmp_path / "a.csv").write_text("y,x\n" + "0,a\n" * 1000 + "1,a\n" * 250)
+    data = {
+        "kind": "table",
+        "path": "a.csv",
+        "test": "b.csv",
+        "label": "y",
+        "categorical": ["x"],
+        "batch_size": 1,
+    }
+    shutil.copy(tmp_path / "a.csv", tmp_path / "b.csv")
+    job = write_job(tmp_path, data=data, model={"recipe": "recipes.py:Counting"}, tables={})
+    paceline("run", job, "train.steps=1")
+    assert Results(tmp_path / "run").summary["test"]["late"] == pytest.approx(0.2)
+    assert "late 0.2000" in paceline("eval", tmp_path / "run")

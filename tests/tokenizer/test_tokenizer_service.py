@@ -43,3 +43,13 @@ def test_train_learns_the_vocabulary_that_its_job_names(tmp_path):
     assert vocabulary.size == 400
     assert len(vocabulary.encode(text)) < len(text) / 2
     assert vocabulary.decode(vocabulary.encode(text)) == text
+
+
+def test_train_replaces_a_vocabulary_only_when_asked(tmp_path):
+    job, own = write_job(tmp_path, preset="dummy"), tmp_path / "tokenizer.json"
+    own.write_text("mine")
+    arguments = ["train", job, "--out", own, "--vocab-size", "260"]
+    refused = subprocess.run([sys.executable, "-m", "paceline_tokenizer", *arguments], capture_output=True)
+    assert (refused.returncode, own.read_text()) == (2, "mine")
+    command(*arguments, "--overwrite")
+    assert load_vocabulary(str(own)).size == 260

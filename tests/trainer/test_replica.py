@@ -30,9 +30,9 @@ class Probe(paceline.Recipe):
 """
 
 
-def compute(tmp_path, also="", tasks=(("train", 0),), parts=(ROWS,), **train):
+def compute(tmp_path, also="", tasks=(("train", 0),), parts=(ROWS,), recipe=RECIPE, **train):
     """Each task's loss, and the last gradient."""
-    (tmp_path / "probe.py").write_text(RECIPE)
+    (tmp_path / "probe.py").write_text(recipe)
     model = {"recipe": f"{tmp_path}/probe.py:Probe", "also": also}
     replica = Replica(TrainerJob.parse({"data": {"path": "x"}, "model": model}))
     memory, gradients = allocate(replica.layout.size), allocate(replica.layout.size)
@@ -129,3 +129,26 @@ def test_a_models_own_train_method_runs_before_the_first_batch_too(tmp_path):
     replica.model.train = lambda mode=True: modes.append(mode)
     replica.begin(Task(kind="train", step=0, index=0), 0, None)
     assert modes == [True]
+
+
+HEADS = """
+import torch, paceline
+
+class Probe(paceline.Recipe):
+    def build(self):
+        return torch.nn.ModuleDict({name: torch.nn.Linear(50, 50) for name in ("backbone", "one", "other")})
+
+    def loss(self, model, batch):
+        shared = model.backbone(batch["x"])
+        one, other = (head(shared).square().mean() for head in (model.one, model.other))
+        losses = {"one": one, "other": other}
+        return {name: losses[name] for name in self.options["also"]} or one + other
+"""
+
+
+def test_a_backbone_that_no_loss_owns_learns_from_all_of_them(tmp_path):
+    ((_, apart),) = compute(tmp_path, ["one", "other"], recipe=HEADS)
+    ((_, summed),) = compute(tmp_path, [], recipe=HEADS)
+    assert apart == pytest.approx(summed, abs=1e-7)
+    with pytest.raises(InputError, match="also depends on the parameters of 'backbone'"):
+        list(compute(tmp_path, ["one"], recipe=HEADS))

@@ -19,6 +19,7 @@ from paceline.errors import InputError, JobError, PacelineError
 from paceline.local.last_words import read_last_words
 from paceline.service.grace import GRACE_SECONDS
 from paceline.terminal import echo
+from paceline.watch.overview import read_overview
 from paceline_launcher.compose.state import POLL_SECONDS, State
 from paceline_launcher.slots import Slot, describe_exit
 
@@ -98,7 +99,8 @@ def _has_ended(state: State) -> bool:
 
 def _saved_step(state: State) -> int:
     with suppress(OSError):
-        return max((each.step for each in state.run_folder().checkpoints.committed()), default=0)
+        folder = state.run_folder()
+        return max(folder.checkpoints.last_sound_step(), read_overview(folder).step)
     return 0
 
 
@@ -112,6 +114,6 @@ def _count_exit(state: State, name: str, status: int, step: int) -> JobError | N
     if not slot.is_hopeless:
         return None
     return JobError(
-        f"{name} has ended {slot.exits} times with no checkpoint in between, "
+        f"{name} has ended {slot.exits} times while training stood still, "
         f"and last {describe_exit(status)}; see its container's log"
     )

@@ -10,7 +10,8 @@ Its rules:
 """
 
 import logging
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from itertools import chain
 
 from paceline.checkpoint.shard_file import write_shard_file
@@ -22,6 +23,7 @@ from paceline.storage.folder import open_folder
 from paceline.tables.sparse.rule import Rules
 from paceline.wire.messages import table_calls as calls
 from paceline.wire.messages.calls import Call, Goodbye, Restarted
+from paceline.wire.messages.model import Stored
 from paceline.wire.messages.shards import Seat
 from paceline.wire.messages.table_calls import Definition
 from paceline_params.desk import Reply
@@ -51,6 +53,8 @@ class Held:
     """The checkpoint that it was last written to."""
     publishing: str | None = None
     """The base or delta that it was last written to."""
+    grown_from: dict[str, str] = field(default_factory=dict)
+    """By folder, the saves that it was loaded from or written to, with nothing lost since."""
 
 
 class Holdings:
@@ -60,6 +64,14 @@ class Holdings:
         self.staged: dict[str, dict[str, Held]] = {}
         """By change."""
         self._seat, self._rules, self._bounds = seat, rules, bounds
+
+    def take_over(self, tables: Mapping[str, Held], stored: Stored) -> None:
+        """Go on with what a predecessor wrote as it stopped."""
+        for name, held in tables.items():
+            if not held.lost:
+                held.contents = build(held.definition, self._seat, self._rules)
+                held.contents.fill("checkpoint", [stored])
+            self.tables[name] = held
 
     def restore(self) -> None:
         """Bring back the tables that a predecessor's record names."""
@@ -71,6 +83,7 @@ class Holdings:
                     self._bounds.check(*held.folders)
                     self.tables[name] = self._built(held.definition, _read_saves(held.folders))
                     self.tables[name].restored_from = held.folders
+                    self.tables[name].grown_from = {}
                 except (PacelineError, OSError) as error:
                     held.lost = f"could not load {', '.join(held.folders)} ({error})"
             log.warning(
@@ -156,7 +169,8 @@ class Holdings:
             )
 
     def _write(self, call: calls.WriteSave) -> calls.SaveWritten:
-        manifests.check_replaceable(call)
+        if (old := manifests.check_replaceable(call)) and not call.overwrite:
+            self._check_grown_from(old, call.folder)
         tables, follows = {name: self.tables[name] for name in call.tables}, {}
         for name, held in tables.items():
             if call.mode == "delta" and held.definition.sparse:
@@ -173,6 +187,15 @@ class Holdings:
         )
         file = write_shard_file(call.folder, manifests.file_name(call.save, self._seat.index), state)
         return calls.SaveWritten(file=file, follows=follows)
+
+    def _check_grown_from(self, old: SaveManifest, folder: str) -> None:
+        for name in old.definitions:
+            if old.save not in self.tables[name].grown_from.values():
+                raise InputError(
+                    f"{folder} holds a {old.mode} that shard {self._seat.index}'s part of {name!r} has not "
+                    "grown from: it has restarted, been cleared, or never loaded it. Load it, save to "
+                    "another folder, or give --overwrite."
+                )
 
     def _commit(self, call: calls.CommitSave) -> Reply:
         tables = {name: self.tables[name] for name in call.tables}
@@ -196,6 +219,8 @@ class Holdings:
                 open_folder(call.folder).remove(manifests.file_name(call.save, self._seat.index))
             return
         for held in filter(None, map(self.tables.get, call.tables)):
+            if call.mode != "delta" and call.save in (held.writing, held.publishing):
+                held.grown_from[call.folder] = call.save
             if call.mode == "checkpoint":
                 held.folders = (call.folder,)
                 held.saved_since |= held.writing == call.save
@@ -231,6 +256,7 @@ class Holdings:
         manifests.check_chain(definition.name, saves)
         contents = build(definition, self._seat, self._rules)
         held = Held(definition, contents, folders=tuple(folder for folder, _ in saves), used=bool(saves))
+        held.grown_from = {folder: manifest.save for folder, manifest in saves}
         for folder, manifest in saves:
             manifests.check_fit(definition, contents.accessor, folder, manifest)
         if saves:

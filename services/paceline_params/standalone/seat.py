@@ -28,13 +28,15 @@ class SeatRecord(Document):
     global_step: int = 0
     tables: tuple[tuple[Definition, tuple[str, ...]], ...] = ()
     """Each with the folders to restore it from."""
+    taking_over: str | None = None
+    """The stopped shard whose tables the holder is still reading."""
 
 
 class SeatKeeper:
     def __init__(self, bus: Bus, index: int, member: str, record: Callable[[], SeatRecord]) -> None:
         self._bus, self._index, self._member, self._record = bus, index, member, record
         self._key = bus.key(keys.seat(index))
-        self._predecessor = ""
+        self.predecessor = ""
         self._writing = asyncio.Lock()
 
     async def inherit(self) -> SeatRecord:
@@ -43,16 +45,16 @@ class SeatKeeper:
             ((member, raw),) = await self._bus.connection.run(("HMGET", self._key, "member", "record"))
             if not member:
                 return SeatRecord()
-            self._predecessor = member.decode()
+            self.predecessor = member.decode()
             await (roster := Roster()).catch_up(self._bus)
-            if not roster.is_live(self._predecessor):
+            if not roster.is_live(self.predecessor):
                 return SeatRecord.load(raw, f"the Redis key {self._key}")
             await asyncio.sleep(HEARTBEAT_SECONDS)
-        raise self._taken(self._predecessor)
+        raise self._taken(self.predecessor)
 
     async def write(self) -> None:
         async with self._writing:
-            names = (self._member, self._predecessor)
+            names = (self._member, self.predecessor)
             command = ("EVAL", _WRITE, 1, self._key, *names, self._record().dump(), keys.TTL_SECONDS)
             (holder,) = await self._bus.connection.run(command)
         if holder.decode() != self._member:

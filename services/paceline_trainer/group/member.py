@@ -4,7 +4,7 @@ The result is that of `sync` mode, to rounding: batches count by their weights, 
 buffers and is seeded by its number, and the first batch's buffers are kept.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from typing import NamedTuple
 
@@ -108,6 +108,10 @@ class Member:
         for _ in range(len(own), passes):
             look(partial(replica.recipe.evaluate, replica.model, stand_in), counts=False)
         return Outcome(tuple(filter(None, figures)))
+
+    @network_faults()
+    def look(self, work: Callable[[], None]) -> None:
+        self._parallel.look(work, counts=True)
 
     def apply(self, order: Apply) -> None:
         self._parameters.step(order.lr_factor, order.clip_scale)

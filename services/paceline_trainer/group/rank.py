@@ -2,7 +2,7 @@
 
 import asyncio
 import logging
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from paceline.checkpoint.saver import Saver, Snapshot
 from paceline.checkpoint.shard_file import CheckpointReader
@@ -22,7 +22,7 @@ from paceline_trainer.group.store import BusStore
 from paceline_trainer.host import Host
 from paceline_trainer.replica import Parts
 from paceline_trainer.shards import Mirror, Shards
-from paceline_trainer.trainer import Outcome, Trainer, exported_files
+from paceline_trainer.trainer import Outcome, Trainer
 
 log = logging.getLogger(__name__)
 
@@ -95,6 +95,9 @@ class Rank(Trainer):
                 await shards.push(push, reduced.rows)
         return Outcome(reduced.figures)
 
+    def _look(self, work: Callable[[], None]) -> None:
+        self._member.look(work)
+
     async def _review(self, deal: Deal, batches: Sequence[Parts], shards: Shards) -> Outcome:
         return await self._run(shards, deal.task.step, self._member.review, deal.task, batches)
 
@@ -105,7 +108,7 @@ class Rank(Trainer):
         await host.run(lambda: host.replica.hold().restore(reader))
         self._host = host
         async with self._connected(order.plan, order.step) as shards:
-            return await self._run(shards, order.step, exported_files, host.replica.export)
+            return await self._run(shards, order.step, host.replica.export)
 
     async def _connect(self, plan: Plan, step: int) -> Shards:
         self._shards = Shards(plan, Part(0, ()), Mirror(memoryview(b"")))

@@ -4,7 +4,6 @@ The job keeps the paths that it had where it was launched, since a run is held t
 that import the code get a copy of the job that points to where the code was unpacked.
 """
 
-import ast
 import base64
 import glob
 import os
@@ -19,6 +18,7 @@ import tomli_w
 
 from paceline.config.job import Job
 from paceline.errors import InputError
+from paceline.user_code import named_in_imports
 
 BUNDLE = "PACELINE_BUNDLE"
 """The variable in which a scheduler hands it to the head."""
@@ -105,27 +105,10 @@ def _code_files(job: Job) -> Iterator[tuple[str, Path]]:
 
 
 def _with_imports(file: Path) -> set[Path]:
-    """The file, and the modules and whole packages beside it that an import statement in them names."""
-    found, unread = {file}, [file]
-    while unread:
-        for name in _imported_names(unread.pop()):
-            module = file.parent / f"{name}.py"
-            new = {*([module] if module.is_file() else []), *(file.parent / name).glob("**/*.py")} - found
-            found |= new
-            unread += new
-    return found
-
-
-def _imported_names(file: Path) -> Iterator[str]:
-    try:
-        tree = ast.parse(file.read_bytes())
-    except (SyntaxError, ValueError):
-        return  # Whoever imports it will say what is wrong.
-    for node in ast.walk(tree):
-        if isinstance(node, ast.Import):
-            yield from (alias.name.partition(".")[0] for alias in node.names)
-        elif isinstance(node, ast.ImportFrom) and node.module and not node.level:
-            yield node.module.partition(".")[0]
+    """The file, and the modules beside it that it imports. A package travels whole."""
+    named = named_in_imports(file)
+    packages = {file.parent / path.relative_to(file.parent).parts[0] for path in named}
+    return named | {path for package in packages if package.is_dir() for path in package.glob("**/*.py")}
 
 
 def _matching(pattern: str) -> set[Path]:

@@ -53,6 +53,7 @@ class Draft:
     def submission(self, name: str | None = None) -> Submission:
         replicas = self.job.replicas.model_dump(exclude_none=True) if self.job else {}
         return Submission.of_this_process(
+            folder=self.folder.location,
             number=newest_number(self.folder) + 1,
             on=self.scheduler.NAME,
             name=name or new_name(self._out),

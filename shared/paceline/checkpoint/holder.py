@@ -23,6 +23,8 @@ class Holder(Document):
     started: float
     """When the process was created, since a pid alone may have been reused."""
     renewed: float
+    folder: str | None = None
+    """The run folder that it holds. A copy of that folder has the record, and not the hold."""
 
     @classmethod
     def of_this_process(cls, **fields: Any) -> Self:

@@ -4,6 +4,7 @@ job.toml        the resolved job              generations/  one file for each ge
 pins.json       the files and model in use    launches/     one file for each `paceline run`
 metrics.jsonl   one line a step               checkpoints/  see `paceline.checkpoint.store`
 summary.json    how the run ended             submissions/  see `paceline.backends.submission`
+pinned/         copies of the user's code and of the tokenizer
 logs/  model/  samples/  tensorboard/
 
 overview.json, marks.json and spans.json are for people to look at; see `paceline.watch`.
@@ -11,6 +12,7 @@ overview.json, marks.json and spans.json are for people to look at; see `pacelin
 
 import tomllib
 from contextlib import suppress
+from pathlib import Path
 from typing import Self, TypeVar
 
 from pydantic import Field
@@ -20,9 +22,11 @@ from paceline.checkpoint.holder import Holder
 from paceline.checkpoint.store import CheckpointId, CheckpointStore
 from paceline.config.data import Split
 from paceline.config.job import Job
-from paceline.config.load import dump_job, load_out
+from paceline.config.load import dump_job, load_out, load_run_job
 from paceline.errors import InputError, PacelineError
 from paceline.storage.folder import Folder, open_folder
+from paceline.storage.urls import anchor
+from paceline.url_secrets import conceal
 from paceline.wire.message import Json
 from paceline.wire.messages.members import Ending
 from paceline.wire.messages.model import Described
@@ -41,6 +45,7 @@ MARKS = "marks.json"
 SPANS = "spans.json"
 TENSORBOARD = "tensorboard"
 SUBMISSIONS = "submissions"
+PINNED = "pinned"
 
 
 class Pins(Document):
@@ -48,6 +53,8 @@ class Pins(Document):
 
     listings: dict[Split, Json]
     model: Described
+    job: Json | None = None
+    """As it was last launched, so with the locations that the listings have. Anyone may edit job.toml."""
 
 
 class Summary(Document):
@@ -56,8 +63,8 @@ class Summary(Document):
     batches: int = 0
     skipped_records: int = 0
     loss: float | None = None
-    validation: dict[str, float] | None = None
-    test: dict[str, float] | None = None
+    validation: dict[str, float | None] | None = None
+    test: dict[str, float | None] | None = None
     bottleneck: str | None = None
     weights_sha256: str | None = None
     restarts: int = 0
@@ -105,7 +112,7 @@ class Generation(Holder):
 
 class RunFolder:
     def __init__(self, location: str) -> None:
-        self.location = location
+        self.location = conceal(location)
         self.files = open_folder(location)
         self.checkpoints = CheckpointStore(self.files)
         self.generations = Claims(self.files, "generations")
@@ -116,22 +123,42 @@ class RunFolder:
 
     def check_usable(self) -> None:
         """Refuse a folder in which a run would overwrite files that no run wrote."""
-        ours = (JOB, METRICS, SUMMARY, MODEL, "checkpoints", OVERVIEW, MARKS, SPANS)
+        ours = (JOB, PINS, PINNED, METRICS, SUMMARY, MODEL, SAMPLES, "checkpoints", OVERVIEW, MARKS, SPANS)
         foreign = [name for name in ours if self.files.exists(name)]
         if foreign and not self.is_run():
             raise InputError(
                 f"out: {self.location} holds {foreign[0]} but is not a run folder; choose another"
             )
 
+    def has_results(self) -> bool:
+        """Whether it has been trained far enough that starting over would destroy something."""
+        if self.checkpoints.committed() or self.files.names(MODEL):
+            return True
+        summary = self.read_summary()
+        return bool(summary and summary.steps and summary.state != "failed")
+
+    def check_can_go_on(self) -> None:
+        if not self.checkpoints.committed() and self.has_results():
+            raise InputError(
+                f"the checkpoints of {self.location} are gone, so it cannot go on, and starting over would "
+                "replace its model and metrics. Choose another `out`, or delete this one."
+            )
+
     def read(self, kind: type[D], name: str) -> D | None:
-        """None if the file is absent, claimed but not yet written, or damaged and expendable."""
+        """None if the file is absent, not yet written, damaged and expendable, or another folder's hold."""
         raw = self.files.read(name)
         try:
-            return kind.load(raw, self.files.url(name)) if raw else None
+            found = kind.load(raw, self.files.url(name)) if raw else None
         except DamagedDocument:
             if kind.IS_EXPENDABLE:
                 return None
             raise
+        return None if isinstance(found, Holder) and self._is_copy_of(found.folder) else found
+
+    def _is_copy_of(self, location: str | None) -> bool:
+        """Other machines may know this same folder by paths that are not there on this one."""
+        here = self.files.local_path("")
+        return bool(here and location and Path(location).is_dir() and not here.samefile(location))
 
     def live_generation(self) -> Generation | None:
         """The claim of a coordinator that is leading the run now."""
@@ -144,6 +171,7 @@ class RunFolder:
         if self.files.exists(SUMMARY) and (claim := self.read(Generation, name)):
             self.files.write(name, claim.model_copy(update={"renewed": 0.0}).dump())
         self.files.remove(SUMMARY)
+        self.files.reserve(SUMMARY)
 
     def read_pins(self) -> Pins | None:
         return self.read(Pins, PINS)
@@ -151,18 +179,21 @@ class RunFolder:
     def read_summary(self) -> Summary | None:
         return self.read(Summary, SUMMARY)
 
-    def read_job(self) -> Job | None:
-        """The job as it was resolved. It counts only beside its pins."""
-        raw = self.files.read(JOB) if self.files.exists(PINS) else None
+    def read_job(self, pins: Pins | None = None) -> Job | None:
+        """The job as it was last launched, if its training has begun."""
+        if not (pins := pins or self.read_pins()):
+            return None
         try:
-            return Job.parse(tomllib.loads(raw.decode())) if raw else None
+            values = pins.job or tomllib.loads((self.files.read(JOB) or b"").decode())
+            return Job.parse(values) if values else None
         except ValueError as error:
-            raise InputError(f"{self.files.url(JOB)} is damaged: {error}") from None
+            raise InputError(f"{self.files.url(PINS if pins.job else JOB)} is damaged: {error}") from None
 
     def require_job(self) -> Job:
-        if (job := self.read_job()) is None:
+        """Its job.toml, with the locations that hold for where the run lies now."""
+        if not ((raw := self.files.read(JOB)) and self.files.exists(PINS)):
             raise InputError(f"{self.location} has no job.toml or pins.json; its training has not begun")
-        return job
+        return load_run_job(raw, anchor(self.location, Path()), lambda: self.files.read(PINS) or b"")
 
     def choose_checkpoint(self, step: int | None) -> CheckpointId:
         """The one of this step, or the newest."""
@@ -178,7 +209,7 @@ class RunFolder:
 
     def pin(self, job: Job, pins: Pins) -> None:
         self.files.write(JOB, dump_job(job).encode())
-        self.files.write(PINS, pins.dump())
+        self.files.write(PINS, pins.model_copy(update={"job": tomllib.loads(dump_job(job))}).dump())
 
     def unpin(self) -> None:
         """Let the run start over, with any settings."""
@@ -186,7 +217,7 @@ class RunFolder:
             self.files.remove(name)
 
     def write_summary(self, summary: Summary) -> None:
-        self.files.write(SUMMARY, summary.dump())
+        self.files.write_reserved(SUMMARY, summary.dump())
 
 
 def open_run(location: str) -> RunFolder:

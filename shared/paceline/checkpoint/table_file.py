@@ -45,7 +45,7 @@ def table_file(name: str) -> str:
     return f"tables/{name}.safetensors"
 
 
-def table_contents(table: StoredTable, since: StoredTable | None = None) -> Iterator[bytes]:
+def table_contents(table: StoredTable, since: StoredTable | None = None, **metadata: str) -> Iterator[bytes]:
     """The header needs the sizes, and each tensor must be whole, so the checkpoint is read more than once."""
 
     def excerpts() -> Iterator[Excerpt]:
@@ -59,7 +59,7 @@ def table_contents(table: StoredTable, since: StoredTable | None = None) -> Iter
         **({"deleted": ("int64", (deleted,))} if since else {}),
         "weights": ("float32", (rows, table.accessor.dim)),
     }
-    yield safetensors_header(tensors, paceline_table=TABLE_FORMAT)
+    yield safetensors_header(tensors, paceline_table=TABLE_FORMAT, **metadata)
     for name in tensors:
         yield from (getattr(each, name).tobytes() for each in excerpts())
 

@@ -11,10 +11,9 @@ FINISHED = "this run has finished already; raise train.steps or train.epochs to 
 
 def finished_already(job: Job, folder: RunFolder) -> Summary | None:
     summary, before = folder.read_summary(), folder.read_job()
-    if not (summary and before and summary.state == "succeeded" and folder.checkpoints.committed()):
+    if not (summary and before and summary.state == "succeeded" and before.train.length == job.train.length):
         return None
-    is_as_long = (before.train.steps, before.train.epochs) == (job.train.steps, job.train.epochs)
-    return summary if is_as_long and folder.files.exists(f"{MODEL}/{WEIGHTS_FILE}") else None
+    return summary if folder.files.exists(f"{MODEL}/{WEIGHTS_FILE}") else None
 
 
 def already_running(folder: RunFolder, holder: Holder | None) -> InputError:

@@ -3,13 +3,14 @@
 import copy
 import weakref
 from collections.abc import Callable, Iterator, Sequence
+from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self, get_args
 
 import torch
 from torch.utils.data import IterableDataset, get_worker_info
 
-from paceline.client.loader_state import pack_state, unpack_state
+from paceline.client.loader_state import check_contents, describe_contents, pack_state, unpack_state
 from paceline.config.data import DataConfig, Json, Split
 from paceline.data.census import count_records
 from paceline.data.cursor import ends_epoch, start_of_epoch, tally_of
@@ -66,15 +67,18 @@ class Loader(IterableDataset[Tensors]):
     @classmethod
     def from_job(cls, job: str | Path, *overrides: str, split: Split = "train", **options: Any) -> Self:
         """The very batches that a job trains on, in order. `options` are those after `split` above."""
+        from paceline.checkpoint.resume import follow_moves
         from paceline.checkpoint.run_folder import RunFolder
         from paceline.config.load import load_job
 
         loaded = load_job(Path(job), overrides)
         run = RunFolder(loaded.out)
-        started, pins = run.read_job(), run.read_pins()
-        same_data = started is not None and started.data.result_settings() == loaded.data.result_settings()
-        if listing := pins.listings.get(split) if pins and same_data else None:
-            check_unchanged(listing)
+        listing = None
+        if (pins := run.read_pins()) and (started := run.read_job(pins)):
+            started, pins = follow_moves(started, pins, loaded)
+            is_same = started.data.result_settings() == loaded.data.result_settings()
+            if listing := pins.listings.get(split) if is_same else None:
+                check_unchanged(listing, loaded.data)
         loader = cls.__new__(cls)
         loader._set_up(loaded.data, loaded.seed, check_split(split), listing, **options)
         return loader
@@ -173,11 +177,14 @@ class Loader(IterableDataset[Tensors]):
 
     def state_dict(self) -> Json:
         """The position after the last batch given. It is the same on every rank, and fit for JSON."""
-        return pack_state(self.config, self.seed, self._listing, self._cursor)
+        return pack_state(self.config, self.seed, self._listing, self._cursor) | self._contents
 
     def load_state_dict(self, state: Json) -> None:
         """Go to a saved position. Workers, ranks and `batch_size` may differ from when it was saved."""
-        self._move_to(unpack_state(state, self.config, self.seed, self._listing))
+        cursor = unpack_state(state, self.config, self.seed, self._listing)
+        if not self._services:
+            check_contents(state, self.config, self._listing)
+        self._move_to(cursor)
         self._refused = []
 
     def close(self) -> None:
@@ -203,6 +210,10 @@ class Loader(IterableDataset[Tensors]):
     def __setstate__(self, state: Json) -> None:
         add_secrets(state.pop("_urls"))  # A fork server may be older than this Loader.
         vars(self).update(state)
+
+    @cached_property
+    def _contents(self) -> Json:
+        return {} if self._services else describe_contents(self._listing)
 
     def _move_to(self, cursor: Json) -> None:
         self.close()

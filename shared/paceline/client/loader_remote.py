@@ -38,7 +38,7 @@ class Services:
     def survey(self, split: Split) -> Json:
         async def ask() -> AsyncGenerator[Json, None]:
             async with self._joined() as (bus, roster):
-                listing = await survey(bus, roster, self.config, self.seed, split, guest=True)
+                listing = (await survey(bus, roster, self.config, self.seed, split, guest=True)).listing
             yield listing
 
         with closing(_in_thread(ask())) as answers:

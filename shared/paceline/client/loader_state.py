@@ -3,8 +3,10 @@
 import copy
 
 from paceline.config.data import DataConfig, Json
+from paceline.data.contents import CANNOT_COMPARE, stamps_in, with_contents
 from paceline.data.cursor import check_cursor
 from paceline.data.listing import listing_digest
+from paceline.digest import digest
 from paceline.errors import InputError
 
 VERSION = 1
@@ -36,6 +38,28 @@ def unpack_state(state: Json, config: DataConfig, seed: int, listing: Json) -> J
     check_cursor(state["cursor"], listing["lanes"])
     cursor: Json = copy.deepcopy(state["cursor"])
     return cursor
+
+
+def describe_contents(listing: Json) -> Json:
+    """The part of a state that shows a change which the files' marks miss."""
+    files = [file for source in with_contents(listing)["sources"] for file in source["files"]]
+    digests = [file["digest"] for file in files if file["stamp"]]
+    if not digests:
+        return {}
+    return {
+        "stamps": digest([file["stamp"] for file in files]),
+        "contents": digest(digests) if all(digests) else None,
+    }
+
+
+def check_contents(state: Json, config: DataConfig, listing: Json) -> None:
+    if "stamps" not in state or state["stamps"] == digest(stamps_in(listing)):
+        return
+    if not state.get("contents"):
+        if not config.trust_samples:
+            raise InputError(f"the state was saved for data that {CANNOT_COMPARE}")
+    elif describe_contents(listing).get("contents") != state["contents"]:
+        raise InputError("the state was saved for other data: files have changed since")
 
 
 def _settings(config: DataConfig, seed: int, listing: Json) -> Json:

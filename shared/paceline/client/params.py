@@ -235,17 +235,19 @@ class ParamClient:
         mode: SaveMode = "checkpoint",
         *,
         threshold: float = 0.0,
+        overwrite: bool = True,
     ) -> Future[str]:
         """Have the shards write one table or all into a folder, whose absolute name is the result.
 
         A "checkpoint" holds everything. A "base" holds the weights of the rows that score at least
-        `threshold`, and a "delta" what has changed or gone since the last base or delta.
+        `threshold`, and a "delta" what has changed or gone since the last base or delta. Without
+        `overwrite`, it replaces only a save that every shard's tables have grown from.
         """
         self._check_own()
         folder, least = checks.absolute(path), checks.number("threshold", threshold)
         if checks.choice("mode", mode, get_args(SaveMode)) == "checkpoint" and least:
             raise InputError("a checkpoint holds every row; threshold is for a base or a delta")
-        return self._submit(lambda session: saves.save(session, folder, table, mode, least))
+        return self._submit(lambda session: saves.save(session, folder, table, mode, least, overwrite))
 
     @_call
     def load(self, paths: Location | Sequence[Location], table: str | None = None) -> Future[None]:

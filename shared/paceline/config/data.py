@@ -19,7 +19,7 @@ __all__ = ["DataConfig", "Json", "Source", "Split"]
 Json = dict[str, Any]
 """Fit for JSON and msgpack alike: string keys, and integers within int64."""
 
-_NO_EFFECT_ON_BATCHES = {"cache_dir", "on_bad_record"}
+_NO_EFFECT_ON_BATCHES = {"cache_dir", "on_bad_record", "trust_samples"}
 
 
 class DataConfig(TextKeys, TableKeys, ImageKeys, Source):
@@ -32,6 +32,8 @@ class DataConfig(TextKeys, TableKeys, ImageKeys, Source):
     """The records in a shuffle window. By default, about a mebibyte of them."""
     on_bad_record: Literal["skip", "stop"] = "skip"
     cache_dir: str | None = None
+    trust_samples: bool = False
+    """Whether files that are too large to compare whole count as the same if their samples are."""
 
     def sources(self, split: Split) -> list[MixEntry]:
         """The sources of `split`, each with the keys that it inherits from the top of the section."""

@@ -3,7 +3,7 @@
 import codecs
 import re
 import tomllib
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -12,13 +12,17 @@ import tomli_w
 from paceline.config.data import DataConfig
 from paceline.config.job import DataJob, Job, TablesJob, TrainerJob
 from paceline.config.launch import LaunchConfig, LaunchJob
+from paceline.config.locations import as_seen_from
 from paceline.config.section import Section
 from paceline.config.table import anchor_rule
 from paceline.errors import InputError
-from paceline.storage.urls import anchor
+from paceline.storage.urls import anchor, is_url
 from paceline.wire.message import Json
 
 J = TypeVar("J", bound=Section)
+
+_LARGEST_FILE_BYTES = 8 << 20
+_DEEPEST_NESTING = 32
 
 
 def load_job(path: str | Path, overrides: Iterable[str] = ()) -> Job:
@@ -43,9 +47,21 @@ def load_out(path: str | Path) -> str:
     return anchor(str(_read(Path(path)).get("out", _default_out(Path(path)))), Path(path).parent)
 
 
+def load_recipe_name(path: str | Path) -> str | None:
+    """If the file has one yet."""
+    model = _read(Path(path)).get("model")
+    return model.get("recipe") if isinstance(model, dict) else None
+
+
 def load_rule_files(path: str | Path) -> list[str]:
     """The users' rules that a job's tables name, whatever else its file holds."""
     return _load(TablesJob, Path(path)).rule_files
+
+
+def load_run_job(raw: bytes, run: str, pins: Callable[[], bytes]) -> Job:
+    """From the job.toml of a run folder, which may be at a URL. `pins` reads its pins.json."""
+    path = f"{run}/job.toml"
+    return _parse(Job, _of_run(_decode(raw, path), run, pins), path, Path() if is_url(run) else Path(run))
 
 
 def dump_job(job: Job) -> str:
@@ -58,13 +74,18 @@ def _load(kind: type[J], path: Path, overrides: Iterable[str] = ()) -> J:
     values = {"out": _default_out(path), **_read(path)}
     for override in overrides:
         _override(values, override)
-    _default_tokenizer(values, path.parent)
+    return _parse(kind, values, str(path), path.parent)
+
+
+def _parse(kind: type[J], values: Json, path: str, folder: Path) -> J:
+    _check_depth(values, path)
+    _default_tokenizer(values, folder)
     unread = Job.model_fields.keys() - kind.model_fields.keys()
     try:
         job = kind.parse({key: value for key, value in values.items() if key not in unread})
     except InputError as error:
         raise InputError("\n".join(f"{path}: {line}" for line in str(error).splitlines())) from None
-    return _anchored(job, path.parent)
+    return _anchored(job, folder)
 
 
 def _default_out(path: Path) -> str:
@@ -73,27 +94,66 @@ def _default_out(path: Path) -> str:
 
 def _read(path: Path) -> Json:
     try:
-        raw = path.read_bytes()
+        with path.open("rb") as file:
+            raw = file.read(_LARGEST_FILE_BYTES + 1)
     except IsADirectoryError:
         raise InputError(f"{path} is a folder; name a job file, such as {path / 'job.toml'}") from None
     except OSError as error:
         raise InputError(
             f"cannot read the job file {path}: {error.strerror}. `paceline init` writes one."
         ) from None
+    values, folder = _decode(raw, str(path)), path.parent
+    if path.name == "job.toml" and (folder / "pins.json").is_file() and (folder / "generations").is_dir():
+        return _of_run(values, anchor(".", folder), (folder / "pins.json").read_bytes)
+    return values
+
+
+def _of_run(values: Json, run: str, pins: Callable[[], bytes]) -> Json:
+    """Where the pins hold no job, 1000 is a default that was written out, and not the user's limit."""
+    train = values.get("train")
+    if isinstance(train, dict) and train.get("validation_batches") == 1000 and b'\n "job": ' not in pins():
+        del train["validation_batches"]
+    return as_seen_from(values, run)
+
+
+def _decode(raw: bytes, path: str) -> Json:
+    if len(raw) > _LARGEST_FILE_BYTES:
+        raise InputError(
+            f"{path} is over {_LARGEST_FILE_BYTES >> 20} MiB, so it is no job file. If it is your data, "
+            "name it in the data.path of one; `paceline init` writes one."
+        )
     wide = raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
     try:
         text = re.sub(r"\r\n?", "\n", raw.decode("utf-16" if wide else "utf-8-sig"))
-        return tomllib.loads(text)
+        return _check_depth(tomllib.loads(text), path)
     except UnicodeDecodeError as error:
         raise InputError(f"{path} is not UTF-8 text (at byte {error.start}); save it as UTF-8") from None
-    except tomllib.TOMLDecodeError as error:
+    except RecursionError:
+        raise _too_deep(path) from None
+    except InputError:
+        raise
+    except ValueError as error:
         raise InputError(f"{path} is not valid TOML: {error}{_offending_line(text, str(error))}") from None
+
+
+def _check_depth(values: Json, path: str) -> Json:
+    level: list[Any] = [values]
+    for _ in range(_DEEPEST_NESTING):
+        nested = (each.values() if isinstance(each, dict) else each for each in level)
+        level = [item for items in nested for item in items if isinstance(item, dict | list)]
+    if level:
+        raise _too_deep(path)
+    return values
+
+
+def _too_deep(path: str) -> InputError:
+    return InputError(f"{path} nests its lists or tables more than {_DEEPEST_NESTING} deep; flatten them")
 
 
 def _offending_line(text: str, problem: str) -> str:
     if not (found := re.search(r"line (\d+)", problem)):
         return ""
-    line = text.split("\n")[int(found[1]) - 1].strip()
+    line = text.split("\n")[int(found[1]) - 1].strip()[:500]
     odd = next(
         (char for char in line.partition("#")[0] if char in "\u00a0\u200b\u2018\u2019\u201c\u201d"), None
     )
@@ -118,7 +178,9 @@ def _parse_value(text: str) -> Any:
     """As TOML where it is TOML, so that a string needs no quotes."""
     try:
         return tomllib.loads(f"value = {text}")["value"]
-    except tomllib.TOMLDecodeError:
+    except RecursionError:
+        raise _too_deep("an override") from None
+    except ValueError:
         return {"True": True, "False": False}.get(text, text)
 
 

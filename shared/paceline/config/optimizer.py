@@ -147,6 +147,13 @@ class OptimizerConfig(Section):
         left = (1 + math.cos(math.pi * passed)) / 2 if self.schedule == "cosine" else 1 - passed
         return self.min_lr_ratio + (1 - self.min_lr_ratio) * left
 
+    @property
+    def last_useful_step(self) -> int | None:
+        """If the learning rate decays to 0, the last step that has any."""
+        if self.schedule == "constant" or self.decay_steps is None or self.min_lr_ratio:
+            return None
+        return max(self.decay_steps, self.warmup_steps + 1)
+
     def clip_scale(self, norm: float) -> float:
         """What the gradient is multiplied by, as in torch.nn.utils.clip_grad_norm_."""
         return min(self.clip_norm / (norm + 1e-6), 1.0) if self.clip_norm else 1.0

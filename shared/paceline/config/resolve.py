@@ -1,10 +1,11 @@
 """Freezes the defaults that would otherwise drift, and holds a resumed job to what it started as."""
 
 import hashlib
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 
 from paceline.config.job import Job, TrainerJob
+from paceline.config.locations import PINNED_CODE
 from paceline.config.machine import cores
 from paceline.config.optimizer import OptimizerConfig
 from paceline.config.section import spell
@@ -43,7 +44,18 @@ def resolve(job: Job, started_as: Job | None = None, default_optimizer: Json | N
         _refuse_changes(
             started_as if job.optimizer else started_as.model_copy(update={"optimizer": None}), job
         )
+    if job.train.steps and not (started_as and started_as.train.steps == job.train.steps):
+        check_rate_lasts(job, job.train.steps, has_begun=started_as is not None)
     return job
+
+
+def check_rate_lasts(job: Job, step: int, *, has_begun: bool) -> None:
+    if job.optimizer and (last := job.optimizer.last_useful_step) and step > last:
+        fix = START_ANEW if has_begun else "Raise optimizer.decay_steps, or set optimizer.min_lr_ratio."
+        raise InputError(
+            f"the learning rate decays to 0 after step {last} (optimizer.decay_steps), so later steps would "
+            f"learn nothing. {fix}"
+        )
 
 
 def result_settings(job: Job) -> Json:
@@ -58,21 +70,26 @@ def result_settings(job: Job) -> Json:
     return _flatten({"seed": job.seed, **sections})
 
 
-def digest_sources(job: TrainerJob, names: Iterable[str]) -> dict[str, str]:
-    """The SHA-256, or "missing", of the job's rules and of these files in the folder of its recipe."""
+def read_sources(job: TrainerJob, names: Iterable[str]) -> dict[str, bytes | None]:
+    """The job's rules, and these files in the folder of its recipe. One that is missing is None."""
     rules = (Path(rule.rpartition(":")[0]) for rule in job.rule_files)
     paths = {name: file.parent / name for name in names} if (file := job.model.recipe_file) else {}
     paths |= {path.name: path for path in rules}
+    return {name: path.read_bytes() if path.is_file() else None for name, path in paths.items()}
+
+
+def digest_sources(files: Mapping[str, bytes | None]) -> dict[str, str]:
     return {
-        name: hashlib.sha256(path.read_bytes()).hexdigest() if path.is_file() else "missing"
-        for name, path in paths.items()
+        name: "missing" if data is None else hashlib.sha256(data).hexdigest() for name, data in files.items()
     }
 
 
 def check_sources_unchanged(now: dict[str, str], started_as: dict[str, str]) -> None:
-    if changed := sorted({name for name, _ in now.items() ^ started_as.items()}):
+    """A new module can only be imported by one that has changed."""
+    if changed := sorted(name for name in started_as if now.get(name, "missing") != started_as[name]):
         raise InputError(
-            f"the recipe's {changed[0]} has changed since this run started. Restore it. {START_ANEW}"
+            f"the recipe's {changed[0]} has changed since this run started. Restore it, as from the run's "
+            f"{PINNED_CODE}/. {START_ANEW}"
         )
 
 

@@ -11,6 +11,7 @@ from paceline.wire.message import Json
 Mode = Literal["sync", "async", "geo", "allreduce"]
 Device = Literal["auto", "cpu", "cuda", "mps"]
 
+_BATCHES_ALONG_THE_WAY = 1000
 _DECIDING = {"batches_per_step", "threads", "init_from", "precision", "compile", "micro_batch_size"}
 
 
@@ -28,7 +29,7 @@ class TrainConfig(Section):
     checkpoint_every: PositiveInt | None = None
     keep_checkpoints: PositiveInt = 3
     validate_every: PositiveInt | None = None
-    validation_batches: PositiveInt = 1000
+    validation_batches: PositiveInt | None = None
     init_from: str | None = None
 
     device: Device = "auto"
@@ -50,6 +51,14 @@ class TrainConfig(Section):
     @property
     def validation_interval(self) -> int:
         return self.validate_every or min(max((self.steps or 5000) // 5, 10), 1000)
+
+    @property
+    def length(self) -> tuple[int | None, int | None]:
+        return self.steps, self.epochs
+
+    def most_held_out_batches(self, *, is_last: bool) -> int | None:
+        """Unless the job says, a look along the way is brief, and the run's result covers the whole split."""
+        return self.validation_batches or (None if is_last else _BATCHES_ALONG_THE_WAY)
 
     @property
     def round_steps(self) -> int:

@@ -1,40 +1,68 @@
 """A quick look at a job's data before anything starts, so that a mistake costs seconds."""
 
-from collections.abc import Mapping
-from contextlib import closing
+from collections.abc import Callable, Mapping
+from contextlib import closing, suppress
 from typing import get_args
 
 from paceline.config.data import DataConfig, Json, Split
 from paceline.data import cutter, tally
 from paceline.data.cursor import tally_of
 from paceline.data.inline import run_inline
-from paceline.data.listing import check_unchanged, list_files
+from paceline.data.kinds import kind_of
+from paceline.data.lanes import Lanes
+from paceline.data.listing import check_unchanged, list_files, source_name
 from paceline.data.plan import Plan
+from paceline.data.rows import Rows
 from paceline.errors import InputError
 from paceline.quiet import quiet
+from paceline.reminder import reminding
+from paceline.storage.hub import is_hub_dataset
+
+_HUB_FILES = 4
 
 
-def check_data(config: DataConfig, seed: int, listings: Mapping[Split, Json] | None = None) -> None:
+def check_data(
+    config: DataConfig,
+    seed: int,
+    listings: Mapping[Split, Json] | None = None,
+    check_rows: Callable[[Rows], None] = lambda _: None,
+) -> None:
     """Raise an InputError unless each split that the job reads gives a first batch.
 
-    `listings` are those that a started run has pinned.
+    `listings` are those that a started run has pinned. `check_rows` is shown the first rows of any other.
     """
     for split in filter(config.has_split, get_args(Split)):
         if listing := (listings or {}).get(split):
-            check_unchanged(listing)
-        else:
-            _check_first_batch(config, seed, list_files(config, split))
+            with reminding(f"the comparison of the {split} data with what the run started with"):
+                check_unchanged(listing, config)
+            continue
+        names = ", ".join(map(source_name, config.sources(split)))
+        with reminding(f"the first batch of the {split} data, from {names}"):
+            check_rows(_first_rows(config, seed, split))
 
 
-def _check_first_batch(config: DataConfig, seed: int, listing: Json) -> None:
+def _first_rows(config: DataConfig, seed: int, split: Split) -> Rows:
+    listing = list_files(config, split, _HUB_FILES)
+    if any(is_hub_dataset(file["path"]) for source in listing["sources"] for file in source["files"]):
+        with suppress(InputError):  # So few files may be too few.
+            return _first_rows_of(config, seed, listing)
+        listing = list_files(config, split)
+    return _first_rows_of(config, seed, listing)
+
+
+def _first_rows_of(config: DataConfig, seed: int, listing: Json) -> Rows:
     # Reading in file order opens one file, where a shuffle would open, or download, many.
     config = config.model_copy(update={"shuffle": False})
     listing = {**listing, "lanes": 1}
     with (
         quiet(cutter.log.name),  # The run itself reports cuts and bad records.
         quiet(tally.log.name),
-        closing(run_inline(config, seed, listing, Plan(config, listing, epochs=1))) as batches,
     ):
-        cursor, rows = next(batches)
-    if listing["split"] == "train" and len(rows) < config.batch_size:
-        raise InputError(cutter.explain_shortage(config, "train", len(rows), tally_of(cursor)))
+        with closing(run_inline(config, seed, listing, Plan(config, listing, epochs=1))) as batches:
+            cursor, rows = next(batches)
+        if listing["split"] == "train" and len(rows) < config.batch_size:
+            raise InputError(cutter.explain_shortage(config, "train", len(rows), tally_of(cursor)))
+        if config.kind == "table":  # One batch of a sorted file would show only one label.
+            with closing(Lanes(config, seed, listing)) as lanes:
+                rows, _ = kind_of(config).encoder().encode(lanes.read(0, 0, {})[0])
+    return rows

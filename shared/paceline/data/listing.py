@@ -11,6 +11,7 @@ from dataclasses import replace
 from typing import cast, get_args
 
 from paceline.config.data import DataConfig, Json, Source, Split
+from paceline.data.contents import hidden_change
 from paceline.data.formats.base import File, Query
 from paceline.data.image.album import album_change
 from paceline.data.kinds import Kind, kind_of
@@ -21,6 +22,7 @@ from paceline.data.units import read_unit
 from paceline.digest import digest
 from paceline.errors import InputError
 from paceline.storage.files import size_of
+from paceline.storage.hub import is_hub_dataset
 
 VERSION = 1
 LANE_WIDTH = 16
@@ -36,13 +38,14 @@ def check_split(name: str) -> Split:
     return cast(Split, name)
 
 
-def list_files(config: DataConfig, split: Split) -> Json:
+def list_files(config: DataConfig, split: Split, most_hub_files: int | None = None) -> Json:
     kind = kind_of(config)
     entries = config.sources(split)
     if not entries:
         raise InputError(f"no entry of the mix has {split} data; set `{split}` to files or to a fraction")
-    found = [_list_source(kind, query_for(config, kind, entry), split) for entry in entries]
-    names = [_name(entry) for entry in entries]
+    queries = (replace(query_for(config, kind, entry), most_hub_files=most_hub_files) for entry in entries)
+    found = [_list_source(kind, query, split) for query in queries]
+    names = [source_name(entry) for entry in entries]
     sources = [
         {
             "entry": index,
@@ -70,6 +73,12 @@ def files_of(listed_source: Json) -> list[File]:
     return [File(**fields) for fields in listed_source["files"]]
 
 
+def class_labels(listing: Json) -> dict[str, int]:
+    """Of pictures, by the class's name."""
+    files = (file for source in listing["sources"] for file in source["files"])
+    return {shelf["class"]: shelf["label"] for file in files for shelf in file["layout"].get("shelves", ())}
+
+
 def check_version(listing: Json) -> None:
     if listing.get("version") != VERSION:
         raise InputError(
@@ -88,41 +97,44 @@ def listing_digest(listing: Json) -> str:
     return digest(listing["lanes"], pin, files)
 
 
-def check_unchanged(listing: Json) -> None:
+def check_unchanged(listing: Json, config: DataConfig) -> None:
     """Raise an InputError that names the listed files that changed or vanished."""
     check_version(listing)
     listed = [file for source in listing["sources"] for file in files_of(source) if file.mark]
-    files = {file.path: file for file in listed if file.counts != "picture"}
-    found = for_each_file(lambda path: _change(files[path], listing["cache_dir"]), list(files))
-    found += [_change(file, listing["cache_dir"]) for file in listed if file.counts == "picture"]
+    found = for_each_file(lambda file: _change(file, config), listed, lambda file: file.path)
     changes = [change for change in found if change]
     if pin := listing["pin"]:
         from paceline.data.vocabulary import load_vocabulary
 
-        if load_vocabulary(pin["tokenizer"]).digest != pin["digest"]:
-            changes.append(f"the tokenizer {pin['tokenizer']} changed")
+        if load_vocabulary(config.tokenizer).digest != pin["digest"]:
+            changes.append(f"the tokenizer {config.tokenizer} changed")
     if changes:
         shown = changes[:10] + ([f"and {len(changes) - 10} more"] if len(changes) > 10 else [])
         lines = "".join(f"\n  {change}" for change in shown)
         raise InputError(
-            f"the data is not what this run started with:{lines}\nPut it back, or start a new run."
+            f"the data is not what this run started with:{lines}\n"
+            "Put it back, name the place that it has moved to, or start a new run."
         )
 
 
-def _change(file: File, cache_dir: str | None) -> str | None:
+def _change(file: File, config: DataConfig) -> str | None:
+    cache_dir = config.cache_dir
+    if is_hub_dataset(file.path):  # Its name holds its commit.
+        return None
     try:
         if file.counts == "picture":
-            return album_change(file, cache_dir)
-        if (size := size_of(file.path, cache_dir)) != file.size:
+            if change := album_change(file, cache_dir):
+                return change
+        elif (size := size_of(file.path, cache_dir)) != file.size:
             return f"{file.path} had {file.size} bytes and now has {size}"
-        return (
-            None if mark_holds(file.mark, file.path, size, cache_dir) else f"{file.path} has other contents"
-        )
+        elif not mark_holds(file.mark, file.path, size, cache_dir):
+            return f"{file.path} has other contents"
+        return hidden_change(file, cache_dir, trust_samples=config.trust_samples)
     except InputError as error:
         return str(error)
 
 
-def _name(source: Source) -> str:
+def source_name(source: Source) -> str:
     named = source.preset or source.dataset or next(iter(source.locations("train")), "data")
     return "/".join(named.split("/")[-2:])
 

@@ -1,6 +1,6 @@
 """A file's mark: a digest that shows whether it changed, cheap enough to take at every start.
 
-Times are ignored, so a touch or a copy is no change. A mark says how it was taken, so that it can be
+A mark says how it was taken, so that it can be
 taken again the same way: of the whole file, of 16 samples, or (for a remote file) of its start.
 """
 

@@ -14,9 +14,11 @@ from paceline.data.formats.sentences import generated_file
 from paceline.data.hub_splits import hub_files
 from paceline.data.marks import take_mark
 from paceline.errors import InputError
-from paceline.storage.files import Sizes, expand
+from paceline.storage.files import Sizes, distinct, expand
+from paceline.storage.hub import is_hub_dataset
 from paceline.storage.urls import is_url
 
+F = TypeVar("F")
 T = TypeVar("T")
 
 # Many small units shuffle well; each costs a seek or a request, so their size grows with the data.
@@ -45,15 +47,16 @@ def survey_files(query: Query, split: Split) -> Iterator[File]:
         file = detect(File(path, sizes[path], "", mark), query)
         return FORMATS[file.format].survey(file, query, unit_bytes)
 
-    yield from map(survey, sizes) if source.max_samples else for_each_file(survey, list(sizes))
+    paths = list(sizes)[: query.most_hub_files if all(map(is_hub_dataset, sizes)) else None]
+    yield from map(survey, paths) if source.max_samples else for_each_file(survey, paths)
 
 
-def for_each_file(action: Callable[[str], T], paths: list[str]) -> list[T]:
+def for_each_file(action: Callable[[F], T], files: list[F], path_of: Callable[[F], str] = str) -> list[T]:
     """Several at a time if they are remote."""
-    if not any(map(is_url, paths)):
-        return list(map(action, paths))
+    if not any(is_url(path_of(file)) for file in files):
+        return list(map(action, files))
     with ThreadPoolExecutor(_REQUESTS_AT_ONCE) as pool:
-        return list(pool.map(action, paths))
+        return list(pool.map(action, files))
 
 
 def _find_files(source: Source, split: Split, cache_dir: str | None) -> Sizes:
@@ -72,7 +75,7 @@ def _find_files(source: Source, split: Split, cache_dir: str | None) -> Sizes:
         if not found:
             raise InputError(f"{location} holds no data files; check the path")
         sizes |= found
-    return sizes
+    return {path: sizes[path] for path in distinct(sizes)}
 
 
 def _is_folder(location: str, found: Sizes) -> bool:

@@ -10,11 +10,12 @@ from functools import cached_property, lru_cache
 from pathlib import Path
 from typing import Any
 
-from tokenizers import AddedToken, Tokenizer, decoders, models, pre_tokenizers
+from tokenizers import AddedToken, Tokenizer, decoders, models, pre_tokenizers, processors
 
 from paceline.config.data import Json
 from paceline.digest import digest
 from paceline.errors import InputError
+from paceline.storage.hub import ask_hub
 
 END_OF_TEXT = "<|endoftext|>"
 
@@ -27,7 +28,7 @@ class Vocabulary:
     def __init__(self, name: str, spec: str, settings: Json, template: Callable[[], str | None]) -> None:
         """`spec` is a tokenizer.json, `settings` a tokenizer_config.json, and `template` finds a .jinja."""
         self.name = name
-        self._settings = settings
+        self._spec, self._settings = spec, settings
         self._find_template = template
         self.tokenizer = _parse(name, spec)
         before, after = self._frame()
@@ -35,6 +36,7 @@ class Vocabulary:
         self.bos_id = (
             before[0] if before else self._id_of("bos_token") if settings.get("add_bos_token") else None
         )
+        self._adds_bos = bool(before)
         pad_id = self._id_of("pad_token")
         self.pad_id = self.eos_id if pad_id is None else pad_id
         self._mark_special(self.eos_id)
@@ -83,11 +85,7 @@ class Vocabulary:
         return {role: self.tokenizer.id_to_token(id_) for role, id_ in ids.items() if id_ is not None}
 
     def save(self, folder: Path) -> None:
-        """Write what `transformers.AutoTokenizer.from_pretrained(folder)` needs.
-
-        Beside a few kinds of model, such as qwen2, AutoTokenizer insists on that model's own tokenizer
-        class. For another tokenizer, load the folder with `PreTrainedTokenizerFast.from_pretrained` there.
-        """
+        """Write what `transformers.AutoTokenizer.from_pretrained(folder)` needs."""
         settings: Json = {
             # The generic class takes tokenizer.json as it is; a model's own would rebuild parts of it.
             "tokenizer_class": "PreTrainedTokenizerFast",
@@ -98,8 +96,28 @@ class Vocabulary:
         if self.chat_template:
             settings.setdefault("chat_template", self.chat_template)
         folder.mkdir(parents=True, exist_ok=True)
-        self.tokenizer.save(str(folder / "tokenizer.json"))
+        self._with_bos().save(str(folder / "tokenizer.json"))
         (folder / "tokenizer_config.json").write_text(json.dumps(settings, indent=2), encoding="utf-8")
+
+    def files(self) -> dict[str, bytes]:
+        """A folder of these loads as this same vocabulary."""
+        texts = {
+            "tokenizer_config.json": json.dumps(self._settings, indent=1),
+            "chat_template.jinja": "" if self._settings.get("chat_template") else self.chat_template or "",
+            "tokenizer.json": self._spec,
+        }
+        return {name: text.encode() for name, text in texts.items()}
+
+    def _with_bos(self) -> Any:
+        """transformers heeds only tokenizer.json, and not the `add_bos_token` beside it."""
+        if self.bos_id is None or self._adds_bos:
+            return self.tokenizer
+        tokenizer = Tokenizer.from_str(self.tokenizer.to_str())
+        bos = {"id": "bos", "ids": [self.bos_id], "tokens": [tokenizer.id_to_token(self.bos_id)]}
+        first = processors.TemplateProcessing("bos $A", "bos $A bos:1 $B:1", special_tokens=[bos])
+        own = tokenizer.post_processor
+        tokenizer.post_processor = first if own is None else processors.Sequence([own, first])
+        return tokenizer
 
     def _frame(self) -> tuple[list[int], list[int]]:
         """The ids that the tokenizer itself puts before and after a text."""
@@ -202,19 +220,27 @@ def _read(path: Path) -> str:
 
 def _from_hub(name: str, file: str, *, required: bool = False) -> str:
     """A cached copy wins, so that starting needs no network and a run's tokenizer does not move."""
-    from huggingface_hub import errors, hf_hub_download, try_to_load_from_cache
+    from huggingface_hub import errors, hf_hub_download, is_offline_mode, try_to_load_from_cache
 
     try:
         cached = try_to_load_from_cache(name, file)
         if cached is not None and not isinstance(cached, str) and not required:
             return ""  # The cache remembers that the hub has no such file.
-        return _read(Path(cached if isinstance(cached, str) else hf_hub_download(name, file)))
+        return _read(
+            Path(cached if isinstance(cached, str) else ask_hub(lambda: hf_hub_download(name, file), name))
+        )
     except errors.GatedRepoError:
         raise InputError(
             f"{name} is gated. Accept its terms on its hub page, then set HF_TOKEN or run `hf auth login`"
         ) from None
-    except (OSError, errors.EntryNotFoundError, errors.HFValidationError):
+    except (OSError, errors.EntryNotFoundError, errors.HFValidationError) as error:
         if not required:
+            is_unanswered = not hasattr(error.__cause__, "response") and not is_offline_mode()
+            if isinstance(error, errors.LocalEntryNotFoundError) and is_unanswered:
+                raise InputError(
+                    f"cannot ask the hub whether {name} has a {file}; check the network, or that it is a "
+                    "model's id. If the hub's cache here has all of its files, set HF_HUB_OFFLINE=1."
+                ) from None
             return ""
         raise InputError(
             f"cannot find the tokenizer {name!r}: it is not a file here, and the hub has no tokenizer.json "

@@ -22,6 +22,7 @@ from paceline.errors import InputError, error_for
 from paceline.feed.leases import Leases
 from paceline.feed.store import GUEST_FEEDS, JOB_FEEDS, FeedStore
 from paceline.feed.ticket import Ticket
+from paceline.reminder import reminding
 from paceline.tasks import at_most, cancel, first
 from paceline.wire.message import Message, Outgoing
 from paceline.wire.messages.data import (
@@ -46,14 +47,21 @@ _MOST_AHEAD = 32
 
 
 async def survey(
-    bus: Bus, roster: Roster, config: DataConfig, seed: int, split: Split, *, guest: bool = False
-) -> Json:
+    bus: Bus,
+    roster: Roster,
+    config: DataConfig,
+    seed: int,
+    split: Split,
+    *,
+    guest: bool = False,
+    pinned: Json | None = None,
+) -> Surveyed:
     """A split's listing, from any live loader."""
-    request = Survey(split=split, fingerprint=config.fingerprint(seed), guest=guest)
+    request = Survey(split=split, fingerprint=config.fingerprint(seed), guest=guest, pinned=pinned)
     while True:
         loader = (await roster.wait_for("loader", say=log.warning if guest else log.info))[0]
-        with suppress(MemberGone):
-            return (await roster.while_live(loader, bus.request(loader, request, Surveyed))).listing
+        with suppress(MemberGone), reminding(f"{loader} to look through the {split} data"):
+            return await roster.while_live(loader, bus.request(loader, request, Surveyed))
 
 
 async def sweep_feeds(bus: Bus) -> None:

@@ -76,7 +76,12 @@ async def reply(bus: Bus, delivery: Delivery, answer: Message) -> None:
 
 
 def failure(error: Exception) -> Failed:
-    """Reading and encoding are pure, so whatever they raise, they would raise again."""
+    """Reading and encoding are pure, so whatever they raise, they would raise again.
+
+    A lack of memory is this process's own, and ends it, so that another does the work.
+    """
+    if isinstance(error, MemoryError):
+        raise error
     if isinstance(error, PacelineError):
         return Failed.of(error)
     return Failed.of(JobError("".join(traceback.format_exception(error))))

@@ -116,7 +116,7 @@ class LocalCluster:
     def _start_shard(self, index: int, false_starts: int) -> None:
         member, folder = new_member_id("params"), self._family.folder
         flags = [f"--shard={index}", f"--shards={self._count}", *(f"--rule={each}" for each in self._rules)]
-        own = [f"--member={member}", f"--last-words={folder / member}"]
+        own = [f"--member={member}", f"--last-words={folder / member}", f"--state={folder}"]
         command = command_of("params", "serve", *flags, *own)
         process = self._family.spawn(command, self._access.environment(), folder / f"{member}.log")
         self._shards[index] = _Child(member, process, false_starts)

@@ -14,6 +14,7 @@ from torch.nn import functional
 
 from paceline.client.embedding import Embedding
 from paceline.errors import InputError
+from paceline.recipes.ctr_labels import check_labels
 from paceline.recipes.options import RecipeOptions
 from paceline.recipes.recipe import Auc, Batch, Recipe
 
@@ -96,9 +97,5 @@ def _sum_by(values: torch.Tensor, groups: torch.Tensor, count: int) -> torch.Ten
 
 
 def _log_loss(logits: torch.Tensor, labels: torch.Tensor) -> torch.Tensor:
-    if (wrong := labels[(labels < 0) | (labels > 1)]).numel():
-        raise InputError(
-            f"the ctr recipe needs labels from 0 to 1, not {wrong[0]:g}. "
-            "List those that mean 1 in data.positive."
-        )
+    check_labels(labels)
     return functional.binary_cross_entropy_with_logits(logits, labels)

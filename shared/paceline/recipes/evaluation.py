@@ -1,6 +1,5 @@
 """One batch's figures, as a recipe evaluates them. `paceline.figures.combine` adds them up."""
 
-import logging
 import math
 from collections.abc import Mapping
 
@@ -11,8 +10,6 @@ from paceline.recipes.recipe import Auc, Batch, Perplexity, Recipe
 from paceline.wire.array import Array
 from paceline.wire.messages.training import Figures
 from paceline.wire.tensors import to_array
-
-log = logging.getLogger(__name__)
 
 
 def weigh(recipe: Recipe, batch: Batch) -> float:
@@ -29,8 +26,6 @@ def evaluate(recipe: Recipe, model: torch.nn.Module, batch: Batch) -> Figures:
     if not isinstance(given, Mapping) or isinstance(given.get("loss"), Auc | None):
         raise InputError(f"{type(recipe).__name__}.evaluate must return a dict with `loss` among its values")
     values = {name: _mean(name, value) for name, value in given.items() if not isinstance(value, Auc)}
-    if not math.isfinite(values["loss"]):
-        log.warning("a held-out batch has the loss %s, and is left out of the mean", values["loss"])
     return Figures(
         weight=weight,
         values=values,

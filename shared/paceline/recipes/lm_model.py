@@ -8,7 +8,8 @@ import transformers
 
 from paceline.config.data import DataConfig
 from paceline.data.vocabulary import Vocabulary, load_vocabulary
-from paceline.errors import InputError, suggest
+from paceline.errors import InputError, PacelineError, suggest
+from paceline.recipes.device_faults import is_device_fault
 from paceline.recipes.lm_options import LanguageModelOptions, check_language_model, check_sizes
 from paceline.wire.message import Json
 
@@ -27,15 +28,20 @@ def create_model(options: LanguageModelOptions, data: DataConfig) -> torch.nn.Mo
             _check_keys(options.config, type(config))
         else:
             config = _new_config(options.config, load_vocabulary(data.tokenizer), data.max_length)
+        if (
+            any("aux_loss_coef" in key for key in options.config)
+            and "output_router_logits" not in options.config
+        ):
+            config.get_text_config().output_router_logits = True  # Without it, the coefficient does nothing.
         check_sizes(data, config.get_text_config().to_dict())
         model: torch.nn.Module = (
             auto.from_pretrained(pretrained, config=config, dtype=torch.float32, **_NO_CODE)
             if pretrained
             else auto.from_config(config)
         )
-    except InputError:
-        raise
     except Exception as error:  # transformers reports a wrong setting with any type of exception.
+        if isinstance(error, PacelineError) or is_device_fault(error):
+            raise
         if "trust_remote_code" in str(error):
             raise InputError(
                 f"model.pretrained: {pretrained} brings code of its own, which the lm recipe does not run. "

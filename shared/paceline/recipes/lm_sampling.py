@@ -27,6 +27,8 @@ class Sampler:
             "pad_token_id": vocabulary.pad_id,
             "suppress_tokens": [*range(vocabulary.size, model.config.get_text_config().vocab_size)] or None,
         }
+        if getattr(model.config.get_text_config(), "output_router_logits", False):
+            self._settings["output_router_logits"] = False
 
     def sample(self, prompt: str, length: int) -> str:
         sources, vocabulary = self._data.sources("train"), self._vocabulary

@@ -2,6 +2,10 @@
 
 import pkgutil
 import random
+import sys
+import traceback
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 import numpy as np
 import torch
@@ -11,6 +15,8 @@ from paceline.errors import InputError
 from paceline.recipes.recipe import Recipe
 from paceline.recipes.tables import JobTables
 from paceline.user_code import load_class
+
+_LOADED = "_was_left_in_eval_mode"
 
 
 def load_recipe(job: TrainerJob) -> Recipe:
@@ -36,14 +42,43 @@ def build_model(recipe: Recipe, seed: int) -> torch.nn.Module:
     torch.set_num_threads(1)
     try:
         seed_everything(seed)
-        model = recipe.build()
+        with _noting_loaded_models():
+            model = recipe.build()
     finally:
         torch.set_num_threads(threads)
     if not isinstance(model, torch.nn.Module):
         raise InputError(
             f"{type(recipe).__name__}.build returned {type(model).__name__}, not a torch.nn.Module"
         )
+    _train_loaded_models(model)
     return model
+
+
+@contextmanager
+def _noting_loaded_models() -> Iterator[None]:
+    """`from_pretrained` leaves a model in eval mode, which must not pass for the recipe's own wish."""
+    plain = torch.nn.Module.train
+
+    def train(module: torch.nn.Module, mode: bool = True) -> torch.nn.Module:
+        callers = (frame.f_code.co_name for frame, _ in traceback.walk_stack(sys._getframe()))
+        vars(module)[_LOADED] = not mode and "from_pretrained" in callers  # A deep copy keeps it.
+        return plain(module, mode)
+
+    torch.nn.Module.train = train  # type: ignore[assignment]
+    try:
+        yield
+    finally:
+        torch.nn.Module.train = plain  # type: ignore[method-assign]
+
+
+def _train_loaded_models(module: torch.nn.Module, is_trained: bool | None = None) -> None:
+    """One that is frozen whole, as a teacher is, stays in eval mode."""
+    if vars(module).pop(_LOADED, False):
+        if is_trained is None:
+            is_trained = any(each.requires_grad for each in module.parameters())
+        module.training |= is_trained
+    for child in module.children():
+        _train_loaded_models(child, is_trained)
 
 
 def seed_everything(seed: int) -> None:

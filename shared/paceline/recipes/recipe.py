@@ -60,7 +60,7 @@ class Recipe(ABC):
 
     @abstractmethod
     def loss(self, model: torch.nn.Module, batch: Batch) -> torch.Tensor | Mapping[str, torch.Tensor]:
-        """The batch's mean loss, or a dict of them by optimizer. Each trains only its own parameters."""
+        """The batch's mean loss, or a dict of them by optimizer. Each trains its own parameters."""
 
     def weight(self, batch: Batch) -> float:
         """How many targets the loss is the mean of. A step's batches count by their weights."""
@@ -105,6 +105,18 @@ class Recipe(ABC):
     def preview(self, model: torch.nn.Module) -> str | torch.Tensor | None:
         """A quick sample for the run's `samples/`, whenever a validation is due. Its seed stays the same."""
         return None
+
+    def _inputs(self) -> dict[str, str]:
+        """Digests of the files that `build` has read, which a run is held to, by what to call them."""
+        return {}
+
+    def _convert_weights(self, model: torch.nn.Module) -> bytes | None:
+        """model.safetensors, if others expect it in another form than the `state_dict`'s."""
+        return None
+
+    def _load_weights(self, model: torch.nn.Module, tensors: dict[str, torch.Tensor]) -> None:
+        """Those of model.safetensors. Raises RuntimeError if they do not fit."""
+        model.load_state_dict(tensors)
 
 
 def name_losses(losses: Mapping[str, torch.Tensor]) -> dict[str, torch.Tensor]:

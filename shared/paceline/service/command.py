@@ -7,7 +7,7 @@ import os
 import signal
 import sys
 from importlib.metadata import version
-from typing import NoReturn
+from typing import Annotated, NoReturn
 
 from cyclopts import App, CycloptsError, Parameter
 
@@ -15,6 +15,8 @@ from paceline.errors import InputError, PacelineError
 from paceline.service.interrupts import repeat_lost_interrupts
 from paceline.service.logs import Warnings
 from paceline.terminal import echo
+
+Overwrite = Annotated[bool, Parameter(help="Replace files that are there already.")]
 
 
 def new_app(name: str, summary: str) -> App:

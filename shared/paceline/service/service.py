@@ -7,10 +7,12 @@ A service's command is `serve("tokenizer", options, job_file, main)`, where `asy
 import asyncio
 import gc
 import logging
+import math
 import os
 import signal
 import socket
 import sys
+import time
 from collections.abc import AsyncIterator, Callable, Coroutine, Iterable
 from contextlib import suppress
 from dataclasses import replace
@@ -23,7 +25,7 @@ from paceline.bus import lease
 from paceline.bus.access import Access
 from paceline.bus.bus import Bus, Delivery
 from paceline.bus.presence import Presence, announce_departure, new_member_id
-from paceline.errors import PacelineError
+from paceline.errors import JobError, PacelineError
 from paceline.service.address import Address
 from paceline.service.discovery import find_access
 from paceline.service.http import bind, serve_on_demand, url_of
@@ -41,6 +43,7 @@ if TYPE_CHECKING:
 
 log = logging.getLogger(__name__)
 
+ABANDONED_SECONDS = 3600.0
 _INBOX_SIZE = 64
 _DIRECT = ("params", "trainer")
 """The services whose `--listen` is for direct connections."""
@@ -109,6 +112,7 @@ class Service:
         self.bus.refuse(f"{type(delivery.message).__name__} is not for the {self.presence.heartbeat.service}")
 
     async def run(self, main: "Main") -> None:
+        crash = None
         try:
             await first(
                 main(self),
@@ -118,10 +122,15 @@ class Service:
                 self._miss_coordinator(),
                 *([serve_on_demand(self.http, self._application)] if self.http else []),
             )
+        except Exception as error:
+            crash = None if isinstance(error, PacelineError) else f"crashed with {error!r:.300}"
+            raise
         finally:
             with suppress(TimeoutError, PacelineError):
                 async with asyncio.timeout(10 if self.is_last else 1):
-                    await (self.bus.sweep() if self.is_last else announce_departure(self.bus, self.member))
+                    await (
+                        self.bus.sweep() if self.is_last else announce_departure(self.bus, self.member, crash)
+                    )
 
     def _application(self) -> "Application":
         from paceline.service.probes import Probes
@@ -143,11 +152,18 @@ class Service:
                 return
 
     async def _miss_coordinator(self) -> None:
-        pause = 2.0
+        """One that was frozen or cut off while its job ended has missed the news."""
+        pause, led_at = 2.0, math.inf
         while True:
             await asyncio.sleep(pause)
             pause = min(2 * pause, 60.0)
-            if self.needs_coordinator and self.presence.heartbeat.ready and not await lease.holder(self.bus):
+            if not (self.needs_coordinator and self.presence.heartbeat.ready):
+                continue
+            if await lease.holder(self.bus):
+                led_at = time.monotonic()
+            elif time.monotonic() - led_at > ABANDONED_SECONDS:
+                raise JobError(f"job {self.bus.job_id!r} has had no coordinator for {ABANDONED_SECONDS:g} s")
+            else:
                 log.info("job %r has no coordinator yet; waiting for one, or for requests", self.bus.job_id)
 
     async def _leave_when_asked(self) -> None:

@@ -6,6 +6,7 @@ import os
 import re
 import shutil
 from collections.abc import Iterable, Iterator
+from functools import cache
 from pathlib import Path
 from typing import BinaryIO, cast
 
@@ -52,10 +53,8 @@ def size_of(location: str, cache_dir: str | None = None) -> int | None:
         return remote.size(first_contact=True)
 
 
-def stamp_of(location: str, cache_dir: str | None = None) -> str:
+def stamp_of(location: str) -> str:
     """What changes whenever a file is written: its time, or a server's tag. It is empty if there is none."""
-    if is_url(location) and _on_disk(location, cache_dir):
-        return ""  # The copy stands for the file.
     if not is_url(location):
         return str(_stat(Path(location)).st_mtime_ns)
     with _open_remote(location) as remote:
@@ -64,9 +63,13 @@ def stamp_of(location: str, cache_dir: str | None = None) -> str:
 
 def distinct(paths: Iterable[str]) -> list[str]:
     """Of the names that lead to one file through symbolic links, the file's own, or else the first."""
-    chosen: dict[str, str] = {}
+    real_folder, chosen = cache(os.path.realpath), dict[str, str]()
     for path in (paths := list(paths)):
-        real = path if is_url(path) else os.path.realpath(path)
+        folder, _, name = path.rpartition("/")
+        if is_url(path):
+            real = path
+        else:  # Resolving each name by itself would be slow for a million pictures.
+            real = os.path.realpath(path) if os.path.islink(path) else f"{real_folder(folder)}/{name}"  # noqa: PTH114
         if real not in chosen or path == real:
             chosen[real] = path
     kept = set(chosen.values())

@@ -5,15 +5,19 @@ import secrets
 import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 from typing import BinaryIO
 
+from paceline.errors import JobError
 from paceline.storage.urls import locate
+from paceline.url_secrets import conceal
 
 _UPLOAD_BLOCK_BYTES = 16 << 20
+_RESERVED_BYTES = 64 << 10
 
 
 def open_folder(location: str) -> "Folder":
+    location = conceal(location)
     filesystem, path = locate(location)
     return LocalFolder(path) if "file" in filesystem.protocol else Folder(location)
 
@@ -23,7 +27,7 @@ class Folder:
 
     def __init__(self, location: str) -> None:
         self.location = location.rstrip("/")
-        self._filesystem, self._root = locate(self.location)
+        self._filesystem, self._root = locate(self.location or "/")
 
     def url(self, name: str) -> str:
         return f"{self.location}/{name}"
@@ -63,9 +67,19 @@ class Folder:
         ):
             yield from file
 
+    def blocks(self, name: str) -> Iterator[bytes]:
+        with self._as_os_error(), self._filesystem.open(f"{self._root}/{name}") as file:
+            yield from iter(lambda: file.read(_UPLOAD_BLOCK_BYTES), b"")
+
     def write(self, name: str, data: bytes, *, durable: bool = True) -> None:
         with self._as_os_error():
             self._filesystem.pipe_file(f"{self._root}/{name}", data)
+
+    def reserve(self, name: str) -> None:
+        """Set room aside for a small file that must be written even if the disk has filled by then."""
+
+    def write_reserved(self, name: str, data: bytes) -> None:
+        self.write(name, data)
 
     def create(self, name: str, data: bytes) -> bool:
         """Write a file unless it exists. Of racing callers with different `data`, exactly one gets True."""
@@ -127,6 +141,21 @@ class LocalFolder(Folder):
         with self._draft(name, durable) as file:
             file.write(data)
 
+    def reserve(self, name: str) -> None:
+        if not self.exists(f".{name}.reserved"):
+            self.write(f".{name}.reserved", b" " * _RESERVED_BYTES, durable=False)
+
+    def write_reserved(self, name: str, data: bytes) -> None:
+        reserved = self.local_path(f".{name}.reserved")
+        try:
+            with reserved.open("r+b") as file:
+                file.write(data)
+                file.truncate()
+                os.fsync(file.fileno())
+            reserved.replace(self.local_path(name))
+        except FileNotFoundError:
+            self.write(name, data)
+
     def create(self, name: str, data: bytes) -> bool:
         """Unlike the rest, this file is empty for a moment, since not every file system has hard links."""
         path = self.local_path(name)
@@ -168,6 +197,13 @@ class LocalFolder(Folder):
             draft.unlink(missing_ok=True)
         if durable:
             _sync_folder(path.parent)
+
+
+def inside(name: str) -> str:
+    """Refuse a name, from another process, that would lead out of its folder."""
+    if PurePosixPath(name).is_absolute() or ".." in PurePosixPath(name).parts:
+        raise JobError(f"the file {name!r} would lie outside its folder")
+    return name
 
 
 def draft_of(path: Path) -> Path:

@@ -40,7 +40,7 @@ class Overview(Document):
     epoch: int = 0
     epochs: int | None = None
     loss: float | None = None
-    validation: dict[str, float] | None = None
+    validation: dict[str, float | None] | None = None
     seconds: float = 0.0
     seconds_left: float | None = None
     stalled_seconds: float | None = None
@@ -49,6 +49,8 @@ class Overview(Document):
     unit: str = "batches"
     notice: str | None = None
     """What the coordinator has said since the last step."""
+    waiting_for: str | None = None
+    """The member or the service without which no step can be made, while it is away."""
     bottleneck: Bottleneck | None = None
     stages: tuple[Stage, ...] = ()
     members: tuple[MemberView, ...] = ()

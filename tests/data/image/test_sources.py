@@ -172,9 +172,12 @@ def test_a_folder_that_changed_is_refused(tmp_path, change):
     write_folders(tmp_path, a=3, b=3)
     config = settings(path=tmp_path, **KEYS)
     listing, state = list_files(config, "train"), Loader(tmp_path, **KEYS).state_dict()
-    check_unchanged(listing)
+    check_unchanged(listing, config)
     change(tmp_path / "b")
-    for attempt in (check_unchanged, lambda listing: run(config, listing=listing)):
+    for attempt in (
+        lambda listing: check_unchanged(listing, config),
+        lambda listing: run(config, listing=listing),
+    ):
         with pytest.raises(InputError, match=r"pictures in .*/b are not those that this run started with"):
             attempt(listing)
     with pytest.raises(InputError, match="saved for other data"):
@@ -187,7 +190,7 @@ def test_a_run_ignores_a_new_class_and_a_state_fits_a_copy_of_its_folder(tmp_pat
     listing, state = list_files(config, "train"), Loader(tmp_path / "here", **KEYS).state_dict()
     Loader(shutil.copytree(tmp_path / "here", tmp_path / "there"), **KEYS).load_state_dict(state)
     write_folders(tmp_path / "here", 6, a=2)
-    check_unchanged(listing)
+    check_unchanged(listing, config)
     assert sorted(labels_in(batch for _, batch in run(config, listing=listing))) == [0, 0, 0, 1, 1, 1]
 
 
@@ -257,9 +260,12 @@ def test_a_database_that_changed_is_refused(tmp_path, numbers):
     write_database(tmp_path / "bedroom_train_lmdb", range(30))
     config = settings(path=tmp_path, **KEYS)
     listing = list_files(config, "train")
-    check_unchanged(listing)
+    check_unchanged(listing, config)
     shutil.rmtree(tmp_path / "bedroom_train_lmdb")
     write_database(tmp_path / "bedroom_train_lmdb", numbers)
-    for attempt in (check_unchanged, lambda listing: run(config, listing=listing)):
+    for attempt in (
+        lambda listing: check_unchanged(listing, config),
+        lambda listing: run(config, listing=listing),
+    ):
         with pytest.raises(InputError, match="bedroom_train_lmdb is not what this run started with"):
             attempt(listing)

@@ -136,7 +136,7 @@ def test_no_table_is_silently_empty_when_redis_or_a_checkpoint_goes_too(tmp_path
         client.push_sparse_gradient("kept", KEYS, ONES)
         assert peek(client, "kept", KEYS).unique().tolist() == [2]
         client.save(tmp_path / "kept", "kept").result()
-        os.kill(cluster.pids[0], signal.SIGTERM)
+        kill(psutil.Process(cluster.pids[0]))
         wait_until(lambda: isinstance(client.stat("kept").exception(), ShardRestarted), "the restart")
         assert peek(client, "kept", KEYS).unique().tolist() == [2]
         with pytest.raises(TableLost, match=r"could not load .*deleted"):
@@ -188,3 +188,17 @@ def test_a_shard_outlives_more_connections_than_it_may_have_files():
             assert peek(client, "items", KEYS).unique().tolist() == [1]
         with ParamClient(cluster.url, transport="tcp") as newcomer:
             assert peek(newcomer, "items", KEYS).unique().tolist() == [1]
+
+
+def test_a_shard_that_is_told_to_stop_loses_no_acknowledged_push(transport):
+    with LocalCluster(params=2) as cluster, ParamClient(cluster.url, transport=transport) as client:
+        client.create_sparse_table("items", dim=1, **SUM)
+        client.create_dense_table("dense", 10, optimizer="sum")
+        for stops in (1, 2):
+            pushes = [client.push_sparse_gradient("items", KEYS, ONES) for _ in range(50)]
+            pushes[5].result()
+            os.kill(stopped := cluster.pids[0], signal.SIGTERM)
+            wait_until(lambda stopped=stopped: stopped not in cluster.pids, "the restart")
+            assert peek(client, "items", KEYS).unique().tolist() == [50 * stops]
+            assert not any(push.exception() for push in pushes)
+        assert client.pull_dense("dense").result().shape == (10,)

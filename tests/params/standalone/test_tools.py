@@ -86,3 +86,35 @@ def test_a_running_jobs_tables_can_be_read_and_not_changed(tmp_path):
             timed = {(each.operation, each.table) for each in client.stop_profiler().result()}
         assert timed >= {("pull_rows", "features"), ("push", ""), ("apply", "")}
         assert tool("profile", "--seconds", 0.2, "--job", job).startswith("operation")
+
+
+def test_a_save_never_replaces_a_checkpoint_that_the_tables_have_not_grown_from(tmp_path):
+    keys = np.arange(100)
+    with LocalCluster(params=2) as cluster, ParamClient(cluster.url) as client:
+        here = {"url": cluster.url, "cwd": tmp_path}
+        client.create_sparse_table("items", dim=1, optimizer="sum", init="zeros")
+        for _ in range(2):
+            client.push_sparse_gradient("items", keys, torch.ones(100, 1)).result()
+            tool("save", "ck", **here)
+        client.push_sparse_gradient("items", keys, torch.ones(100, 1)).result()
+        os.kill(dead := cluster.pids[1], signal.SIGKILL)
+        wait_until(lambda: dead not in cluster.pids, "the restart")
+        assert "has not grown from" in tool("save", "ck", "--timeout", 60, status=2, **here)
+        tool("load", "ck", **here)
+        assert peek(client, "items", keys).unique().tolist() == [2]
+        tool("save", "ck", **here)
+
+        tool("clear", "--all", **here)
+        assert "--overwrite" in tool("save", "ck", status=2, **here)
+        tool("save", "ck", "--overwrite", **here)
+
+        (tmp_path / "mine.safetensors").write_text("mine")
+        assert "exists already" in tool("export", "items", "mine.safetensors", status=2, **here)
+        assert (tmp_path / "mine.safetensors").read_text() == "mine"
+
+
+def test_rows_that_were_set_outlast_shrinks(client, name):
+    client.create_sparse_table(name, dim=2)
+    client.push_sparse_param(name, np.arange(50), torch.ones(50, 2))
+    assert [client.shrink(name).result() for _ in range(30)] == [0] * 30
+    assert peek(client, name, np.arange(50)).all()

@@ -99,7 +99,10 @@ def test_a_table_is_a_dict_through_growth_shrinks_and_reloads(tmp_path, seed):
             for shard, places in table.each(keys):
                 shard.assign(keys[places], gradients.values[places])
             for key, values in zip(keys.tolist(), gradients.values, strict=True):
-                row(key)["weights"] = values
+                old = row(key)
+                score = 0.1 * (old["shows"] - old["clicks"]) + old["clicks"]
+                lacking = max(20 * config.shrink_threshold - score, 0)
+                old.update(weights=values, shows=old["shows"] + 10 * lacking, unseen=0)
         elif action == "shrink":
             removed, before = sum(shard.shrink(0.0371) for shard in table.shards), len(model)
             for key, old in list(model.items()):

@@ -40,6 +40,10 @@ class Ledger(Generic[T]):
         self._keep(line, work, now)
         return work
 
+    def latest(self) -> dict[str, tuple[int, T]]:
+        """Each line's last serial and its work, unless that has been let go."""
+        return {line: (self._serials[line], work) for line, (work, _) in self._work.items()}
+
     def _keep(self, line: str, work: T, now: float) -> None:
         self._work[line] = (work, now)
         self._work.move_to_end(line)

@@ -25,12 +25,16 @@ from paceline.wire.messages.table_calls import (
 _MOST_STAGINGS = 4
 
 
-async def save(session: Session, folder: str, table: str | None, mode: SaveMode, threshold: float) -> str:
+async def save(
+    session: Session, folder: str, table: str | None, mode: SaveMode, threshold: float, overwrite: bool
+) -> str:
     if not (tables := tuple(each.name for each in await session.catalog.open_all(table))):
         raise InputError("there is no table to save")
     about = dict(SaveCall(save=secrets.token_hex(8), folder=folder, mode=mode, tables=tables))
     try:
-        written = await session.shards.ask_all(WriteSave(**about, threshold=threshold), SaveWritten)
+        written = await session.shards.ask_all(
+            WriteSave(**about, threshold=threshold, overwrite=overwrite), SaveWritten
+        )
         if any(each.follows != written[0].follows for each in written):
             raise InputError(
                 "the shards' changes count from different saves, as one was cut short; save a base"

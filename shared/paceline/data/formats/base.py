@@ -39,6 +39,9 @@ class File:
     last_unit: int | None = None
     last_place: int | None = None
     """Where `max_samples` ends it."""
+    stamp: str | None = None
+    digest: str | None = None
+    """Where the mark does not cover every byte; see `contents`."""
 
     @property
     def used_units(self) -> int:
@@ -64,6 +67,8 @@ class Query:
     """By name, or by number from 0."""
     cache_dir: str | None = None
     download: bool = True
+    most_hub_files: int | None = None
+    """For a first look, which should leave the hub's allowance of requests to the run."""
 
     @property
     def record_limit(self) -> int:

@@ -38,6 +38,7 @@ _RUN_BYTES = 1 << 16
 _RUN_RECORDS = 256
 
 _instances: dict[str, tuple[int, Source]] = {}
+_checked: set[tuple[int, str]] = set()
 
 
 def names_own_source(settings: Settings, split: Split) -> bool:
@@ -53,10 +54,12 @@ def survey_own(query: Query, split: Split, optional: Sequence[str] = ()) -> Iter
     source = _instance(layout, query, fresh=True)
     with _explaining(spec):
         files = _survey_indexed(source, layout) if _is_indexed(source) else _survey_parts(source, layout)
-        head = list(islice(_records(source, files[0].layout, 0), _RECORDS_SURVEYED)) if files else []
+        head = _head(source, files[0].layout) if files else []
     if names := list({str(name): 0 for record in head if isinstance(record, Mapping) for name in record}):
         needed = [column for column in query.columns if column not in (*optional, SPLIT_COLUMN)]
         _check_columns(files[0], replace(query, columns=needed), names)
+    if files:
+        files[0] = replace(files[0], layout=files[0].layout | {"head": _digest_of(head)})
     if files and files[0].records:  # Lanes, and how soon `size()` gives up, follow from sizes.
         files = [replace(files[0], size=files[0].records * sum(map(_weigh, head)) // len(head))]
     code = Path(spec.rpartition(":")[0])
@@ -71,6 +74,7 @@ class Own:
 
     def read(self, file: File, query: Query, unit: int, start: int) -> Iterator[Cells]:
         layout, source = file.layout, _instance(file.layout, query)
+        _check_head(source, layout)
         first, stop = 0, None
         if "count" in layout:
             first, stop = (layout["count"] * index // file.units for index in (unit, unit + 1))
@@ -95,6 +99,32 @@ def _instance(layout: Json, query: Query, *, fresh: bool = False) -> Source:
         with _explaining(layout["spec"]):
             _instances[name] = getpid(), kind(options or {}, layout["stored"])
     return _instances[name][1]
+
+
+def _check_head(source: Source, layout: Json) -> None:
+    """Once for each instance. Comparing all records would take as long as an epoch."""
+    if "head" not in layout or (id(source), layout["head"]) in _checked:
+        return
+    with _explaining(layout["spec"]):
+        if _digest_of(_head(source, layout)) != layout["head"]:
+            raise InputError(
+                f"{layout['spec']} gives other records than when this run started. Put its data back, or "
+                "start a new run. A source must give the same records in the same order every time."
+            )
+    _checked.add((id(source), layout["head"]))
+
+
+def _head(source: Source, layout: Json) -> list[Any]:
+    return list(map(_plain, islice(_records(source, layout, 0), _RECORDS_SURVEYED)))
+
+
+def _digest_of(value: Any) -> str:
+    """Other objects count by their types, since their texts may hold addresses."""
+    if isinstance(value, dict):
+        return digest(sorted([str(name), _digest_of(item)] for name, item in value.items()))
+    if isinstance(value, list):
+        return digest(list(map(_digest_of, value)))
+    return digest(repr(value) if isinstance(value, str | bytes | int | float) else type(value).__name__)
 
 
 def _is_indexed(source: Source) -> bool:

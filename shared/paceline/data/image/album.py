@@ -9,8 +9,8 @@ Either way a picture keeps its place, and with it its side of a held-out fractio
 """
 
 from collections import OrderedDict
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
 
 import numpy as np
 from numpy.typing import NDArray
@@ -24,6 +24,7 @@ from paceline.data.rows import offsets_of, ranges
 from paceline.data.shuffle import derive_seed, permutation
 from paceline.digest import digest
 from paceline.errors import InputError
+from paceline.storage.urls import is_url
 
 _UNIT_BYTES = 1 << 17
 _MOST_PER_UNIT = 8
@@ -60,6 +61,17 @@ def album_file(path: str, format_name: str, shelves: list[Json], order: str, spl
 def album_change(file: File, cache_dir: str | None) -> str | None:
     """Look at the shelves afresh, and name one that has changed."""
     return _open_shelves(file, cache_dir).change
+
+
+def album_paths(file: File, cache_dir: str | None) -> list[str]:
+    """The files on this machine that hold its pictures. Each remote one would cost a request."""
+    return [path for path in _open_shelves(file, cache_dir).paths() if not is_url(path)]
+
+
+def moved_album(file: File, move: Callable[[str], str]) -> File:
+    shelves = [shelf | {"location": move(shelf["location"])} for shelf in file.layout["shelves"]]
+    layout = file.layout | {"shelves": shelves, "digest": None}
+    return replace(file, layout=layout | {"digest": digest(layout)})
 
 
 class Album:

@@ -13,7 +13,7 @@ from paceline.data.formats.base import Query
 from paceline.data.records import Bad
 from paceline.digest import digest
 from paceline.errors import InputError
-from paceline.storage.files import expand, natural_order, open_file
+from paceline.storage.files import distinct, expand, is_loop, natural_order, open_file
 from paceline.storage.urls import is_url
 
 log = logging.getLogger(__name__)
@@ -34,7 +34,8 @@ class Entry(NamedTuple):
 
 def survey_folders(location: str, cache_dir: str | None) -> list[Json]:
     """A shelf for each subfolder that holds pictures. A folder with no such subfolders is one class."""
-    root, groups = _find_pictures(location, cache_dir)
+    root, reached = _find_pictures(location, cache_dir)
+    groups = _without_repeats(root, reached)
     if not groups:
         raise InputError(f"{location} holds no pictures ({', '.join(_SUFFIXES)}); check the path")
     if len(groups) > 1 and (loose := groups.pop("", None)):
@@ -54,6 +55,7 @@ def survey_folders(location: str, cache_dir: str | None) -> list[Json]:
             "count": len(entries),
             "size": sum(entry.size for entry in entries),
             "digest": digest(entries),
+            "has_repeats": len(entries) < len(reached[group]),
         }
         for group, entries in sorted(groups.items())
     ]
@@ -67,12 +69,16 @@ class FolderAlbum:
         for shelf in shelves:
             root, groups = found[shelf["location"]]
             entries = groups.get(shelf["group"], [])
+            entries = _distinct(root, entries) if shelf.get("has_repeats") else entries
             if digest(entries) != shelf["digest"]:
                 self.change = (
                     f"the pictures in {root}/{shelf['group']} are not those that this run started with "
                     f"({shelf['count']:,} then, {len(entries):,} now)"
                 )
             self._shelves.append((root, entries))
+
+    def paths(self) -> list[str]:
+        return [f"{root}/{entry.name}" for root, entries in self._shelves for entry in entries]
 
     def read(self, shelf: int, index: int, query: Query) -> tuple[str, bytes | Bad]:
         root, entries = self._shelves[shelf]
@@ -100,6 +106,21 @@ def _find_pictures(location: str, cache_dir: str | None) -> tuple[str, dict[str,
     return root, dict(groups)
 
 
+def _without_repeats(root: str, groups: dict[str, list[Entry]]) -> dict[str, list[Entry]]:
+    """A picture that symbolic links lead to counts once, and can have only one class."""
+    groups = {group: _distinct(root, entries) for group, entries in groups.items()}
+    labelled = [entry for group in filter(None, groups) for entry in groups[group]]
+    if len(kept := _distinct(root, labelled)) < len(labelled):
+        repeat = f"{root}/{min(set(labelled) - set(kept)).name}"
+        raise InputError(f"{repeat} is a link to a picture that another class holds too; remove it from one")
+    return groups
+
+
+def _distinct(root: str, entries: list[Entry]) -> list[Entry]:
+    named = {f"{root}/{entry.name}": entry for entry in entries}
+    return [named[path] for path in distinct(named)]
+
+
 def _root_of(location: str, match: str) -> str:
     """The deepest folder of `location` that `match` lies under, so the part before any pattern."""
     if is_url(location):  # A file system respells URLs, so go by the number of folders.
@@ -117,7 +138,7 @@ def _walk(root: str, below: str) -> Iterator[Entry]:
             children = [child for child in found if not child.name.startswith((".", "__MACOSX"))]
         for child in children:
             if child.is_dir():
-                yield from _walk(root, f"{below}{child.name}/")
+                yield from () if is_loop(Path(child)) else _walk(root, f"{below}{child.name}/")
             elif child.name.lower().endswith(_SUFFIXES):
                 yield Entry(below + child.name, child.stat().st_size)
     except OSError as error:

@@ -18,6 +18,7 @@ from paceline.config.data import Json, Split
 from paceline.data.formats.base import Query
 from paceline.data.records import Bad
 from paceline.errors import InputError
+from paceline.storage.files import distinct
 from paceline.storage.urls import is_url
 
 _NAME = re.compile(r"(.+?)(?:_(train|val|test))?(?:_lmdb)?")
@@ -47,7 +48,7 @@ def survey_databases(location: str, split: Split) -> list[Json]:
             f"{location} holds no database for {split}: a folder on this machine, with a data.mdb in it, "
             f"named like bedroom_{_SUFFIX_OF_SPLIT[split]}_lmdb"
         )
-    return [_survey(path) for path in databases]
+    return [_survey(Path(path)) for path in distinct(map(str, databases))]
 
 
 class LsunAlbum:
@@ -61,6 +62,9 @@ class LsunAlbum:
                 same_keys = all(cursor.set_key(key.encode("latin-1")) for key in sample)
             if not same_keys or (database.count, database.size) != (shelf["count"], shelf["size"]):
                 self.change = f"{database.path} is not what this run started with"
+
+    def paths(self) -> list[str]:
+        return [f"{shelf['location']}/data.mdb" for shelf in self._shelves]
 
     def read(self, shelf: int, index: int, query: Query) -> tuple[str, bytes | Bad]:
         database = self._databases[shelf]

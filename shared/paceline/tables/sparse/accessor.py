@@ -36,7 +36,11 @@ CANDIDATE = Accessor(rule="", dim=0)
 """A key that is counted until its admission."""
 
 
+SHOW_SCORE = 0.1
+"""That of a show with no click."""
+
+
 def scores(rows: Rows) -> NDArray[np.float32]:
-    """What rows are worth keeping: a click counts 1, and a show without one 0.1."""
-    result: NDArray[np.float32] = np.float32(0.1) * (rows["shows"] - rows["clicks"]) + rows["clicks"]
+    """What rows are worth keeping. A click counts 1."""
+    result: NDArray[np.float32] = np.float32(SHOW_SCORE) * (rows["shows"] - rows["clicks"]) + rows["clicks"]
     return result

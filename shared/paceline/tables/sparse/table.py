@@ -21,7 +21,7 @@ from xxhash import xxh64_intdigest
 from paceline.config.table import PARTITIONS, RULE_SETTINGS, TableConfig
 from paceline.errors import InputError
 from paceline.tables.sparse import kernels
-from paceline.tables.sparse.accessor import CANDIDATE, Rows, scores
+from paceline.tables.sparse.accessor import CANDIDATE, SHOW_SCORE, Rows, scores
 from paceline.tables.sparse.crew import spread
 from paceline.tables.sparse.gradients import RowGradients, is_moderate
 from paceline.tables.sparse.keys import Floats, Indices, Keys, partitions_held, scramble
@@ -34,6 +34,8 @@ Absent = Literal["create", "imagine", "zeros"]
 """What a pull does for a key with no row: make one, give the values that it would get, or give zeros."""
 
 _SHRINK_ROWS = 1 << 20
+_SET_ROW_SCORE = 10
+"""In thresholds. At the default decay it lasts for more than a hundred shrinks with no push."""
 
 
 class _Settings(NamedTuple):
@@ -113,6 +115,7 @@ class SparseTable:
             self.candidates.remove(new[self.candidates.find(new) >= 0])
         self.store.rows["weights"][numbers] = values[last].clip(*self._bounds)
         self.store.rows["marks"][numbers] |= kernels.CHANGED
+        self._vouch_for(numbers)
         self.evict()
 
     def remove(self, keys: Keys) -> None:
@@ -154,6 +157,14 @@ class SparseTable:
             added["weights"].clip(*self._bounds, out=added["weights"])
         if self.candidates:
             self.candidates.add(candidates["key"].copy(), candidates)
+
+    def _vouch_for(self, numbers: Indices) -> None:
+        """Rows that are set come with no counts, and so get the shows to outlast some shrinks."""
+        rows, config = self.store.rows, self.config
+        wanted = _SET_ROW_SCORE * config.shrink_threshold / max(config.shrink_decay, 0.01)
+        lacking = (wanted - scores(self.store.copy(numbers))).clip(0)
+        rows["shows"][numbers] += lacking / SHOW_SCORE
+        rows["unseen"][numbers] = 0
 
     def _admit(self, unknown: RowGradients, draw: int) -> Indices:
         """Rows for those of these keys whose time has come, and -1 for the rest."""

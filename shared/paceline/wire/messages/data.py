@@ -35,10 +35,14 @@ class Survey(Message):
     fingerprint: str | None = None
     guest: bool = False
     """The asker is no part of the job, so if the fingerprints differ, its own is the wrong one."""
+    pinned: Json | None = None
+    """A listing from an earlier launch. It is the answer, if its files have not changed."""
 
 
 class Surveyed(Message):
     listing: Json
+    tokenizer: dict[str, bytes] = Field(default_factory=dict)
+    """For a job's training split, the files of the tokenizer that the listing pins."""
 
 
 class ReadChunk(Message):
@@ -66,6 +70,8 @@ class EncodeChunk(Message):
     number: NonNegativeInt
     chunk: bytes
     """A msgpack map; see `paceline.data.chunk`."""
+    pin: Json | None = None
+    """That of the listing: the tokenizer that the rows must be made with."""
 
 
 class ChunkEncoded(Message):

@@ -7,6 +7,7 @@ from pydantic import Field, NonNegativeInt
 
 from paceline.config.table import TableConfig, TableName
 from paceline.digest import digest
+from paceline.errors import InputError
 from paceline.tables.sparse.accessor import Accessor
 from paceline.wire.array import ITEM_SIZES, Dtype
 from paceline.wire.message import Json, Message, Part
@@ -53,6 +54,18 @@ class ModelIdentity(Part):
     sources: dict[str, str]
     """The SHA-256 of a user's recipe and rules, and of the modules that the recipe imports from beside it."""
     tensors: str
+    inputs: dict[str, str] = Field(default_factory=dict)
+    """Digests of the other files that the model is built from, by what to call them."""
+
+    def check_inputs(self, pinned: "ModelIdentity") -> None:
+        if changed := [name for name, each in pinned.inputs.items() if self.inputs.get(name) != each]:
+            raise InputError(f"{changed[0]} has changed since this run started. Restore it.")
+
+    def fits(self, pinned: "ModelIdentity") -> bool:
+        is_alike = (self.settings, self.tensors) == (pinned.settings, pinned.tensors)
+        return is_alike and all(
+            self.sources.get(name, "missing") == each for name, each in pinned.sources.items()
+        )
 
 
 def tensors_digest(tensors: tuple[TensorSpec, ...]) -> str:
@@ -73,6 +86,14 @@ class Described(Message):
     """A digest of the frozen parameters' values."""
     previews: bool = False
     """Whether the recipe shows samples as it trains."""
+
+
+class AskSources(Message):
+    """Asks a trainer for the files that its identity has digests of. The answer is `Sources`."""
+
+
+class Sources(Message):
+    files: dict[str, bytes]
 
 
 class Extent(Part):

@@ -141,6 +141,8 @@ class WriteSave(SaveCall):
     """Write this shard's file. The answer is `SaveWritten`."""
 
     threshold: Finite = 0.0
+    overwrite: bool = True
+    """Whether it may replace a save that these tables have not grown from."""
 
 
 class SaveWritten(Outcome):

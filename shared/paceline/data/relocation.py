@@ -1,0 +1,66 @@
+"""Points a pinned listing to where its files have been moved. `check_unchanged` says if they are the same."""
+
+import re
+from dataclasses import replace
+from typing import NamedTuple, Self
+
+from paceline.config.data import DataConfig, Json
+from paceline.config.locations import file_of
+from paceline.data.formats.base import File
+from paceline.data.image.album import moved_album
+from paceline.data.listing import files_of, source_name
+
+
+class _Move(NamedTuple):
+    root: str
+    """What the paths of a location's files start with."""
+    old: str
+    new: str
+    """The parts of the location that differ. What follows them has stayed."""
+
+    @classmethod
+    def between(cls, old: str, new: str) -> Self:
+        before, after = old.split("/"), new.split("/")
+        while len(before) > 1 and len(after) > 1 and before[-1] == after[-1]:
+            del before[-1], after[-1]
+        return cls(re.split(r"[*?\[]", file_of(old))[0], "/".join(before), "/".join(after))
+
+    def covers(self, path: str) -> bool:
+        return f"{path}/".startswith(f"{self.old}/")
+
+
+def relocate(listing: Json, before: DataConfig, after: DataConfig) -> Json | None:
+    """For settings that differ only in locations. None if those choose other files, as another glob does."""
+    split, sources = listing["split"], []
+    for source in listing["sources"]:
+        old, new = (config.sources(split)[source["entry"]] for config in (before, after))
+        pairs = zip(old.locations(split), new.locations(split), strict=True)
+        moves, files = [_Move.between(*pair) for pair in pairs], files_of(source)
+        if changed := [move for move in moves if move.old != move.new]:
+            places = [place for file in files for place in _places(file)]
+            if not all(any(map(move.covers, places)) for move in changed):
+                return None
+            # A mix's shares are counted by name, so there the names stay.
+            name = source["name"] if after.mix else source_name(new)
+            source = source | {"name": name, "files": [vars(_moved(file, moves)) for file in files]}
+        sources.append(source)
+    pin = listing["pin"] and listing["pin"] | {"tokenizer": after.tokenizer}
+    return listing | {"sources": sources, "pin": pin, "cache_dir": after.cache_dir}
+
+
+def _places(file: File) -> list[str]:
+    return (
+        [shelf["location"] for shelf in file.layout["shelves"]] if file.counts == "picture" else [file.path]
+    )
+
+
+def _moved(file: File, moves: list[_Move]) -> File:
+    def move(path: str) -> str:
+        fitting = [each for each in moves if each.covers(path)]
+        best = max(fitting, key=lambda each: path.startswith(each.root) * len(each.root), default=None)
+        return best.new + path.removeprefix(best.old) if best else path
+
+    if file.counts == "picture":
+        file = moved_album(file, move)
+    own = {key: move(file.layout[key]) for key in ("spec", "part") if key in file.layout}
+    return replace(file, path=move(file.path), layout=file.layout | own)

@@ -1,0 +1,72 @@
+"""The files that a command writes for its user. None takes the place of another unless that was asked for."""
+
+import hashlib
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+
+from paceline.errors import InputError
+from paceline.storage.folder import Folder, open_folder
+from paceline.storage.urls import anchor
+
+Contents = Callable[[], Iterable[bytes | memoryview]]
+"""It gives a file's bytes anew at each call, so that a large one need not be held."""
+
+
+def write_files(folder: Folder, files: Mapping[str, Contents], *, overwrite: bool) -> str:
+    """Returns the SHA-256 of them all, one after another. A refusal has written nothing."""
+    if not overwrite and (taken := first_conflict(folder, files)):
+        raise already_there(folder.url(taken))
+    sha256 = hashlib.sha256()
+    for name, contents in files.items():
+        with folder.writer(name) as file:
+            for data in contents():
+                sha256.update(data)
+                file.write(data)
+    return sha256.hexdigest()
+
+
+def write_file(location: str, data: bytes, *, overwrite: bool) -> str:
+    """Returns its absolute name."""
+    folder, name = split_location(location)
+    with blaming_target(location):
+        write_files(folder, {name: lambda: [data]}, overwrite=overwrite)
+    return folder.url(name)
+
+
+def check_free(location: str, *, overwrite: bool) -> None:
+    """Before work that takes long, or whose result is never the same twice."""
+    folder, name = split_location(location)
+    with blaming_target(location):
+        if not overwrite and folder.exists(name):
+            raise already_there(location)
+
+
+def first_conflict(folder: Folder, files: Mapping[str, Contents]) -> str | None:
+    """One that is there with other bytes. Writing the same again loses nothing."""
+    there = (name for name in files if folder.exists(name))
+    return next((name for name in there if sha256_of(folder.blocks(name)) != sha256_of(files[name]())), None)
+
+
+def sha256_of(pieces: Iterable[bytes | memoryview]) -> str:
+    sha256 = hashlib.sha256()
+    for piece in pieces:
+        sha256.update(piece)
+    return sha256.hexdigest()
+
+
+def split_location(location: str) -> tuple[Folder, str]:
+    folder, _, name = anchor(location, Path()).rpartition("/")
+    return open_folder(folder or "/"), name
+
+
+def already_there(location: str) -> InputError:
+    return InputError(f"{location} exists already. Name another place, or give --overwrite.")
+
+
+@contextmanager
+def blaming_target(location: str) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise InputError(f"cannot write to {location}: {error}. Name another place.") from None
