@@ -26,8 +26,8 @@ from paceline.config.resolve import (
 )
 from paceline.data.check import check_data
 from paceline.errors import InputError
-from paceline.recipes.ctr_labels import check_rows_for
 from paceline.recipes.lm_options import LanguageModelOptions, check_language_model
+from paceline.recipes.row_checks import check_rows_for
 from paceline.tables.sparse.rule import Rules
 
 _REDIS_SECONDS = 5
@@ -44,7 +44,7 @@ def check_job(job: Job, folder: RunFolder) -> Job:
         raise InputError(
             f"{folder.location} has checkpoints but no pins.json; restore it, or use a new `out`"
         )
-    if not finished_already(job, folder):
+    if goes_on := not finished_already(job, folder):
         folder.check_can_go_on()
     job, pins = resume(job, folder, pins) if pins else (resolve(job), None)
     if job.model.recipe_file and not job.model.recipe_file.is_file():
@@ -58,7 +58,8 @@ def check_job(job: Job, folder: RunFolder) -> Job:
         _check_init_from(job.train.init_from)
     if job.model.recipe == "lm":
         check_language_model(LanguageModelOptions.of(job.model.options), job.data)
-    check_data(job.data, job.seed, pins.listings if pins else None, partial(check_rows_for, job.model.recipe))
+    check_rows = partial(check_rows_for, job.model.recipe, job.data)
+    check_data(job.data, job.seed, pins.listings if pins else None, check_rows, goes_on=goes_on)
     if os.environ.get("PACELINE_REDIS_URL"):
         asyncio.run(_check_redis(Access.from_environment()))
     return job

@@ -36,9 +36,12 @@ def read(
     *more: str,
     text_column: str | None = None,
     file_type: str | None = None,
-    documents: Literal["paragraph", "line", "file"] | None = None,
+    documents: Literal["paragraph", "line", "file", "end_of_text"] | None = None,
     encoding: str | None = None,
     delimiter: str | None = None,
+    escape: str | None = None,
+    sheet: str | None = None,
+    records_key: str | None = None,
     header: Annotated[bool | None, Parameter(negative="--no-header")] = None,
     quoting: Annotated[bool | None, Parameter(negative="--no-quoting")] = None,
 ) -> None:
@@ -47,10 +50,13 @@ def read(
     Args:
         path: A file, a folder, a glob or a URL.
         text_column: The column's name or, in a file with no header, its number from 0.
-        file_type: text, jsonl, json, csv, tsv or parquet, in place of the detected one.
+        file_type: text, jsonl, json, csv, tsv, parquet, arrow, xlsx or bin, in place of the detected one.
         documents: What a record of plain text is.
-        encoding: The files' encoding, if it is neither UTF-8 nor UTF-16.
-        delimiter: The character between fields, in place of the detected one.
+        encoding: The files' encoding, if it is not UTF-8 and they have no byte-order mark.
+        delimiter: What stands between fields, in place of the detected one.
+        escape: What stands before a quote or a delimiter within a field.
+        sheet: The name of a workbook's sheet.
+        records_key: In a JSON file that is one object, the key of the list of records.
         header: Whether the first row names the columns.
         quoting: Whether a double quote can enclose a field.
     """
@@ -64,7 +70,11 @@ def read(
         "file_type": file_type,
         "documents": documents,
         "encoding": encoding,
-        "delimiter": "\t" if delimiter == r"\t" else delimiter,
+        "delimiter": delimiter,
+        "escape": escape,
+        "sheet": sheet,
+        "records_key": records_key,
+        "special_tokens": "ids",  # They are printed as they are spelt, however many there are.
         "header": header,
         "quoting": quoting,
         "min_length": 0,

@@ -11,7 +11,7 @@ from paceline.data.lanes import Lanes
 from paceline.data.listing import files_of, list_files
 from paceline.data.rows import Rows
 from paceline.data.tally import Tally, describe_fault
-from paceline.recipes.ctr_labels import check_rows_for
+from paceline.recipes.row_checks import check_rows_for
 
 
 def inspect_data(
@@ -24,7 +24,7 @@ def inspect_data(
     with closing(Lanes(config, seed, listing)) as lanes:
         for chunk, is_last in islice(lanes.first_epoch(), most_chunks):
             rows, counted = encode_chunk(encoder, chunk)
-            check_rows_for(recipe, rows)
+            check_rows_for(recipe, config, rows)
             measurer.add(chunk, rows)
             if row_count < config.batch_size and len(rows):
                 head.append(rows)

@@ -1,16 +1,18 @@
 """What `read` and `datasets` print."""
 
 import sys
-from typing import BinaryIO
+from typing import Any, BinaryIO
 
+import numpy as np
 import orjson
 
-from paceline.config.data import DataConfig
+from paceline.config.data import DataConfig, Json
 from paceline.config.data_presets import PRESETS
 from paceline.data.census import read_in_order
 from paceline.data.listing import list_files
 from paceline.data.records import Bad
 from paceline.data.tally import describe_fault
+from paceline.data.text.cells import texts_of
 from paceline.errors import InputError
 from paceline.terminal import echo
 
@@ -23,7 +25,7 @@ def print_records(config: DataConfig, out: BinaryIO) -> None:
         for place, record in zip(block.places.tolist(), block.records, strict=True):
             if not isinstance(record, Bad):
                 good += 1
-                out.write(orjson.dumps({"text": record}, option=orjson.OPT_APPEND_NEWLINE))
+                out.write(orjson.dumps(_as_json(record), option=orjson.OPT_APPEND_NEWLINE))
             elif (bad := bad + 1) <= _FAULTS_SHOWN:
                 fault = file.origin.fault(place, record.reason, config.cache_dir)
                 echo(f"bad record in {describe_fault(fault)}", file=sys.stderr)
@@ -31,6 +33,12 @@ def print_records(config: DataConfig, out: BinaryIO) -> None:
         raise InputError(f"most of the records are bad ({bad:,} of {good + bad:,})")
     if bad:
         echo(f"skipped {bad:,} of {good + bad:,} records", file=sys.stderr)
+
+
+def _as_json(record: Any) -> Json:
+    if isinstance(record, dict) and "ids" in record:
+        return {"input_ids": np.frombuffer(record["ids"], "<u4").tolist()}
+    return {"text": texts_of(record)[0]}
 
 
 def describe_presets() -> str:

@@ -14,6 +14,7 @@ from paceline.config.data import DataConfig, Json, Split
 from paceline.data.contents import with_contents
 from paceline.data.lanes import Lanes
 from paceline.data.listing import check_unchanged, list_files
+from paceline.data.rules import check_rules
 from paceline.errors import InputError, MessageError
 from paceline.feed.serving import Gate, WorkThread, chunk_failure, failure, reply
 from paceline.feed.store import CHUNKS, CHUNKS_LIMIT, FeedStore
@@ -154,6 +155,7 @@ class LoaderService:
             return Surveyed(listing=list_files(self._config, request.split))
         if request.pinned:
             check_unchanged(request.pinned, self._config)
+            check_rules(self._config, request.pinned)
         listing = request.pinned or with_contents(list_files(self._config, request.split))
         if not (listing["pin"] and request.split == "train"):
             return Surveyed(listing=listing)

@@ -9,6 +9,7 @@ from paceline.config.data import DataConfig
 from paceline.data.chunk import Chunk
 from paceline.data.inline import encode_chunk
 from paceline.data.kinds import kind_of
+from paceline.data.vocabulary import fits_pin
 from paceline.errors import InputError
 from paceline.feed.serving import Gate, WorkThread, chunk_failure, reply
 from paceline.feed.store import CHUNKS, CHUNKS_LIMIT, FeedStore
@@ -66,7 +67,7 @@ class TokenizerService:
             await store.report(report, pieces)
 
     def _encode_chunk(self, request: EncodeChunk) -> tuple[ChunkEncoded, list[bytes]]:
-        if request.pin and self._pin and request.pin["digest"] != self._pin["digest"]:
+        if request.pin and self._pin and not fits_pin(self._pin["digest"], request.pin["digest"]):
             raise InputError(
                 f"the tokenizer {self._pin['tokenizer']} has changed since this run started. Restore it."
             )

@@ -4,12 +4,12 @@ from collections.abc import Iterator
 from contextlib import closing
 from pathlib import Path
 
-import orjson
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 
 from paceline.config.data import DataConfig
 from paceline.data.lanes import Lanes
 from paceline.data.listing import list_files
+from paceline.data.text.cells import texts_of
 from paceline.data.vocabulary import END_OF_TEXT
 from paceline.errors import InputError
 from paceline.storage.outputs import check_free, write_file
@@ -47,16 +47,7 @@ def _sample_texts(config: DataConfig, seed: int, characters: int) -> Iterator[st
     listing = list_files(config, "train")
     with closing(Lanes(config, seed, listing)) as lanes:
         for chunk, _ in lanes.first_epoch():
-            for text in (text for record in chunk.records for text in _texts_of(record)):
+            for text in (text for record in chunk.records for text in texts_of(record)):
                 yield text
                 if (characters := characters - len(text)) <= 0:
                     return
-
-
-def _texts_of(record: str | dict[str, str]) -> list[str]:
-    if isinstance(record, str):
-        return [record]
-    if "messages" in record:
-        contents = (message["content"] for message in orjson.loads(record["messages"]))
-        return [content for content in contents if isinstance(content, str)]
-    return list(record.values())

@@ -15,7 +15,7 @@ from paceline_trainer.trained import Trained
 
 _ONLY_FOR_TRAINING = {
     *("validation", "test", "preset", "dataset", "subset", "revision", "split", "validation_split"),
-    *("test_split", "mix", "max_samples", "min_length", "drop_last", "label", "positive"),
+    *("test_split", "mix", "max_samples", "min_length", "drop_last", "label", "positive", "negative"),
 }
 
 
@@ -32,7 +32,7 @@ def _every_record_in_order(data: DataConfig, file: str) -> Iterator[Batch]:
     settings = data.model_dump(exclude_defaults=True, exclude=_ONLY_FOR_TRAINING)
     settings.update(path=file, shuffle=False, on_bad_record="stop")
     if data.kind == "image":
-        settings.update(crop="center", flip=False, balance_classes=False)
+        settings.update(crop="center", flip=False, balance_classes=False, labels=False, classes=None)
     if data.columns and data.label in data.columns:  # The file has no header to say if the label is there.
         unlabelled = settings | {"columns": [name for name in data.columns if name != data.label]}
         settings = unlabelled if not _fits(settings) and _fits(unlabelled) else settings

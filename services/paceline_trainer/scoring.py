@@ -16,8 +16,9 @@ from paceline.config.job import Job
 from paceline.config.train import Device
 from paceline.data.inline import run_inline
 from paceline.data.kinds import kind_of
-from paceline.data.listing import check_unchanged, class_labels, list_files
+from paceline.data.listing import RULES, check_unchanged, class_labels, list_files
 from paceline.data.plan import Plan
+from paceline.data.rules import rules_of
 from paceline.errors import InputError
 from paceline.figures import Combined, combine, spell_figure
 from paceline.terminal import echo
@@ -69,8 +70,10 @@ def choose_subjects(
 
 
 def _split_subject(job: Job, pins: Pins, split: Split, batches: int | None) -> Subject:
-    check_unchanged(pins.listings[split], job.data)
-    return Subject(split, job.data, pins.listings[split], batches)
+    check_unchanged(listing := pins.listings[split], job.data)
+    if rules_of(listing) < RULES and any(source.has_responses for source in job.data.sources(split)):
+        listing = list_files(job.data, split)  # It lacks the columns beside the messages.
+    return Subject(split, job.data, listing, batches)
 
 
 def _file_subject(data: DataConfig, pins: Pins, file: str, batches: int | None) -> Subject:

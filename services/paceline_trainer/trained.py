@@ -17,8 +17,6 @@ from paceline.errors import InputError
 from paceline.local.scratch import scratch_folder
 from paceline.storage.folder import inside
 
-_TOKENIZER_FILES = ("tokenizer.json", "tokenizer_config.json", "chat_template.jinja")
-
 
 class Trained(NamedTuple):
     run: RunFolder
@@ -65,11 +63,11 @@ def _read(run: RunFolder, folder: str, names: Iterable[str]) -> dict[str, bytes]
 def _tokenizer_unless_same(run: RunFolder, job: Job, pins: Pins) -> dict[str, bytes]:
     if not (pin := pins.listings["train"]["pin"]):
         return {}
-    from paceline.data.vocabulary import load_vocabulary
+    from paceline.data.vocabulary import FILES, fits_pin, load_vocabulary
 
-    kept = _read(run, PINNED_TOKENIZER, _TOKENIZER_FILES)
+    kept = _read(run, PINNED_TOKENIZER, FILES)
     if "tokenizer.json" not in kept:
-        if load_vocabulary(job.data.tokenizer).digest != pin["digest"]:
+        if not fits_pin(load_vocabulary(job.data.tokenizer).digest, pin["digest"]):
             raise InputError(
                 f"the tokenizer {job.data.tokenizer} has changed since {run.location} was trained, "
                 "and that run has no copy of it. Restore it."

@@ -72,7 +72,7 @@ def test_pairs_mixed_with_documents(tmp_path):
         {"path": str(tmp_path / "a.jsonl"), "prompt_column": "q", "completion_column": "a"},
         {"path": write(tmp_path / "b.txt", b"prose")},
     ]
-    batch, _ = first_batch(tmp_path, [{"q": "2+2=", "a": "4"}], path=None, mix=mix)
+    batch, _ = first_batch(tmp_path, [{"q": "2+2=", "a": "4"}], "", path=None, mix=mix)
     assert decoded(batch) == (f"2+2=4{END}prose{END}", f"4{END}rose{END}")
 
 

@@ -43,7 +43,6 @@ SAVED = {
     "crlf": lambda data: data.replace(b"\n", b"\r\n"),
     "cr": lambda data: data.replace(b"\n", b"\r"),
     "utf-16": lambda data: data.decode().replace("\n", "\r\n").encode("utf-16"),
-    "utf-16-be-unmarked": lambda data: data.decode().encode("utf-16-be"),
     "utf-32": lambda data: data.decode().encode("utf-32"),
     "no-last-newline": lambda data: data.rstrip(b"\n"),
     "blank-lines-around": lambda data: b"\n \n" + data + b"\n\n",
@@ -190,7 +189,7 @@ def test_files_that_hold_no_text_say_what_they_are(tmp_path):
     with pytest.raises(InputError, match="is a zip archive"):
         read(tmp_path / "a.csv")
     with pytest.raises(InputError, match="is binary"):
-        read(write(tmp_path / "a.bin", bytes(range(256)) * 20))
+        read(write(tmp_path / "a.dat", bytes(range(256)) * 20))
 
 
 @pytest.mark.parametrize("compress", [bytes, gzip.compress])

@@ -95,7 +95,7 @@ def test_without_a_card_names_decide_and_urls_choose_freely(hub):
     assert read(dataset="me/set") == ["data/train-1.jsonl"]
     assert read(dataset="me/set", split="validation") == ["data/dev.jsonl"]
     assert read(dataset="me/flat") == read("hf://datasets/me/flat") == ["all.csv"]
-    assert read("hf://datasets/me/set/data") == ["data/dev.jsonl", "data/train-1.jsonl"]
+    assert read("hf://datasets/me/set/data") == ["data/train-1.jsonl"]
     assert (
         read("hf://datasets/me/set@main/*.jsonl")
         == read("hf://datasets/me/set/contest.jsonl")

@@ -2,8 +2,12 @@
 
 import gzip
 import json
+import shutil
 from collections import Counter
 
+import numpy as np
+import openpyxl
+import pyarrow.feather
 import pytest
 import torch
 
@@ -40,7 +44,21 @@ def sources(tmp_path_factory):
             "a.parquet": tables.as_parquet(bad_rows),
         }.items()
     }
+    texts = [f"text {number}" for number in range(40)]
+    pyarrow.feather.write_feather(pyarrow.table({"text": texts}), root / "a.arrow", chunksize=4)
+    ids = np.array([id_ for text in texts for id_ in [*text.encode(), 256]], np.uint16)
+    ids.tofile(root / "a.bin")
+    book = openpyxl.Workbook()
+    for text in ["text", *texts]:
+        book.active.append([text])
+    book.save(root / "a.xlsx")
+    short = {"max_length": 8, "tokenizer": "bytes"}
     return {
+        **{name: short | {"path": str(root / name)} for name in ("a.arrow", "a.bin", "a.xlsx")},
+        "zip": images.KEYS | {"path": shutil.make_archive(root / "a", "zip", root / "folder")},
+        "shard": images.KEYS | {"path": images.write_shard(root / "a.tar", [0, 1] * 20)},
+        "pictures in parquet": images.KEYS
+        | {"path": images.write_parquet(root / "b.parquet", 40, label=[0, 1] * 20)},
         "folder": images.KEYS | folder,
         "folder, window": images.KEYS | folder | {"shuffle": "window"},
         "folder, balanced": images.KEYS | folder | {"balance_classes": True, "validation": 0.4},
@@ -61,6 +79,7 @@ def sources(tmp_path_factory):
 ONCE_AN_EPOCH = [
     *("folder", "folder, window", "lsun", "a.csv", "a.tsv.gz", "a.jsonl", "a.parquet", "criteo", "libsvm"),
     *("own, indexed", "own, in parts", "own, images"),
+    *("a.arrow", "a.bin", "a.xlsx", "zip", "shard", "pictures in parquet"),
 ]
 
 

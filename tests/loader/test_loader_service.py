@@ -78,6 +78,7 @@ def test_inspect_shows_what_a_job_will_see(tmp_path):
         "3 to 9 tokens",
         "fill 75.0%",
         "cut tokens 2",
-        "'seventee'",
+        "'⟦seventee⟧'",
+        "⟦one«<|endoftext|>»⟧",
     ):
         assert fact in said

@@ -126,6 +126,8 @@ def test_deltas_from_different_bases_lie_apart_and_name_them(tmp_path):
 
 
 def test_the_tools_use_the_tokenizer_that_the_run_was_trained_with(lm):
+    shutil.rmtree(lm / "run")
+    paceline("run", lm / "job.toml")
     tools = [("eval", lm / "run", lm / "valid.txt"), ("sample", lm / "run", "--prompt", "the", "--length", 8)]
     said = [paceline(*tool) for tool in tools]
     swap_two_ids(lm / "tokenizer/tokenizer.json")
@@ -136,10 +138,11 @@ def test_the_tools_use_the_tokenizer_that_the_run_was_trained_with(lm):
 
 
 def test_the_tools_use_the_recipe_that_the_run_was_trained_with(half):
-    said = paceline("eval", half / "run")
+    paceline("run", half / "job.toml", "train.steps=2", "out=own")
+    said = paceline("eval", half / "own")
     recipe = half / "recipes.py"
     recipe.write_text(recipe.read_text().replace(".tanh()", ".relu()"))
-    assert paceline("eval", half / "run") == said
+    assert paceline("eval", half / "own") == said
 
 
 def test_an_edit_deep_in_a_large_file_is_refused_and_a_touch_is_not(tmp_path):

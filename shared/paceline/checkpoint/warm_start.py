@@ -28,7 +28,7 @@ def check_same_meaning(
     theirs, ours = pins.listings["train"], listings["train"]
     pairs = _columns(before.data, job.data) | ({} if job.model.recipe == "gan" else _classes(theirs, ours))
     differences = [f"    {name}: {spell(old)} there, {spell(new)} here" for name, (old, new) in pairs.items()]
-    if theirs["pin"] and ours["pin"] and theirs["pin"]["digest"] != ours["pin"]["digest"]:
+    if theirs["pin"] and ours["pin"] and not ours["pin"]["digest"].startswith(theirs["pin"]["digest"]):
         kept = earlier.files.read(f"{PINNED_TOKENIZER}/tokenizer.json")
         if not (kept and tokenizer and _ids(kept).items() <= _ids(tokenizer).items()):
             differences.append(f"    data.tokenizer: {job.data.tokenizer or 'bytes'} has other ids")

@@ -46,7 +46,7 @@ class Dataset(torch.utils.data.Dataset[Tensors]):
         **data: Any,
     ) -> None:
         check_split(split)
-        fixed = {"shuffle": False, "packing": "pad"}
+        fixed = {"shuffle": False} | ({"packing": "pad"} if data.get("kind", "text") == "text" else {})
         for key in _OF_A_SEQUENCE:
             if key in data and data[key] != fixed.get(key):
                 raise InputError(f"a Dataset gives single records, so it takes no {key}; use paceline.Loader")
@@ -70,6 +70,8 @@ class Dataset(torch.utils.data.Dataset[Tensors]):
         if tally.faults or not len(rows):
             reason = tally.faults[0]["reason"] if tally.faults else "it is longer than max_length"
             raise InputError(f"record {index} gives no row: {reason}. paceline.Loader skips such records.")
+        if len(rows) > 1:
+            raise InputError(f"record {index} gives a row for each turn's reasoning; use paceline.Loader")
         row = {
             name: torch.from_numpy(array) if name in _BAG_VALUES else torch.from_numpy(array)[0]
             for name, array in self._kind.collate(rows).items()

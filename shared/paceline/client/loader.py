@@ -4,13 +4,21 @@ import copy
 import weakref
 from collections.abc import Callable, Iterator, Sequence
 from functools import cached_property
+from itertools import chain, count
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self, get_args
 
 import torch
 from torch.utils.data import IterableDataset, get_worker_info
 
-from paceline.client.loader_state import check_contents, describe_contents, pack_state, unpack_state
+from paceline.client.loader_frameworks import Framework, calling_framework
+from paceline.client.loader_state import (
+    check_contents,
+    describe_contents,
+    listing_for,
+    pack_state,
+    unpack_state,
+)
 from paceline.config.data import DataConfig, Json, Split
 from paceline.data.census import count_records
 from paceline.data.cursor import ends_epoch, start_of_epoch, tally_of
@@ -20,6 +28,7 @@ from paceline.data.kinds import kind_of
 from paceline.data.listing import check_split, check_unchanged, list_files
 from paceline.data.plan import Plan
 from paceline.data.rows import Rows
+from paceline.data.rules import check_rules
 from paceline.data.tally import Tally
 from paceline.errors import InputError
 from paceline.url_secrets import add_secrets, known_secrets
@@ -79,6 +88,7 @@ class Loader(IterableDataset[Tensors]):
             is_same = started.data.result_settings() == loaded.data.result_settings()
             if listing := pins.listings.get(split) if is_same else None:
                 check_unchanged(listing, loaded.data)
+                check_rules(loaded.data, listing)
         loader = cls.__new__(cls)
         loader._set_up(loaded.data, loaded.seed, check_split(split), listing, **options)
         return loader
@@ -119,7 +129,11 @@ class Loader(IterableDataset[Tensors]):
                 f"workers should be at least 0 and prefetch at least 1, not {workers} and {prefetch}"
             )
         self.config, self.seed = config, seed
-        self._shard = _find_shard(shard_rank, num_shards)
+        self._named_shard = shard_rank, num_shards
+        self._shard = _find_shard(*self._named_shard)
+        self._framework = Framework()
+        self._taken: Json | None = None  # The position that a framework which reads ahead has come to.
+        self._is_restored = False
         self._workers, self._prefetch = workers, prefetch
         self._pin_memory = pin_memory and torch.cuda.is_available()
         self._listing = listing or list_files(config, split)
@@ -133,10 +147,12 @@ class Loader(IterableDataset[Tensors]):
 
     @property
     def epoch(self) -> int:
-        return int(self._cursor["epoch"])
+        return int((self._taken or self._cursor)["epoch"])
 
     def set_epoch(self, epoch: int) -> None:
         """Go to the start of `epoch`, unless the position is already within it."""
+        if epoch < self.epoch and calling_framework().divides:
+            return  # accelerate counts from 0 again after a resume.
         if epoch != self.epoch:
             self._refused = self._refused if epoch else []
             self._move_to(
@@ -144,21 +160,26 @@ class Loader(IterableDataset[Tensors]):
             )
 
     def __iter__(self) -> Iterator[Tensors]:
-        worker = get_worker_info()
-        if worker is not None:
-            # This is a copy in a DataLoader's worker. Those are asked in turn, so the order is kept.
+        framework = calling_framework()
+        if get_worker_info() is not None:
+            # This is a copy in a DataLoader's worker.
             self._stream, self._ahead, self._workers, self._pin_memory = None, None, 0, False
-        epoch, count = self.epoch, 0
-        while not ends_epoch(self._cursor) and self._peek()[0]["epoch"] == epoch:
-            rows = self._advance()
-            if worker is None or count % worker.num_workers == worker.id:
-                yield self._to_tensors(rows)
-            count += 1
-        if self.epoch == epoch:
-            self._cursor = start_of_epoch(epoch + 1, self._listing["lanes"], tally_of(self._cursor))
+            framework = self._framework if framework == Framework() else framework
+        self._check_fits(framework)
+        loader = copy.copy(self) if framework.evaluates or framework.counts_steps else self
+        if loader._taken or framework.divides != loader._framework.divides:
+            loader._move_to(loader._taken or loader._cursor)
+        loader._framework = framework
+        loader.set_epoch(max(loader.epoch, framework.epoch))
+        epochs = (loader._rest_of_epoch() for _ in (count() if framework.counts_steps else [0]))
+        batches = map(loader._to_tensors, chain.from_iterable(epochs))
+        return (
+            row for batch in batches for row in (self._rows_of(batch) if framework.wants_rows else [batch])
+        )
 
     def get_batch(self) -> Tensors:
         """The next batch, going on into the next epoch when this one ends."""
+        self._taken = None
         return self._to_tensors(self._advance())
 
     def size(self) -> int:
@@ -177,15 +198,18 @@ class Loader(IterableDataset[Tensors]):
 
     def state_dict(self) -> Json:
         """The position after the last batch given. It is the same on every rank, and fit for JSON."""
-        return pack_state(self.config, self.seed, self._listing, self._cursor) | self._contents
+        return pack_state(self.config, self.seed, self._listing, self._taken or self._cursor) | self._contents
 
     def load_state_dict(self, state: Json) -> None:
         """Go to a saved position. Workers, ranks and `batch_size` may differ from when it was saved."""
-        cursor = unpack_state(state, self.config, self.seed, self._listing)
+        listing = listing_for(state, self._listing)
+        cursor = unpack_state(state, self.config, self.seed, listing)
         if not self._services:
-            check_contents(state, self.config, self._listing)
+            check_contents(state, self.config, listing)
+            check_rules(self.config, listing)
+        self._listing = listing
         self._move_to(cursor)
-        self._refused = []
+        self._refused, self._is_restored = [], True
 
     def close(self) -> None:
         """Stop any workers and close files. The position stays, and reading on starts them again."""
@@ -205,6 +229,7 @@ class Loader(IterableDataset[Tensors]):
             "_ahead": None,
             "_close_stream": _nothing,
             "_urls": known_secrets(),
+            "_framework": calling_framework(),  # A spawned worker of a DataLoader cannot see who asks.
         }
 
     def __setstate__(self, state: Json) -> None:
@@ -217,13 +242,64 @@ class Loader(IterableDataset[Tensors]):
 
     def _move_to(self, cursor: Json) -> None:
         self.close()
-        self._cursor = cursor
+        self._cursor, self._taken = cursor, None
+
+    def _check_fits(self, framework: Framework) -> None:
+        if framework.divides and (self._named_shard[1] or 1) > 1:
+            raise InputError("accelerate divides the batches among its processes itself; remove num_shards")
+        if self.config.multi_valued and (framework.wants_rows or framework.batches_per_step > 1):
+            raise InputError(
+                "accelerate cannot divide bags of keys; iterate over the Loader itself, unprepared"
+            )
+        if framework.lost_position and not self._is_restored:
+            raise InputError(
+                "Lightning saves no position of a Loader within a DataLoader, so this resume would get other "
+                "batches. Give it the Loader itself, as in trainer.fit(model, loader)."
+            )
+
+    def _rest_of_epoch(self) -> Iterator[Rows]:
+        """A DataLoader asks its workers in turn, so each gives its share and the order is kept."""
+        worker, per_step = get_worker_info(), self._framework.batches_per_step
+        epoch, number = self._cursor["epoch"], 0
+
+        def has_more() -> bool:
+            return not ends_epoch(self._cursor) and self._peek()[0]["epoch"] == epoch
+
+        while has_more():
+            self._taken = self._cursor if self._framework.reads_ahead else None
+            step = [self._advance()]
+            while len(step) < per_step and has_more():
+                step.append(self._advance())
+            # Only whole steps show where the framework stands.
+            for rows in step + [step[0].between(0, 0)] * (per_step - len(step)):
+                if worker is None or number % worker.num_workers == worker.id:
+                    yield rows
+                number += 1
+        self._taken = None
+        if self.epoch == epoch:
+            self._cursor = start_of_epoch(epoch + 1, self._listing["lanes"], tally_of(self._cursor))
+
+    def _rows_of(self, batch: Tensors) -> Iterator[Tensors]:
+        """transformers keeps packed documents apart only where there is no mask."""
+        is_packed = self.config.packing == "best_fit"
+        names = [
+            name
+            for name in batch
+            if not name.startswith("bag_") and (name != "attention_mask" or not is_packed)
+        ]
+        return (
+            dict(zip(names, row, strict=True)) for row in zip(*map(batch.__getitem__, names), strict=True)
+        )
 
     def _open(self) -> Stream:
+        # Frameworks start torch.distributed after their data has been made.
+        if self._named_shard == (None, None) and self._shard.ranks == 1:
+            self._shard = _find_shard(None, None)
+        shard = Shard() if self._framework.divides else self._shard
         if self._services is not None:
-            return self._services.stream(self._listing, self._cursor, self._shard)
-        plan = Plan(self.config, self._listing, self._cursor, shard=self._shard)
-        if self._shard.ranks > 1 and (run_own_rows := self._kind.rank_pipeline()):
+            return self._services.stream(self._listing, self._cursor, shard)
+        plan = Plan(self.config, self._listing, self._cursor, shard=shard)
+        if shard.ranks > 1 and (run_own_rows := self._kind.rank_pipeline()):
             return run_own_rows(
                 self.config, self.seed, self._listing, plan, self._workers, self._prefetch, self._refused
             )

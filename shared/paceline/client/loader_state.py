@@ -6,6 +6,7 @@ from paceline.config.data import DataConfig, Json
 from paceline.data.contents import CANNOT_COMPARE, stamps_in, with_contents
 from paceline.data.cursor import check_cursor
 from paceline.data.listing import listing_digest
+from paceline.data.rules import rules_of, under_first_rules
 from paceline.digest import digest
 from paceline.errors import InputError
 
@@ -20,8 +21,15 @@ def pack_state(config: DataConfig, seed: int, listing: Json, cursor: Json) -> Js
         "version": VERSION,
         "settings": _settings(config, seed, listing),
         "files": listing_digest(listing),
+        "rules": rules_of(listing),
         "cursor": copy.deepcopy(cursor),
     }
+
+
+def listing_for(state: Json, listing: Json) -> Json:
+    """The listing under the rules that the state was saved under."""
+    is_earlier = isinstance(state, dict) and state.get("rules", 1) < rules_of(listing)
+    return under_first_rules(listing) if is_earlier else listing
 
 
 def unpack_state(state: Json, config: DataConfig, seed: int, listing: Json) -> Json:
@@ -34,7 +42,10 @@ def unpack_state(state: Json, config: DataConfig, seed: int, listing: Json) -> J
         changes = "; ".join(f"{key} was {then.get(key)!r} and is {now.get(key)!r}" for key in changed)
         raise InputError(f"the state was saved under other settings: {changes}")
     if state["files"] != listing_digest(listing):
-        raise InputError("the state was saved for other data: files, or the tokenizer, have changed since")
+        earlier = "" if "rules" in state else ", or an earlier Paceline misread them (see the changelog)"
+        raise InputError(
+            f"the state was saved for other data: files, or the tokenizer, have changed since{earlier}"
+        )
     check_cursor(state["cursor"], listing["lanes"])
     cursor: Json = copy.deepcopy(state["cursor"])
     return cursor

@@ -2,9 +2,9 @@
 
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import PositiveInt, field_validator, model_validator
+from pydantic import Field, PositiveInt, field_validator, model_validator
 
 from paceline.config.data_image import ImageKeys
 from paceline.config.data_presets import PRESETS, preset_name
@@ -19,7 +19,7 @@ __all__ = ["DataConfig", "Json", "Source", "Split"]
 Json = dict[str, Any]
 """Fit for JSON and msgpack alike: string keys, and integers within int64."""
 
-_NO_EFFECT_ON_BATCHES = {"cache_dir", "on_bad_record", "trust_samples"}
+_NO_EFFECT_ON_BATCHES = {"cache_dir", "on_bad_record", "trust_samples", "max_bad_share"}
 
 
 class DataConfig(TextKeys, TableKeys, ImageKeys, Source):
@@ -31,6 +31,8 @@ class DataConfig(TextKeys, TableKeys, ImageKeys, Source):
     buffer_size: PositiveInt | None = None
     """The records in a shuffle window. By default, about a mebibyte of them."""
     on_bad_record: Literal["skip", "stop"] = "skip"
+    max_bad_share: Annotated[float, Field(ge=0, le=0.5)] | None = None
+    """The share of the records that may be bad for one reason."""
     cache_dir: str | None = None
     trust_samples: bool = False
     """Whether files that are too large to compare whole count as the same if their samples are."""
@@ -59,7 +61,9 @@ class DataConfig(TextKeys, TableKeys, ImageKeys, Source):
     def result_settings(self) -> Json:
         """The settings that can alter the batches, flat, under keys such as "mix.0.weight"."""
         settings = self.model_dump(mode="json", exclude_none=True, exclude=_NO_EFFECT_ON_BATCHES)
-        return dict(_flatten({"tokenizer": "bytes", **settings}))
+        flat = _flatten({"tokenizer": "bytes", **settings})
+        # That value only silences a check, so a run that the check has stopped can take it.
+        return {key: value for key, value in flat if not (key.endswith("special_tokens") and value == "text")}
 
     def portable_settings(self) -> Json:
         """`result_settings` less file locations, which may differ between machines."""
@@ -93,7 +97,8 @@ class DataConfig(TextKeys, TableKeys, ImageKeys, Source):
     def _check_kind(self) -> Self:
         for kind, keys in (("table", TableKeys), ("image", ImageKeys)):
             for key, field in keys.model_fields.items():
-                if kind != self.kind and getattr(self, key) != field.get_default(call_default_factory=True):
+                fits = kind == self.kind or (key, self.kind) == ("label", "image")
+                if not fits and getattr(self, key) != field.get_default(call_default_factory=True):
                     raise ValueError(f'{key} goes with kind = "{kind}"; set that, or remove {key}')
         return self
 

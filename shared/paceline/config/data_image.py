@@ -2,7 +2,7 @@
 
 from typing import Annotated, Literal, Self
 
-from pydantic import Field, PositiveInt, model_validator
+from pydantic import Field, NonNegativeInt, PositiveInt, model_validator
 
 from paceline.config.section import Section
 
@@ -20,6 +20,10 @@ class ImageKeys(Section):
     classes: Annotated[list[str], Field(min_length=1)] | None = None
     """The classes to read, in the order of their labels. Defaults to those of the training data, sorted."""
     balance_classes: bool = False
+    image_column: str | NonNegativeInt | None = None
+    """In a table or a shard, what holds each picture or its file's name."""
+    labels: Literal[False] | None = None
+    """False says that the pictures have no classes, whatever their folders and tables suggest."""
 
     @property
     def short_side(self) -> int:

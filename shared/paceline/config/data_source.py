@@ -43,11 +43,17 @@ class Source(TextSourceKeys, OwnSourceKeys):
 
     file_type: str | None = None
     encoding: str | None = None
-    delimiter: Annotated[str, Field(min_length=1, max_length=1)] | None = None
+    delimiter: Annotated[str, Field(min_length=1, pattern=r'^[^\r\n"]+$')] | None = None
     quoting: bool | None = None
+    escape: Annotated[str, Field(min_length=1, max_length=1)] | None = None
+    """What stands before a quote or a delimiter that is part of a field."""
     header: bool | None = None
     columns: list[str] | None = None
     """Names for the columns of a file that has no header."""
+    sheet: str | None = None
+    records_key: str | None = None
+    """In a JSON file that is one object, the key of the list of records."""
+
     max_samples: PositiveInt | None = None
     """Use only the first so many records of each split, in file order."""
     max_record_bytes: PositiveInt | None = None
@@ -96,6 +102,12 @@ class Source(TextSourceKeys, OwnSourceKeys):
     @classmethod
     def _check_preset(cls, name: str | None) -> str | None:
         return name and preset_name(name)
+
+    @field_validator("delimiter")
+    @classmethod
+    def _spell_delimiter(cls, delimiter: str | None) -> str | None:
+        """As other tools have it typed."""
+        return {r"\t": "\t", r"\s+": " "}.get(delimiter or "", delimiter)
 
     @field_validator("encoding")
     @classmethod

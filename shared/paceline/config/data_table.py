@@ -27,6 +27,8 @@ class TableKeys(Section):
     label: Column | None = None
     positive: list[str | bool | int] | None = None
     """The labels that become 1, where all others become 0. Without it, a label is a number."""
+    negative: list[str | bool | int] | None = None
+    """With `positive`, the labels that become 0. A row with any other is then a bad record."""
     numeric: list[Column] = Field(default_factory=list)
     numeric_transform: Literal["log1p", "none"] = "log1p"
     decimal: Literal[".", ","] = "."
@@ -40,7 +42,7 @@ class TableKeys(Section):
         """The columns of a batch's `keys`."""
         return [column for column in self.categorical if column not in self.multi_valued]
 
-    @field_validator("positive", *FEATURE_KEYS, mode="before")
+    @field_validator("positive", "negative", *FEATURE_KEYS, mode="before")
     @classmethod
     def _take_one_as_list(cls, value: Any) -> Any:
         return [value] if isinstance(value, str | int) else value
@@ -72,4 +74,6 @@ class TableKeys(Section):
                 raise ValueError(f"{key} lists {twice[0]!r} twice")
         if self.positive is not None and self.label is None:
             raise ValueError("positive picks among labels; set label too")
+        if self.negative is not None and self.positive is None:
+            raise ValueError("negative goes with positive; set that too")
         return self

@@ -1,10 +1,13 @@
 """The `[data]` keys that only text has."""
 
+import re
 from typing import Literal, Self
 
 from pydantic import Field, NonNegativeInt, model_validator
 
 from paceline.config.section import Section
+
+PROMPT_FIELD = re.compile(r"\{(\w[\w. -]*)\}")
 
 
 class TextSourceKeys(Section):
@@ -15,8 +18,13 @@ class TextSourceKeys(Section):
     messages_column: str | None = None
     prompt_column: str | None = None
     completion_column: str | None = None
-    documents: Literal["paragraph", "line", "file"] | None = None
-    """What a record of a plain text file is. Defaults to what lies between blank lines."""
+    prompt_format: str | None = None
+    """A pair's prompt, with columns in braces. It takes the place of the chat template."""
+    documents: Literal["paragraph", "line", "file", "end_of_text"] | None = None
+    """What a record of a plain text file is. Defaults to what lies between markers, or else blank lines."""
+    special_tokens: Literal["text", "ids"] | None = None
+    """What the special tokens that records spell out become. Unset, a few are text, and many an error."""
+    token_dtype: Literal["uint8", "uint16", "int16", "uint32", "int32", "int64"] | None = None
     min_length: NonNegativeInt | None = None
     """The fewest characters of a document, not counting white space around it. Defaults to 1."""
 
@@ -24,8 +32,15 @@ class TextSourceKeys(Section):
     def has_responses(self) -> bool:
         return self.messages_column is not None or self.prompt_column is not None
 
+    @property
+    def prompt_fields(self) -> list[str]:
+        """The names in `prompt_format`, each once."""
+        return list(dict.fromkeys(PROMPT_FIELD.findall(self.prompt_format or "")))
+
     @model_validator(mode="after")
     def _check_columns(self) -> Self:
+        if self.prompt_format is not None and not {"prompt", self.prompt_column} & set(self.prompt_fields):
+            raise ValueError("prompt_format should hold {prompt}, which stands for prompt_column")
         if (self.prompt_column is None) != (self.completion_column is None):
             raise ValueError("prompt_column and completion_column go together; set both")
         if sum(key is not None for key in (self.text_column, self.messages_column, self.prompt_column)) > 1:
@@ -43,4 +58,4 @@ class TextKeys(Section):
     packing: Literal["best_fit", "concat", "pad"] = "best_fit"
 
 
-COLUMN_KEYS = ("text_column", "messages_column", "prompt_column", "completion_column")
+COLUMN_KEYS = ("text_column", "messages_column", "prompt_column", "completion_column", "prompt_format")

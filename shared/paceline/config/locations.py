@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from paceline.config.data_source import LOCATION_KEYS
+from paceline.storage.urls import WITHIN
 from paceline.wire.message import Json
 
 PINNED_CODE = "pinned/code"
@@ -65,7 +66,7 @@ def copy_of(key: str, location: str) -> str | None:
 
 
 def _is_there(location: str) -> bool:
-    path = Path(file_of(location))
+    path = Path(re.sub(r"\{\d+\.\.\d+\}", "*", file_of(location).partition(WITHIN)[0]))
     root = next(each for each in (path, *path.parents) if os.path.exists(each))  # noqa: PTH110
     return root == path or any(glob.iglob(str(path.relative_to(root)), root_dir=root, recursive=True))  # noqa: PTH207
 

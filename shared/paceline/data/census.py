@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from paceline.config.data import DataConfig, Json
 from paceline.data.formats.base import File
 from paceline.data.kinds import kind_of
-from paceline.data.listing import files_of, query_for
+from paceline.data.listing import files_of
 from paceline.data.records import Bad, Block
 from paceline.data.units import read_unit
 from paceline.errors import InputError
@@ -18,7 +18,7 @@ _QUICK_REMOTE = 64 << 20
 def read_in_order(config: DataConfig, listing: Json) -> Iterator[tuple[File, Block]]:
     kind, entries = kind_of(config), config.sources(listing["split"])
     for source in listing["sources"]:
-        query = query_for(config, kind, entries[source["entry"]])
+        query = kind.query(entries[source["entry"]])
         for index, file in enumerate(files_of(source)):
             for unit in range(file.used_units):
                 for block in read_unit(kind, query, listing["split"], file, index, unit):

@@ -13,6 +13,7 @@ from paceline.data.lanes import Lanes
 from paceline.data.listing import check_unchanged, list_files, source_name
 from paceline.data.plan import Plan
 from paceline.data.rows import Rows
+from paceline.data.rules import check_rules
 from paceline.errors import InputError
 from paceline.quiet import quiet
 from paceline.reminder import reminding
@@ -26,17 +27,22 @@ def check_data(
     seed: int,
     listings: Mapping[Split, Json] | None = None,
     check_rows: Callable[[Rows], None] = lambda _: None,
+    *,
+    goes_on: bool = True,
 ) -> None:
     """Raise an InputError unless each split that the job reads gives a first batch.
 
-    `listings` are those that a started run has pinned. `check_rows` is shown the first rows of any other.
+    `listings` are those that a started run has pinned, and `goes_on` says that it has steps left.
+    `check_rows` is shown the first rows of any other split.
     """
     for split in filter(config.has_split, get_args(Split)):
         if listing := (listings or {}).get(split):
             with reminding(f"the comparison of the {split} data with what the run started with"):
                 check_unchanged(listing, config)
+                if goes_on:
+                    check_rules(config, listing)
             continue
-        names = ", ".join(map(source_name, config.sources(split)))
+        names = ", ".join(source_name(source, split) for source in config.sources(split))
         with reminding(f"the first batch of the {split} data, from {names}"):
             check_rows(_first_rows(config, seed, split))
 

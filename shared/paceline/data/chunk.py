@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from paceline.data.origins import Origin
 from paceline.data.rows import pack_array, unpack_array
-from paceline.data.tally import FAULTS_KEPT, Tally
+from paceline.data.tally import FAULTS_KEPT, Tally, count_causes
 
 
 @dataclass(frozen=True)
@@ -33,7 +33,7 @@ class Chunk:
             return Tally(skipped=len(faults), faults=faults[:FAULTS_KEPT])
         fresh = sorted((self.places[i, :2].tolist(), why) for i, why in reasons.items() if self.places[i, 2])
         faults = [self.files[file].fault(place, why, cache_dir) for (file, place), why in fresh[:FAULTS_KEPT]]
-        return Tally(skipped=len(fresh), faults=faults)
+        return Tally(skipped=len(fresh), faults=faults, causes=count_causes(why for _, why in fresh))
 
     def pack(self) -> bytes:
         return msgpack.packb({**vars(self), "places": pack_array(self.places), "tally": self.tally.to_json()})

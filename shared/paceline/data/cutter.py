@@ -85,7 +85,7 @@ class Cutter:
 
     def end_epoch(self) -> None:
         self._ended = True
-        check_mostly_good(self._tally, self._split)
+        check_mostly_good(self._tally, self._split, self._config)
         report = {key: value for key, value in self._tally.report().items() if key != "bad_records"}
         if self.epoch == 0 and report:
             lost_data = report.keys() - {"mix_shares"}
@@ -151,7 +151,7 @@ class Cutter:
         report_faults(tally, self._config.on_bad_record)
         self._tally += tally
         if self._tally.records >= _ENOUGH_TO_JUDGE:
-            check_mostly_good(self._tally, self._split)
+            check_mostly_good(self._tally, self._split, self._config)
 
 
 def explain_shortage(config: DataConfig, split: str, rows: int, tally: Tally, ranks: int = 1) -> str:

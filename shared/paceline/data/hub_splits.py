@@ -1,23 +1,21 @@
 """Which files of a hub repository make up a subset's split: by its card, or else by their names."""
 
 import re
+from collections import Counter
 from typing import Any
 
 from paceline.config.data import Source, Split
 from paceline.config.data_presets import PRESETS
 from paceline.data.formats.detect import suffix_of
 from paceline.data.formats.dispatch import FILE_TYPES
+from paceline.data.split_names import divide_repository
 from paceline.errors import InputError, suggest
 from paceline.storage.files import Sizes, natural_order
 from paceline.storage.hub import Repository
 
-_SPLIT_WORDS = {
-    "train": "train|training",
-    "validation": "validation|valid|val|dev",
-    "test": "test|testing|eval|evaluation",
-}
 _METADATA = re.compile(
-    r"(^|/)(\.|readme|licen[cs]e|dataset_infos?\.json|dataset_dict\.json|config\.json)", re.I
+    r"(^|/)(\.|__[^/]*/|(readme\.md|licen[cs]e(\.md|\.txt)?|(dataset_infos?|dataset_dict|config|state)\.json)$)",
+    re.I,
 )
 
 
@@ -82,10 +80,14 @@ def _data_files(repository: Repository, pattern: str) -> dict[str, int]:
 
 
 def _by_names(repository: Repository, files: dict[str, int], split: str) -> dict[str, int]:
-    """A split is named by a word of a file's path. Where none is, every file is for training."""
-    splits = {}
-    for name, words in {split: re.escape(split), **_SPLIT_WORDS}.items():
-        named = re.compile(rf"(^|[-._ /0-9])({words})[-._ /0-9]", re.IGNORECASE).search
-        if matching := {path: size for path, size in files.items() if named(path)}:
-            splits[name] = matching
-    return _choose(splits or {"train": files}, split, "split", repository) if files else {}
+    if not files:
+        return {}
+    splits = divide_repository(files)
+    if split not in splits:  # A user's own word, such as "dev" or "train_sft", may still name files.
+        named = re.compile(rf"(^|[-._ /0-9]){re.escape(split)}[-._ /0-9]").search
+        splits |= {split: paths} if split != "train" and (paths := list(filter(named, files))) else {}
+    paths = _choose(splits, split, "split", repository)
+    # A split has one format, its commonest, so a copy in another one is not read twice.
+    formats = Counter(FILE_TYPES[suffix_of(path)] for path in paths)
+    usual = max(formats, key=lambda name: (formats[name], name != "text", name == "parquet"))
+    return {path: files[path] for path in paths if FILE_TYPES[suffix_of(path)] == usual}

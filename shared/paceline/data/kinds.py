@@ -38,8 +38,8 @@ class Kind(Protocol):
     chunk_bytes: int
     """A chunk ends when it reaches either, unless `buffer_size` is set."""
 
-    def columns(self, source: Source) -> list[str | int]:
-        """The columns to read from a source's files."""
+    def query(self, source: Source) -> Query:
+        """What to read from a source's files."""
 
     def survey(self, query: Query, split: Split) -> Iterator[File]:
         """The files of a source, in their natural order."""
@@ -47,7 +47,7 @@ class Kind(Protocol):
     def pin(self) -> Json | None:
         """For a listing: `{"tokenizer": name, "digest": ...}` if the rows depend on a tokenizer's files."""
 
-    def records(self, cells: Cells, query: Query) -> Block:
+    def records(self, cells: Cells, query: Query, file: File) -> Block:
         """Turn cells into records, in the loader. Rows that the settings filter out are left out."""
 
     def encoder(self) -> Encoder: ...

@@ -16,7 +16,7 @@ from numpy.typing import NDArray
 from paceline.config.data import DataConfig, Json
 from paceline.data.chunk import Chunk
 from paceline.data.kinds import kind_of
-from paceline.data.listing import LANE_WIDTH, check_version, files_of, query_for
+from paceline.data.listing import LANE_WIDTH, check_version, files_of
 from paceline.data.records import Bad, Block
 from paceline.data.shuffle import derive_seed, permutation
 from paceline.data.strand import SourceUnits, Strand
@@ -51,9 +51,7 @@ class Lanes:
         kind, entries = kind_of(config), config.sources(listing["split"])
         self._config, self._seed, self._listing = config, seed, listing
         self.sources = [
-            SourceUnits(
-                kind, query_for(config, kind, entries[source["entry"]]), listing["split"], files_of(source)
-            )
+            SourceUnits(kind, kind.query(entries[source["entry"]]), listing["split"], files_of(source))
             for source in listing["sources"]
         ]
         total = sum(source["weight"] for source in listing["sources"])

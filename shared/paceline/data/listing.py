@@ -19,12 +19,15 @@ from paceline.data.marks import mark_holds
 from paceline.data.records import Bad
 from paceline.data.survey import for_each_file
 from paceline.data.units import read_unit
+from paceline.data.unused_settings import check_heeded
 from paceline.digest import digest
 from paceline.errors import InputError
 from paceline.storage.files import size_of
 from paceline.storage.hub import is_hub_dataset
 
 VERSION = 1
+RULES = 2
+"""See `paceline.data.rules`."""
 LANE_WIDTH = 16
 """How many units a lane has open."""
 
@@ -43,9 +46,11 @@ def list_files(config: DataConfig, split: Split, most_hub_files: int | None = No
     entries = config.sources(split)
     if not entries:
         raise InputError(f"no entry of the mix has {split} data; set `{split}` to files or to a fraction")
-    queries = (replace(query_for(config, kind, entry), most_hub_files=most_hub_files) for entry in entries)
+    queries = (replace(kind.query(entry), most_hub_files=most_hub_files) for entry in entries)
     found = [_list_source(kind, query, split) for query in queries]
-    names = [source_name(entry) for entry in entries]
+    if split == "train":
+        check_heeded(config, found)
+    names = [source_name(entry, split) for entry in entries]
     sources = [
         {
             "entry": index,
@@ -65,18 +70,16 @@ def list_files(config: DataConfig, split: Split, most_hub_files: int | None = No
     }
 
 
-def query_for(config: DataConfig, kind: Kind, source: Source) -> Query:
-    return Query(source, kind.columns(source), config.cache_dir)
-
-
 def files_of(listed_source: Json) -> list[File]:
     return [File(**fields) for fields in listed_source["files"]]
 
 
 def class_labels(listing: Json) -> dict[str, int]:
     """Of pictures, by the class's name."""
-    files = (file for source in listing["sources"] for file in source["files"])
-    return {shelf["class"]: shelf["label"] for file in files for shelf in file["layout"].get("shelves", ())}
+    layouts = [file["layout"] for source in listing["sources"] for file in source["files"]]
+    named = {name: label for layout in layouts for label, name in enumerate(layout.get("classes") or ())}
+    shelves = [shelf for layout in layouts for shelf in layout.get("shelves", ())]
+    return named | {shelf["class"]: shelf["label"] for shelf in shelves if shelf["class"] is not None}
 
 
 def check_version(listing: Json) -> None:
@@ -104,9 +107,9 @@ def check_unchanged(listing: Json, config: DataConfig) -> None:
     found = for_each_file(lambda file: _change(file, config), listed, lambda file: file.path)
     changes = [change for change in found if change]
     if pin := listing["pin"]:
-        from paceline.data.vocabulary import load_vocabulary
+        from paceline.data.vocabulary import fits_pin, load_vocabulary
 
-        if load_vocabulary(config.tokenizer).digest != pin["digest"]:
+        if not fits_pin(load_vocabulary(config.tokenizer).digest, pin["digest"]):
             changes.append(f"the tokenizer {config.tokenizer} changed")
     if changes:
         shown = changes[:10] + ([f"and {len(changes) - 10} more"] if len(changes) > 10 else [])
@@ -134,13 +137,13 @@ def _change(file: File, config: DataConfig) -> str | None:
         return str(error)
 
 
-def source_name(source: Source) -> str:
-    named = source.preset or source.dataset or next(iter(source.locations("train")), "data")
+def source_name(source: Source, split: Split) -> str:
+    named = next(iter(source.locations(split)), source.preset or source.dataset or "data")
     return "/".join(named.split("/")[-2:])
 
 
 def _list_source(kind: Kind, query: Query, split: Split) -> list[File]:
-    files = kind.survey(query, split)
+    files = (replace(file, rules=RULES) for file in kind.survey(query, split))
     return list(_first_records(files, kind, query, split) if query.source.max_samples else files)
 
 
@@ -166,7 +169,10 @@ def _count_lanes(config: DataConfig, kind: Kind, sources: list[list[File]]) -> i
     files = [file for source in sources for file in source]
     units = [sum(file.used_units for file in source) for source in sources]
     size = sum((file.size or 0) * file.used_units // max(file.units, 1) for file in files)
-    streaming = sum(file.counts not in ("byte", "row") for file in files) > LANE_WIDTH * _MOST_STREAMING_LANES
+    streaming = (
+        sum(file.counts not in ("byte", "row", "token") for file in files)
+        > LANE_WIDTH * _MOST_STREAMING_LANES
+    )
     most = _MOST_STREAMING_LANES if streaming else _MOST_LANES
     lanes = min(sum(units) // LANE_WIDTH, min(units), size // kind.chunk_bytes, most)
     return 1 << (max(lanes, 1).bit_length() - 1)  # A power of two shares out evenly most often.

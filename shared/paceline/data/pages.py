@@ -16,9 +16,9 @@ import numpy as np
 from paceline.config.data import DataConfig, Json
 from paceline.data.formats.base import File
 from paceline.data.kinds import kind_of
-from paceline.data.listing import files_of, query_for
+from paceline.data.listing import files_of
 from paceline.data.records import Bad, Block
-from paceline.data.tally import FAULTS_KEPT, Tally, check_mostly_good, report_faults
+from paceline.data.tally import FAULTS_KEPT, Tally, check_mostly_good, count_causes, report_faults
 from paceline.data.units import UnitReader, read_unit
 from paceline.errors import InputError
 
@@ -39,7 +39,7 @@ class Pages:
     def __init__(self, config: DataConfig, listing: Json) -> None:
         (source,) = listing["sources"]
         self._config, self._split, self._kind = config, listing["split"], kind_of(config)
-        self._query = query_for(config, self._kind, config.sources(self._split)[source["entry"]])
+        self._query = self._kind.query(config.sources(self._split)[source["entry"]])
         self._files = files_of(source)
         self._pages: list[_Page] = []
         self._firsts = [0]
@@ -50,7 +50,7 @@ class Pages:
             self._check_seekable(file)
         for page, block in self._scan():
             self._note(page, block)
-        check_mostly_good(self.tally, self._split)
+        check_mostly_good(self.tally, self._split, config)
 
     def __len__(self) -> int:
         return self._firsts[-1]
@@ -89,7 +89,7 @@ class Pages:
         origin, room = self._files[page.file].origin, FAULTS_KEPT - len(self.tally.faults)
         faults = [origin.fault(place, reason, self._config.cache_dir) for place, reason in bad[:room]]
         report_faults(Tally(skipped=len(faults), faults=faults), self._config.on_bad_record)
-        self.tally += Tally(len(block), len(bad), faults)
+        self.tally += Tally(len(block), len(bad), faults, causes=count_causes(reason for _, reason in bad))
         if len(bad) < len(block):
             self._pages.append(page)
             self._firsts.append(self._firsts[-1] + len(block) - len(bad))

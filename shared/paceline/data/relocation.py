@@ -9,6 +9,7 @@ from paceline.config.locations import file_of
 from paceline.data.formats.base import File
 from paceline.data.image.album import moved_album
 from paceline.data.listing import files_of, source_name
+from paceline.storage.urls import WITHIN
 
 
 class _Move(NamedTuple):
@@ -23,10 +24,10 @@ class _Move(NamedTuple):
         before, after = old.split("/"), new.split("/")
         while len(before) > 1 and len(after) > 1 and before[-1] == after[-1]:
             del before[-1], after[-1]
-        return cls(re.split(r"[*?\[]", file_of(old))[0], "/".join(before), "/".join(after))
+        return cls(re.split(r"[*?\[{]", file_of(old))[0], "/".join(before), "/".join(after))
 
     def covers(self, path: str) -> bool:
-        return f"{path}/".startswith(f"{self.old}/")
+        return f"{path}/".startswith((f"{self.old}/", self.old + WITHIN))
 
 
 def relocate(listing: Json, before: DataConfig, after: DataConfig) -> Json | None:
@@ -41,7 +42,7 @@ def relocate(listing: Json, before: DataConfig, after: DataConfig) -> Json | Non
             if not all(any(map(move.covers, places)) for move in changed):
                 return None
             # A mix's shares are counted by name, so there the names stay.
-            name = source["name"] if after.mix else source_name(new)
+            name = source["name"] if after.mix else source_name(new, split)
             source = source | {"name": name, "files": [vars(_moved(file, moves)) for file in files]}
         sources.append(source)
     pin = listing["pin"] and listing["pin"] | {"tokenizer": after.tokenizer}

@@ -74,7 +74,11 @@ class Rows:
     def join(parts: Sequence["Rows"]) -> "Rows":
         if len(parts) == 1:
             return parts[0]
-        dense = {name: np.concatenate([part.dense[name] for part in parts]) for name in parts[0].dense}
+        forms = {name: array for part in parts for name, array in part.dense.items()}
+        dense = {
+            name: np.concatenate([part._or_true(name, form) for part in parts])
+            for name, form in forms.items()
+        }
         ragged = {
             name: Ragged.of(
                 np.concatenate([part.ragged[name].values for part in parts]),
@@ -83,6 +87,10 @@ class Rows:
             for name in parts[0].ragged
         }
         return Rows(dense, ragged)
+
+    def _or_true(self, name: str, form: Array) -> Array:
+        """Rows may leave out a mask that is true throughout."""
+        return self.dense[name] if name in self.dense else np.ones((len(self), *form.shape[1:]), np.bool_)
 
     def widest_row_bytes(self) -> int:
         """A bound on the packed size of one row. It is never 0."""

@@ -1,17 +1,22 @@
 """What the data held: how many records, which were bad, and what else a kind counts."""
 
 import logging
+import re
 from collections import Counter
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Self
 
-from paceline.config.data import Json
+from paceline.config.data import DataConfig, Json
 from paceline.errors import InputError
 from paceline.terminal import printable
 
 log = logging.getLogger(__name__)
 
 FAULTS_KEPT = 10
+
+_USUAL_BAD_SHARE = 0.05
+_BAD_SHARE_BY_ENCODING = 0.001
 
 
 @dataclass(frozen=True)
@@ -24,12 +29,19 @@ class Tally:
     faults: list[Json] = field(default_factory=list)
     """The first bad records: `file`, `reason`, and a place such as `line`."""
     counts: dict[str, int] = field(default_factory=dict)
+    causes: dict[str, int] = field(default_factory=dict)
+    """The bad records by `cause_of` their reasons."""
 
     def __add__(self, other: Self) -> "Tally":
         counts = Counter(self.counts)
         counts.update(other.counts)
+        causes = (
+            dict((Counter(self.causes) + Counter(other.causes)).most_common(FAULTS_KEPT))
+            if other.causes
+            else self.causes
+        )
         faults = (self.faults + other.faults)[:FAULTS_KEPT]
-        return Tally(self.records + other.records, self.skipped + other.skipped, faults, dict(counts))
+        return Tally(self.records + other.records, self.skipped + other.skipped, faults, dict(counts), causes)
 
     @staticmethod
     def fits(fields: Json) -> bool:
@@ -65,12 +77,36 @@ def report_faults(tally: Tally, on_bad_record: str) -> None:
         log.warning("skipping %d more bad records", more)
 
 
-def check_mostly_good(tally: Tally, split: str) -> None:
+def count_causes(reasons: Iterable[str]) -> dict[str, int]:
+    return dict(Counter(map(cause_of, reasons)).most_common(FAULTS_KEPT))
+
+
+def cause_of(reason: str) -> str:
+    """A reason less what is particular to one record: its name, its value and its numbers."""
+    general = re.split(r"(?<= holds) | \(|;", reason)[0].rpartition(": ")[2]
+    return re.sub(r"(?<= )[\d,]+", "N", general)[:80]
+
+
+def check_mostly_good(tally: Tally, split: str, config: DataConfig) -> None:
+    """Damage is rare and various. Many records that are bad for one reason show a wrong setting."""
     if 2 * tally.skipped > tally.records:
         raise InputError(
             f"most of the {split} records are bad ({tally.skipped:,} of {tally.records:,}), so the "
             f"files or the settings are wrong. The first is in {describe_fault(tally.faults[0])}"
         )
+    for cause, count in tally.causes.items():
+        # In most languages that have accents, few records have one.
+        usual = _BAD_SHARE_BY_ENCODING if "not UTF-8" in cause else _USUAL_BAD_SHARE
+        share = count / tally.records
+        is_many = count >= 10 or (count >= 3 and share > 0.25)
+        if is_many and share > (usual if config.max_bad_share is None else config.max_bad_share):
+            example = next(
+                (describe_fault(each) for each in tally.faults if cause_of(each["reason"]) == cause), cause
+            )
+            raise InputError(
+                f"{count:,} of {tally.records:,} {split} records are bad for one reason, so a setting is "
+                f"likely wrong. If they are only damaged, set max_bad_share = 0.5. The first: {example}"
+            )
 
 
 def describe_fault(fault: Json) -> str:

@@ -4,7 +4,7 @@ What `take` returns depends only on the unit's sequence of records, never on how
 group them. That is what lets a reader that is resumed at a place agree with one that never stopped.
 """
 
-from collections.abc import Generator
+from collections.abc import Generator, Iterator
 
 import numpy as np
 
@@ -12,7 +12,7 @@ from paceline.config.data import Split
 from paceline.data.formats.base import File, Query
 from paceline.data.formats.dispatch import FORMATS
 from paceline.data.kinds import Kind
-from paceline.data.records import Block
+from paceline.data.records import Block, Cells
 from paceline.data.shuffle import derive_seed, uniform
 
 
@@ -21,8 +21,8 @@ def read_unit(
 ) -> Generator[Block, None, None]:
     """`index` is the file's number within its source. No block is empty."""
     low, high = _share(query, split)
-    for cells in FORMATS[file.format].read(file, query, unit, start):
-        block = kind.records(cells, query)
+    for cells in read_cells(query, file, unit, start):
+        block = kind.records(cells, query, file)
         keep = block.places >= start
         if high - low < 1:
             # The seed of the job plays no part, so that runs with different seeds are validated alike.
@@ -34,6 +34,16 @@ def read_unit(
             yield block.where(keep)
         if file.last_place is not None and len(cells.places) and cells.places[-1] >= file.last_place:
             return
+
+
+def read_cells(query: Query, file: File, unit: int, start: int = 0) -> Iterator[Cells]:
+    """With the columns that its folders' names hold, and nulls for the optional ones that it has not read."""
+    wanted = len(query.columns) + len(query.optional)
+    for cells in FORMATS[file.format].read(file, query, unit, start):
+        for index, value in file.layout.get("partitions", ()):
+            cells.columns.insert(index, [value] * len(cells.places))
+        cells.columns.extend([None] * len(cells.places) for _ in range(len(cells.columns), wanted))
+        yield cells
 
 
 def _share(query: Query, split: Split) -> tuple[float, float]:

@@ -5,8 +5,9 @@ text arrives, and always the same ones. A special token that is spelt out in a t
 """
 
 import json
+import re
 from collections.abc import Callable, Iterable
-from functools import cached_property, lru_cache
+from functools import cached_property, lru_cache, partial
 from pathlib import Path
 from typing import Any
 
@@ -20,16 +21,17 @@ from paceline.storage.hub import ask_hub
 END_OF_TEXT = "<|endoftext|>"
 
 _USUAL_END_TOKENS = (END_OF_TEXT, "<|end_of_text|>", "</s>", "<eos>", "<EOS>", "[EOS]", "<|eos|>", "[SEP]")
-_KEPT_SETTINGS = ("model_max_length", "padding_side", "chat_template")
-_SPECIAL_ROLES = ("bos_token", "eos_token", "pad_token", "unk_token")
+_KEPT_SETTINGS = ("model_max_length", "padding_side")
+_TEMPLATE_FILES = {"default": "chat_template.jinja", "tool_use": "additional_chat_templates/tool_use.jinja"}
+FILES = ("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", *_TEMPLATE_FILES.values())
 
 
 class Vocabulary:
-    def __init__(self, name: str, spec: str, settings: Json, template: Callable[[], str | None]) -> None:
-        """`spec` is a tokenizer.json, `settings` a tokenizer_config.json, and `template` finds a .jinja."""
-        self.name = name
-        self._spec, self._settings = spec, settings
-        self._find_template = template
+    def __init__(self, name: str, texts: dict[str, str]) -> None:
+        """`texts` are those of `FILES`. One that is missing is empty."""
+        self.name, self._texts = name, texts
+        spec, self._token_map = texts["tokenizer.json"], self._json("special_tokens_map.json")
+        self._settings = settings = self._json("tokenizer_config.json") or self._token_map
         self.tokenizer = _parse(name, spec)
         before, after = self._frame()
         self.eos_id = self._find_eos(after)
@@ -41,10 +43,15 @@ class Vocabulary:
         self.pad_id = self.eos_id if pad_id is None else pad_id
         self._mark_special(self.eos_id)
         self.size: int = max(self.tokenizer.get_vocab().values()) + 1
-        self.digest = digest(spec, self.bos_id, self.eos_id, self.pad_id, settings.get("chat_template"))
+        of_ids = digest(spec, self.bos_id, self.eos_id, self.pad_id, settings.get("chat_template"))
+        self.digest = f"{of_ids}-{digest(self.templates, self.templates and self.special_tokens)}"
 
     def encode(self, text: str) -> list[int]:
         return list(self.text_tokenizer.encode(text, add_special_tokens=False).ids)
+
+    def encode_marked(self, text: str) -> list[int]:
+        """The special tokens that it spells out become their ids."""
+        return list(self.marked_tokenizer.encode(text, add_special_tokens=False).ids)
 
     def decode(self, ids: Iterable[int]) -> str:
         return str(self.tokenizer.decode([int(token) for token in ids], skip_special_tokens=False))
@@ -52,8 +59,7 @@ class Vocabulary:
     @cached_property
     def text_tokenizer(self) -> Any:
         """For encoding only: a tokenizer that gives no special token, whatever the text spells."""
-        added = self.tokenizer.get_added_tokens_decoder()
-        special = {token.content for token in added.values() if token.special}
+        special = set(self.markers.values())
         if not isinstance(self.tokenizer.model, models.Unigram | models.WordLevel):
             return self.tokenizer
         # These models hold the special tokens as ordinary pieces too, so a copy spells them otherwise.
@@ -69,44 +75,89 @@ class Vocabulary:
         return _parse(self.name, json.dumps(spec))
 
     @cached_property
+    def marked_tokenizer(self) -> Any:
+        return Tokenizer.from_str(self.tokenizer.to_str())
+
+    @cached_property
+    def markers(self) -> dict[int, str]:
+        """The special tokens, by id."""
+        added = self.tokenizer.get_added_tokens_decoder()
+        return {token_id: token.content for token_id, token in added.items() if token.special}
+
+    @cached_property
+    def marker(self) -> re.Pattern[str]:
+        """Matches a special token."""
+        longest_first = sorted(self.markers.values(), key=len, reverse=True)
+        return re.compile("|".join(map(re.escape, longest_first)) or "(?!)")
+
+    @cached_property
+    def unknown_token(self) -> str | None:
+        """Corpora spell it out for rare words."""
+        usual = [each for each in self.markers.values() if each.lower() in ("<unk>", "[unk]")]
+        return usual[0] if usual else None
+
+    @cached_property
+    def templates(self) -> dict[str, str]:
+        """By name. Files of their own win over the copies in tokenizer_config.json, as in transformers."""
+        files = {name: text for name, file in _TEMPLATE_FILES.items() if (text := self._texts[file])}
+        return files or self.templates_in_config
+
+    @property
+    def templates_in_config(self) -> dict[str, str]:
+        listed = self._settings.get("chat_template") or []
+        if isinstance(listed, str):
+            return {"default": listed}
+        return listed if isinstance(listed, dict) else {item["name"]: item["template"] for item in listed}
+
+    @property
     def chat_template(self) -> str | None:
-        template = self._settings.get("chat_template")
-        if isinstance(template, list):
-            template = next((item["template"] for item in template if item["name"] == "default"), None)
-        return template or self._find_template()
+        return self.templates.get("default")
 
     @property
     def special_tokens(self) -> dict[str, str]:
-        """By role, such as "eos_token"."""
-        ids = {role: self._id_of(role) for role in _SPECIAL_ROLES}
-        ids |= {"eos_token": self.eos_id, "pad_token": self.pad_id}
-        if self.bos_id is not None:
-            ids["bos_token"] = self.bos_id
-        return {role: self.tokenizer.id_to_token(id_) for role, id_ in ids.items() if id_ is not None}
+        """By role, such as "eos_token": those that transformers shows to a chat template."""
+        extra = self._settings.get("extra_special_tokens")
+        named = self._settings | (extra if isinstance(extra, dict) else {})
+        named |= {} if "added_tokens_decoder" in self._settings else self._token_map
+        tokens = {
+            role: token.get("content") if isinstance(token, dict) else token
+            for role, token in sorted(named.items())
+            if role.endswith("_token") or (isinstance(extra, dict) and role in extra)
+        }
+        return self._spelt(bos_token=self.bos_id, eos_token=self.eos_id) | {
+            role: token for role, token in tokens.items() if isinstance(token, str)
+        }
 
     def save(self, folder: Path) -> None:
         """Write what `transformers.AutoTokenizer.from_pretrained(folder)` needs."""
+        ids = self.tokenizer.token_to_id
         settings: Json = {
             # The generic class takes tokenizer.json as it is; a model's own would rebuild parts of it.
             "tokenizer_class": "PreTrainedTokenizerFast",
             "clean_up_tokenization_spaces": False,
-            **self.special_tokens,
+            **{role: token for role, token in self.special_tokens.items() if ids(token) is not None},
+            **self._spelt(bos_token=self.bos_id, eos_token=self.eos_id, pad_token=self.pad_id),
             **{key: self._settings[key] for key in _KEPT_SETTINGS if self._settings.get(key)},
         }
-        if self.chat_template:
-            settings.setdefault("chat_template", self.chat_template)
+        if self.templates:
+            listed = [{"name": name, "template": text} for name, text in self.templates.items()]
+            settings["chat_template"] = self.chat_template if self.templates.keys() == {"default"} else listed
         folder.mkdir(parents=True, exist_ok=True)
         self._with_bos().save(str(folder / "tokenizer.json"))
         (folder / "tokenizer_config.json").write_text(json.dumps(settings, indent=2), encoding="utf-8")
 
     def files(self) -> dict[str, bytes]:
-        """A folder of these loads as this same vocabulary."""
-        texts = {
-            "tokenizer_config.json": json.dumps(self._settings, indent=1),
-            "chat_template.jinja": "" if self._settings.get("chat_template") else self.chat_template or "",
-            "tokenizer.json": self._spec,
-        }
-        return {name: text.encode() for name, text in texts.items()}
+        """A folder of these loads as this same vocabulary. tokenizer.json comes last."""
+        return {name: self._texts[name].encode() for name in reversed(FILES)}
+
+    def _json(self, file: str) -> Json:
+        try:
+            return dict(json.loads(self._texts[file] or "{}"))
+        except (ValueError, TypeError) as error:
+            raise InputError(f"the {file} of {self.name} is not valid JSON: {error}") from None
+
+    def _spelt(self, **ids: int | None) -> dict[str, str]:
+        return {role: self.tokenizer.id_to_token(id_) for role, id_ in ids.items() if id_ is not None}
 
     def _with_bos(self) -> Any:
         """transformers heeds only tokenizer.json, and not the `add_bos_token` beside it."""
@@ -157,21 +208,22 @@ class Vocabulary:
 def load_vocabulary(name: str | None) -> Vocabulary:
     """`name` is "bytes" (or None), a tokenizer.json, a folder that holds one, or a hub id."""
     if name in (None, "bytes"):
-        return _load("bytes", _byte_spec(), "{}", None)
+        return _load_with("bytes", _byte_spec(), lambda _: "")
     path = Path(name).expanduser()
     if path.is_dir() and (path / "tokenizer.json").exists():
         path /= "tokenizer.json"
     if path.is_file():
-        settings = _read(path.with_name("tokenizer_config.json")) or _read(
-            path.with_name("special_tokens_map.json")
-        )
-        return _load(name, _read(path), settings or "{}", path.parent)
+        return _load_with(name, _read(path), lambda file: _read(path.parent / file))
     if path.is_absolute() or name.startswith(".") or name.endswith(".json"):
         raise InputError(
             f"there is no tokenizer at {name}; name a tokenizer.json, or a folder that holds one"
         )
-    spec = _from_hub(name, "tokenizer.json", required=True)
-    return _load(name, spec, _from_hub(name, "tokenizer_config.json") or "{}", None)
+    return _load_with(name, _from_hub(name, "tokenizer.json", required=True), partial(_from_hub, name))
+
+
+def fits_pin(current: str, pinned: str) -> bool:
+    """Whether a vocabulary's digest is the pinned one. A pin of format 1 may hold only its first part."""
+    return current.startswith(pinned)
 
 
 def read_model_file(name: str, file: str) -> str:
@@ -180,20 +232,18 @@ def read_model_file(name: str, file: str) -> str:
     return _read(folder / file) if folder.is_dir() else _from_hub(name, file)
 
 
+def _load_with(name: str, spec: str, read: Callable[[str], str]) -> Vocabulary:
+    """Each file of a hub repository costs a request, so none is asked for in vain."""
+    settings, template = read("tokenizer_config.json"), read(_TEMPLATE_FILES["default"])
+    has_template = template or '"chat_template"' in settings
+    token_map = read("special_tokens_map.json") if has_template or not settings else ""
+    return _load(name, spec, settings, token_map, template, template and read(_TEMPLATE_FILES["tool_use"]))
+
+
 @lru_cache(maxsize=2)
-def _load(name: str, spec: str, settings: str, folder: Path | None) -> Vocabulary:
+def _load(name: str, *texts: str) -> Vocabulary:
     """Cached by content, since parsing takes a while and a file may change."""
-
-    def find_template() -> str | None:
-        if folder is not None:
-            return _read(folder / "chat_template.jinja")
-        return None if name == "bytes" else _from_hub(name, "chat_template.jinja")
-
-    try:
-        parsed = json.loads(settings)
-    except ValueError as error:
-        raise InputError(f"the tokenizer_config.json of {name} is not valid JSON: {error}") from None
-    return Vocabulary(name, spec, parsed, find_template)
+    return Vocabulary(name, dict(zip(FILES, texts, strict=True)))
 
 
 def _parse(name: str, spec: str) -> Any:

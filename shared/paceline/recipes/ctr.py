@@ -14,9 +14,9 @@ from torch.nn import functional
 
 from paceline.client.embedding import Embedding
 from paceline.errors import InputError
-from paceline.recipes.ctr_labels import check_labels
 from paceline.recipes.options import RecipeOptions
 from paceline.recipes.recipe import Auc, Batch, Recipe
+from paceline.recipes.row_checks import check_labels
 
 TABLE = "features"
 

@@ -5,6 +5,7 @@ from typing import Any
 import torch
 
 from paceline.config.data import DataConfig
+from paceline.data.text.pairs import format_prompt
 from paceline.data.vocabulary import Vocabulary
 
 _FIRST_QUESTION = "What can you do?"
@@ -32,11 +33,14 @@ class Sampler:
 
     def sample(self, prompt: str, length: int) -> str:
         sources, vocabulary = self._data.sources("train"), self._vocabulary
-        if any(source.messages_column for source in sources):
+        answering = [source for source in sources if source.has_responses]
+        if vocabulary.chat_template and any(source.prompt_format is None for source in answering):
             return self._answer(prompt or _FIRST_QUESTION, length)
-        first = vocabulary.encode(prompt)
-        if any(source.has_responses for source in sources):
+        if answering:
+            encode = vocabulary.encode_marked if answering[0].special_tokens == "ids" else vocabulary.encode
+            first = encode(format_prompt(answering[0], prompt, {}))
             return vocabulary.decode(first + self._continue(self._start + first, length))
+        first = vocabulary.encode(prompt)
         documents = []
         while length > 0:  # An end of text starts a new document, as in training.
             added = self._continue(self._start + first, length)

@@ -6,26 +6,38 @@ import os
 import re
 import shutil
 from collections.abc import Iterable, Iterator
-from functools import cache
+from functools import cache, lru_cache, partial
 from pathlib import Path
 from typing import BinaryIO, cast
 
 from paceline.errors import InputError
+from paceline.storage.archives import Archive
 from paceline.storage.http import HttpRanges
 from paceline.storage.hub import expand_hub, hub_ranges, is_hub_dataset
 from paceline.storage.local import LocalFile
 from paceline.storage.remote import FsspecRanges, RemoteFile, call_filesystem, with_retries
-from paceline.storage.urls import is_url, locate
+from paceline.storage.urls import WITHIN, is_url, locate
 from paceline.url_secrets import reveal
 
 Sizes = dict[str, int | None]
 """Files by location. A size is None where a server does not tell it."""
 
 
+_NUMBERED = re.compile(r"\{(\d+)\.\.(\d+)\}")
+"""As in WebDataset's shard-{000..009}.tar."""
+
+
 def expand(location: str, cache_dir: str | None = None) -> Sizes:
     """The files that a file, folder or glob stands for, in natural order (day_2 before day_10)."""
     found: Sizes
-    if not is_url(location):
+    if (numbers := _NUMBERED.search(location)) and not os.path.lexists(location):
+        first, last = numbers.groups()
+        spelt = (str(number).zfill(len(first)) for number in range(int(first), int(last) + 1))
+        parts = (expand(location.replace(numbers[0], each, 1), cache_dir) for each in spelt)
+        found = {name: size for part in parts for name, size in part.items()}
+    elif WITHIN in location:
+        found = _expand_archives(location, cache_dir)
+    elif not is_url(location):
         found = {str(path): _local_size(path) for path in _expand_local(Path(location))}
     elif is_hub_dataset(location):
         found = dict(expand_hub(location))
@@ -47,6 +59,11 @@ def natural_order(name: str) -> tuple[list[str | int], str]:
 
 
 def size_of(location: str, cache_dir: str | None = None) -> int | None:
+    if WITHIN in location:
+        archive, _, member = location.rpartition(WITHIN)
+        if (size := _archive(archive, cache_dir).sizes.get(member)) is None:
+            raise InputError(f"{archive} does not hold {member}")
+        return size
     if path := _on_disk(location, cache_dir):
         return _local_size(path)
     with _open_remote(location) as remote:
@@ -55,21 +72,27 @@ def size_of(location: str, cache_dir: str | None = None) -> int | None:
 
 def stamp_of(location: str) -> str:
     """What changes whenever a file is written: its time, or a server's tag. It is empty if there is none."""
-    if not is_url(location):
+    if not is_url(location := location.partition(WITHIN)[0]):
         return str(_stat(Path(location)).st_mtime_ns)
     with _open_remote(location) as remote:
         return remote.stamp()
 
 
-def distinct(paths: Iterable[str]) -> list[str]:
-    """Of the names that lead to one file through symbolic links, the file's own, or else the first."""
-    real_folder, chosen = cache(os.path.realpath), dict[str, str]()
-    for path in (paths := list(paths)):
+def real_paths(paths: Iterable[str]) -> Iterator[str]:
+    """With symbolic links followed. Resolving each name by itself would be slow for a million pictures."""
+    real_folder = cache(os.path.realpath)
+    for path in paths:
         folder, _, name = path.rpartition("/")
         if is_url(path):
-            real = path
-        else:  # Resolving each name by itself would be slow for a million pictures.
-            real = os.path.realpath(path) if os.path.islink(path) else f"{real_folder(folder)}/{name}"  # noqa: PTH114
+            yield path
+        else:
+            yield os.path.realpath(path) if os.path.islink(path) else f"{real_folder(folder)}/{name}"  # noqa: PTH114
+
+
+def distinct(paths: Iterable[str]) -> list[str]:
+    """Of the names that lead to one file through symbolic links, the file's own, or else the first."""
+    paths, chosen = list(paths), dict[str, str]()
+    for path, real in zip(paths, real_paths(paths), strict=True):
         if real not in chosen or path == real:
             chosen[real] = path
     kept = set(chosen.values())
@@ -83,6 +106,9 @@ def open_file(
 
     Given the `size` that the file should have, every read checks it, and a local file holds no descriptor.
     """
+    if WITHIN in location:
+        archive, _, member = location.rpartition(WITHIN)
+        return cast(BinaryIO, _archive(archive, cache_dir).open(member))
     if cache_dir and download and not _on_disk(location, cache_dir):
         _download(location, _copy_of(location, cache_dir))
     if path := _on_disk(location, cache_dir):
@@ -93,6 +119,30 @@ def open_file(
         except OSError as error:
             raise InputError(f"cannot read {location}: {error.strerror}") from None
     return cast(BinaryIO, _open_remote(location, size))
+
+
+def _archive(location: str, cache_dir: str | None) -> Archive:
+    return _open_archive(location, cache_dir, "" if is_url(location) else stamp_of(location), os.getpid())
+
+
+@lru_cache(maxsize=32)
+def _open_archive(location: str, cache_dir: str | None, stamp: str, pid: int) -> Archive:
+    """`stamp` and `pid` keep the cache from answering for another version, or with a parent's connection."""
+    return Archive(location, partial(open_file, location, cache_dir, size=size_of(location, cache_dir)))
+
+
+def _expand_archives(location: str, cache_dir: str | None) -> Sizes:
+    from fsspec.utils import glob_translate
+
+    archives, _, pattern = location.rpartition(WITHIN)
+    matches, folder = re.compile(glob_translate(pattern or "**")).match, f"{pattern.rstrip('/')}/"
+    return {
+        archive + WITHIN + member: size
+        for archive in expand(archives, cache_dir)
+        for member, size in _archive(archive, cache_dir).sizes.items()
+        if (member == pattern or matches(member) or member.startswith(folder))
+        and not re.search(r"(^|/)(\.|__MACOSX)", member)
+    }
 
 
 def _is_http(location: str) -> bool:
@@ -120,19 +170,19 @@ def _download(location: str, copy: Path) -> None:
     """Several processes may ask at once. One downloads, and a copy appears only when it is whole."""
     import fcntl
 
-    partial = copy.with_name(f".{copy.name}.partial")
+    draft = copy.with_name(f".{copy.name}.partial")
     try:
         copy.parent.mkdir(parents=True, exist_ok=True)
-        with partial.open("ab") as target:
+        with draft.open("ab") as target:
             fcntl.flock(target, fcntl.LOCK_EX)
             if copy.exists():
-                partial.unlink(missing_ok=True)
+                draft.unlink(missing_ok=True)
                 return
             target.truncate(0)
             with _open_remote(location) as remote:
                 shutil.copyfileobj(remote, target, 8 << 20)
             target.flush()
-            partial.rename(copy)
+            draft.rename(copy)
     except OSError as error:
         raise InputError(
             f"cannot keep {location} in {copy.parent}: {error.strerror}; check cache_dir"

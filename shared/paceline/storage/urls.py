@@ -1,6 +1,8 @@
 """Every location is a string: a local path or an fsspec URL."""
 
+import logging
 import os
+import re
 from pathlib import Path
 from typing import Any
 
@@ -11,15 +13,37 @@ FileSystem = Any
 """An `fsspec.AbstractFileSystem`; fsspec ships no types."""
 
 
+WITHIN = "::/"
+"""What lies between an archive's name and its member's."""
+
+_CHAIN = re.compile(r"(zip|tar|gzip|bz2|xz|zstd|simplecache|filecache|blockcache)(?:://(.*?))?::(.+)")
+
+log = logging.getLogger(__name__)
+
+
 def is_url(location: str) -> bool:
     return "://" in location
 
 
 def anchor(location: str, folder: Path) -> str:
     """Make a path absolute, starting at `folder`. A URL only loses its secrets."""
-    if is_url(location):
+    archive, within, member = _unchain(location).rpartition(WITHIN)
+    if within:
+        return anchor(archive, folder) + within + member
+    if is_url(location := member):
         return conceal(location)
     return os.path.normpath(folder.absolute() / Path(location).expanduser())
+
+
+def _unchain(location: str) -> str:
+    """fsspec's zip://MEMBER::ARCHIVE, under Paceline's name for it. Compression needs no naming."""
+    if not (chain := _CHAIN.fullmatch(location)):
+        return location
+    link, member, rest = chain.groups()
+    if link.endswith("cache"):
+        log.warning("%s:: keeps no copy here; set cache_dir for that", link)
+    rest = _unchain(rest).removeprefix("file://")
+    return rest + WITHIN + (member or "").lstrip("/") if link in ("zip", "tar") else rest
 
 
 def with_secrets(location: str) -> str:

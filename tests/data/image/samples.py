@@ -2,9 +2,12 @@
 
 import hashlib
 import io
+import json
+import tarfile
 
 import lmdb
 import numpy as np
+import pyarrow.parquet
 from PIL import Image
 
 from tests.data.samples import write
@@ -44,6 +47,27 @@ def write_database(path, numbers):
         for number in numbers:
             key = hashlib.sha1(bytes([number])).hexdigest().encode()
             transaction.put(key, saved(numbered(number), "WEBP", lossless=True))
+
+
+def write_shard(path, labels, first=0):
+    """WebDataset. A label that is a dict goes into a JSON member."""
+    with tarfile.open(path, "w:gz" if path.suffix == ".gz" else "w") as shard:
+        for number, label in enumerate(labels, first):
+            members = {
+                "png": saved(numbered(number)),
+                "json" if isinstance(label, dict) else "cls": json.dumps(label).encode(),
+            }
+            for ending, data in members.items():
+                header = tarfile.TarInfo(f"{number:04}.{ending}")
+                header.size = len(data)
+                shard.addfile(header, io.BytesIO(data))
+    return str(path)
+
+
+def write_parquet(path, count, **columns):
+    pictures = [{"bytes": saved(numbered(number)), "path": f"{number}.png"} for number in range(count)]
+    pyarrow.parquet.write_table(pyarrow.table({"image": pictures, **columns}), path, row_group_size=8)
+    return str(path)
 
 
 def undecodable():

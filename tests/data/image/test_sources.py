@@ -203,7 +203,7 @@ def test_a_run_ignores_a_new_class_and_a_state_fits_a_copy_of_its_folder(tmp_pat
         ({"validation": "val", "split": "validation"}, "has the class 'owl', which the training data lacks"),
         ({"split": "test"}, "there is no test data"),
         ({"classes": ["cats"]}, "Did you mean 'cat'"),
-        ({"file_type": "csv"}, "Choose from: folder, imagenet, lsun"),
+        ({"file_type": "csv"}, "Choose from: arrow, feather, folder"),
         ({"file_type": "lsun"}, "holds no database for train"),
         ({"balance_classes": True, "shuffle": False}, "needs shuffle = true"),
         ({"crop_size": 9}, "does not fit in load_size"),

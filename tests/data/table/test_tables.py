@@ -189,7 +189,7 @@ def test_a_column_may_change_type_between_files(tmp_path):
         ("a.csv", CSV, {**KEYS, "numeric": ["clicked"]}, "is the label"),
         ("a.csv", CSV, {**KEYS, "numeric": ["age", "age"]}, "lists 'age' twice"),
         ("a.csv", CSV, {**KEYS, "kind": "text"}, 'goes with kind = "table"'),
-        ("a.txt", CSV, KEYS, "set file_type"),
+        ("a.txt", b"Some prose.\n", KEYS, "no column 'clicked'"),
         ("a.svm", b"1 3:1\n", {"numeric": "age"}, "Its columns are: 'label', 'qid', 'features'"),
         ("a.csv.gz", FORMS["a.csv.gz"][:-40], KEYS, r"a\.csv\.gz is cut short"),
         ("a.parquet", FORMS["a.parquet"][:-40], KEYS, r"a\.parquet is cut short"),

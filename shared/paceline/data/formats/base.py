@@ -6,12 +6,12 @@ from dataclasses import dataclass, field
 from functools import lru_cache
 from typing import BinaryIO, Protocol
 
-from paceline.config.data import Json, Source
+from paceline.config.data import DataConfig, Json, Source
 from paceline.data.origins import Origin
 from paceline.data.records import Bad, Cells
 from paceline.errors import InputError
 from paceline.storage.files import open_file
-from paceline.storage.urls import is_url
+from paceline.storage.urls import WITHIN, is_url
 
 MAX_RECORD_BYTES = 64 << 20
 _SMALL_REMOTE_FILE = 16 << 20
@@ -42,6 +42,8 @@ class File:
     stamp: str | None = None
     digest: str | None = None
     """Where the mark does not cover every byte; see `contents`."""
+    rules: int = 1
+    """The version of the rules that it was listed under, and is read by; see `data.rules`."""
 
     @property
     def used_units(self) -> int:
@@ -51,7 +53,7 @@ class File:
     def enterable(self) -> bool:
         """Whether its bytes are UTF-8 text as they lie, so that reading can start at any of them."""
         plain = self.compression is None and self.encoding in ("utf-8", "utf-8-sig") and self.newline == "\n"
-        return plain and self.size is not None
+        return plain and self.size is not None and WITHIN not in self.path
 
     @property
     def origin(self) -> Origin:
@@ -62,13 +64,19 @@ class File:
 class Query:
     """What is wanted from the files of one source."""
 
+    config: DataConfig
     source: Source
     columns: Sequence[str | int]
     """By name, or by number from 0."""
-    cache_dir: str | None = None
+    optional: Sequence[str] = ()
+    """Further columns, which read as nulls where a file lacks them."""
     download: bool = True
     most_hub_files: int | None = None
     """For a first look, which should leave the hub's allowance of requests to the run."""
+
+    @property
+    def cache_dir(self) -> str | None:
+        return self.config.cache_dir
 
     @property
     def record_limit(self) -> int:
@@ -85,9 +93,14 @@ class Query:
         return open_file(file.path, self.cache_dir, download=self.download, size=file.size)
 
 
+class MissingColumn(InputError):
+    names: Sequence[str] = ()
+    """Those that the file has."""
+
+
 class Format(Protocol):
     def survey(self, file: File, query: Query, unit_bytes: int) -> File:
-        """`file` with its units and layout. Raises InputError if it lacks a wanted column."""
+        """`file` with its units and layout. Raises MissingColumn if it lacks a wanted column."""
 
     def read(self, file: File, query: Query, unit: int, start: int) -> Iterator[Cells]:
         """The rows of a unit. Those before the place `start` may be left out; 0 is the unit's start."""
@@ -103,16 +116,22 @@ def find_column(wanted: str | int, names: Sequence[str]) -> int | None:
     return near[0] if len(near) == 1 else None
 
 
-def find_columns(file: File, query: Query, names: Sequence[str], advice: str = "") -> list[int]:
+def find_columns(file: File, query: Query, names: Sequence[str], advice: str = "") -> list[int | None]:
+    """The wanted ones, and then the optional ones."""
     found = []
     for wanted in query.columns:
         if (index := find_column(wanted, names)) is None:
             there = ", ".join(repr(name[:40]) for name in names[:50]) or "none"
-            raise InputError(
+            error = MissingColumn(
                 f"{file.path} has no column {wanted!r}. Its columns are: {there}. Name one of them{advice}."
             )
+            error.names = names
+            raise error
+        if isinstance(wanted, str) and names.count(wanted) > 1:
+            raise InputError(f"{file.path} has two columns named {wanted!r}; rename one, or set `columns`")
         found.append(index)
-    return found
+    further = (find_column(name, names) for name in query.optional)
+    return [*found, *(None if index in found else index for index in further)]
 
 
 @lru_cache(maxsize=4)

@@ -6,15 +6,17 @@ entered midway only at the cuts that `quotes.find_cuts` has proved.
 """
 
 import csv
-from collections import deque
-from collections.abc import Iterator
+from collections import Counter, deque
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from itertools import islice
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from paceline.config.data import Json
 from paceline.data.formats.base import File, Query, find_column, find_columns
+from paceline.data.formats.header import ADVICE, HEAD_ROWS, HeaderFilter, find_header
 from paceline.data.formats.quotes import find_cuts, is_well_quoted
 from paceline.data.formats.spans import NOT_UTF8, cut_into_ranges, read_lines
 from paceline.data.records import Bad, Cells
@@ -23,11 +25,11 @@ from paceline.errors import InputError
 _Line = tuple[int, bytes]
 _Row = tuple[int, list[str] | Bad]
 
-_DELIMITERS = ",\t;|"
-_HEAD_LINES = 200
-_HEADER_WITHIN = 20
+_DELIMITERS = (",", "\t", ";", "|", "::")
 _RUN_BYTES = 1 << 16
-_ADVICE = ", or if the file has no header, set header = false and give the column's number"
+_STAND_IN = "\x1f"
+"""For a delimiter of several characters, since the csv module takes only one."""
+_BACKSLASH_ADVICE = 'if a backslash escapes quotes here, set escape = "\\\\"'
 
 
 class Delimited:
@@ -36,15 +38,15 @@ class Delimited:
 
     def survey(self, file: File, query: Query, unit_bytes: int) -> File:
         file = replace(file, counts="byte" if file.enterable else "line")
-        head = list(islice(_lines(file, query, 0, 0), _HEAD_LINES))
+        head = list(islice(_lines(file, query, 0, 0), HEAD_ROWS))
         if not any(line.strip() for _, line in head):
             return replace(file, units=0)
-        delimiters = query.source.delimiter or dict.fromkeys(self._usual + _DELIMITERS)
-        layouts = [_guess_layout(head, delimiter, query) for delimiter in delimiters]
-        # Of equally good guesses, `max` keeps the first, which has the usual delimiter.
-        layout = max(layouts, key=lambda layout: layout["score"])
-        layout["indices"] = find_columns(file, query, layout["names"], _ADVICE if layout["header"] else "")
-        file = replace(file, layout={key: value for key, value in layout.items() if key != "score"})
+        layout = self._choose_layout(head, query)
+        _check_escapes(file, head, layout, query)
+        layout["indices"] = find_columns(file, query, layout["names"], ADVICE if layout["header"] else "")
+        file = replace(file, layout=layout)
+        if layout["escape"]:  # An escaped quote or newline hides where records start.
+            return file
         if not layout["quoting"]:
             return cut_into_ranges(file, unit_bytes)
         if cuts := find_cuts(file, query, unit_bytes):
@@ -55,16 +57,46 @@ class Delimited:
         layout = file.layout
         first = max(start, layout["header_place"])
         lines = (line for line in _lines(file, query, unit, start) if line[0] >= first)
-        parser = _Parser(lines, layout, query)
+        parser, is_header = _Parser(lines, layout, query), _header_test(file)
         run: list[_Row] = []
         for place, row in parser.rows(file.path):
-            repeats_header = layout["header"] and len(layout["names"]) > 1 and row == layout["names"]
-            if place != layout["header_place"] and not repeats_header:
+            if place != layout["header_place"] and (isinstance(row, Bad) or not is_header(row)):
                 run.append((place, _fit(row, layout)))
             if parser.bytes_read >= _RUN_BYTES:
                 yield _cells(run, layout["indices"])
                 run, parser.bytes_read = [], 0
         yield _cells(run, layout["indices"])
+
+    def _choose_layout(self, head: list[_Line], query: Query) -> Json:
+        """Of equally good guesses `max` keeps the first, which has the usual delimiter."""
+        named = query.source.delimiter
+        delimiters = [named] if named else dict.fromkeys((self._usual, *_DELIMITERS))
+        guesses = [_guess_layout(head, query, delimiter) for delimiter in delimiters]
+        if named == " " or not (named or any(fit.has_columns for fit, _ in guesses)):
+            aligned = _guess_layout(head, query, " ", runs=True)
+            if named or aligned[0].share_regular == 1:  # Any prose has spaces.
+                guesses.insert(0, aligned)
+        return max(
+            guesses,
+            key=lambda guess: (
+                guess[0].has_columns,
+                guess[1]["regular"],
+                guess[0].share_regular * (named == " "),
+            ),
+        )[1]
+
+
+class _Fit(NamedTuple):
+    has_columns: bool
+    share_regular: float
+    """Of the first rows, those that have as many fields as there are columns."""
+
+
+def _header_test(file: File) -> Callable[[list[str]], bool]:
+    layout = file.layout
+    if file.rules > 1:
+        return HeaderFilter(file, layout["header_row"]).is_header
+    return lambda row: layout["header"] and len(row) > 1 and row == layout["names"]
 
 
 def _lines(file: File, query: Query, unit: int, start: int) -> Iterator[_Line]:
@@ -72,31 +104,60 @@ def _lines(file: File, query: Query, unit: int, start: int) -> Iterator[_Line]:
         yield from zip(places.tolist(), lines, strict=True)
 
 
-def _guess_layout(head: list[_Line], delimiter: str, query: Query) -> Json:
-    source = query.source
-    quoting = source.quoting
-    if quoting is None:  # Tab-separated files are often written raw, with quotes as ordinary characters.
-        quoting = delimiter != "\t" or is_well_quoted(b"\n".join(line for _, line in head), delimiter)
-    header = source.header
-    if header is None:
-        header = not source.columns and any(isinstance(column, str) for column in query.columns)
-    layout: Json = {"delimiter": delimiter, "quoting": quoting, "header": header, "spaced": False}
+def _guess_layout(
+    head: list[_Line], query: Query, delimiter: str, *, runs: bool = False
+) -> tuple[_Fit, Json]:
+    """With `runs`, any run of spaces and tabs is one delimiter."""
+    source, quoting = query.source, query.source.quoting
+    if quoting is None:  # Some files are often written raw, with quotes as ordinary characters.
+        may_be_raw = (delimiter == "\t" or len(delimiter) > 1) and not source.escape
+        quoting = not may_be_raw or is_well_quoted(b"\n".join(line for _, line in head), delimiter)
+    layout: Json = {
+        "delimiter": delimiter,
+        "quoting": quoting,
+        "escape": source.escape,
+        "runs": runs,
+        "spaced": runs,
+    }
     rows = [(place, row) for place, row in _Parser(iter(head), layout, query).rows() if isinstance(row, list)]
-    place, names = _find_header(rows, query) if header and rows else (-1, [])
-    width = len(names) or max((len(row) for _, row in rows[:1]), default=0)
-    layout["spaced"] = width > 1 and bool(names) and all(name.startswith(" ") for name in names[1:])
-    names = source.columns or names or [str(index) for index in range(width)]
-    widths = [len(row) for row_place, row in rows if row_place >= place]
-    found = all(find_column(wanted, names) is not None for wanted in query.columns)
-    regular = 2 * widths.count(len(names)) > len(widths)
-    return {**layout, "names": names, "header_place": place, "score": (found, regular and len(names) > 1)}
+    place, header = find_header(rows, query)
+    body = [row for row_place, row in rows if row_place > place]
+    layout["spaced"] |= len(header) > 1 and all(name.startswith(" ") for name in header[1:])
+    names = source.columns or header or list(map(str, range(_usual_width(body))))
+    if header and not source.columns and _has_row_names(header, body, delimiter, dict(head)[place]):
+        names = ["", *header]
+
+    widths = [len(names)] * bool(header) + list(map(len, body))
+    share = widths.count(len(names)) / max(len(widths), 1)
+    fit = _Fit(all(find_column(wanted, names) is not None for wanted in query.columns), share)
+    layout |= {"names": names, "header": bool(header), "header_place": place, "header_row": header}
+    return fit, layout | {"regular": share > 0.5 and len(names) > 1}
 
 
-def _find_header(rows: list[tuple[int, list[str]]], query: Query) -> tuple[int, list[str]]:
-    for place, row in rows[:_HEADER_WITHIN]:
-        if all(find_column(wanted, row) is not None for wanted in query.columns):
-            return place, row
-    return rows[0]
+def _usual_width(rows: list[list[str]]) -> int:
+    """A note above the rows has fewer fields than they."""
+    widths = Counter(map(len, rows))
+    return max(widths, key=lambda width: (widths[width], widths[1] and width), default=0)
+
+
+def _has_row_names(header: list[str], body: list[list[str]], delimiter: str, line: bytes) -> bool:
+    """R gives them no name. After a header that R would have quoted, a comma within the text is likelier."""
+    wider = [row for row in body if len(row) == len(header) + 1]
+    is_like_r = delimiter in ("\t", " ") or line.startswith(b'"')
+    are_distinct = len({row[0] for row in wider}) == len(wider)
+    return is_like_r and are_distinct and len(wider) > 0.9 * len(body) and any(row[-1] for row in wider)
+
+
+def _check_escapes(file: File, head: list[_Line], layout: Json, query: Query) -> None:
+    if layout["escape"] or not layout["quoting"] or not any(b'\\"' in line for _, line in head):
+        return
+
+    def count_sound(layout: Json) -> int:
+        rows = _Parser(iter(head), layout, query).rows()
+        return sum(not isinstance(_fit(row, layout), Bad) for _, row in rows)
+
+    if count_sound(layout | {"escape": "\\"}) > count_sound(layout):
+        raise InputError(f"{file.path} has rows that are malformed as they stand; {_BACKSLASH_ADVICE}")
 
 
 def _fit(row: list[str] | Bad, layout: Json) -> list[str] | Bad:
@@ -111,8 +172,13 @@ def _fit(row: list[str] | Bad, layout: Json) -> list[str] | Bad:
     )
 
 
-def _cells(rows: list[_Row], indices: list[int]) -> Cells:
-    columns = [[row if isinstance(row, Bad) else row[index] for _, row in rows] for index in indices]
+def _cells(rows: list[_Row], indices: list[int | None]) -> Cells:
+    columns: list[list[Any]] = [
+        [None] * len(rows)
+        if index is None
+        else [row if isinstance(row, Bad) else row[index] for _, row in rows]
+        for index in indices
+    ]
     return Cells(np.array([place for place, _ in rows], np.int64), columns)
 
 
@@ -123,6 +189,8 @@ class _Parser:
         self.bytes_read = 0
         self._lines = lines
         self._layout = layout
+        self._long = layout["delimiter"] if len(layout["delimiter"]) > 1 else None
+        self._has_runs = layout.get("runs")
         self._limit = query.record_limit
         self._too_large = query.too_large
         self._again: deque[_Line] = deque()
@@ -136,7 +204,8 @@ class _Parser:
         csv.field_size_limit(max(csv.field_size_limit(), min(self._limit + 1, 2**31 - 1)))
         reader = csv.reader(
             self,
-            delimiter=self._layout["delimiter"],
+            delimiter=_STAND_IN if self._long else self._layout["delimiter"],
+            escapechar=self._layout.get("escape"),
             quoting=csv.QUOTE_MINIMAL if self._layout["quoting"] else csv.QUOTE_NONE,
             skipinitialspace=self._layout["spaced"],
             strict=True,
@@ -157,8 +226,11 @@ class _Parser:
                     ) from None
                 self._again.extendleft(reversed(self._taken[1:]))
                 advice = "if quotes are ordinary characters here, set quoting = false"
+                advice = _BACKSLASH_ADVICE if b'\\"' in self._taken[0][1] else advice
                 yield self._taken[0][0], self._fault or Bad(f"the row is malformed ({error}); {advice}")
                 continue
+            if self._long:
+                row = [cell.replace(_STAND_IN, self._long) for cell in row]
             if self._fault or any(map(str.strip, row)):
                 yield self._taken[0][0], self._fault or row
 
@@ -172,6 +244,10 @@ class _Parser:
             raise StopIteration
         self._taken.append(line)
         text = line[1].rstrip(b"\r") + b"\n"
+        if self._long:
+            text = text.replace(self._long.encode(), _STAND_IN.encode())
+        elif self._has_runs:
+            text = text.strip().replace(b"\t", b" ") + b"\n"
         self.bytes_read += len(text)
         self._row_bytes += len(text)
         if self._row_bytes > self._limit:
@@ -181,4 +257,4 @@ class _Parser:
             return text.decode()
         except UnicodeDecodeError:
             self._fault = NOT_UTF8
-            return text.decode(errors="replace")
+            return text.decode("latin-1")  # Only its quotes matter, for where the row ends.

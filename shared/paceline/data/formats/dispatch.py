@@ -1,5 +1,6 @@
 """Every format by name, and the file names and `file_type`s that stand for each."""
 
+from paceline.data.formats.arrow import Arrow
 from paceline.data.formats.base import Format
 from paceline.data.formats.delimited import Delimited
 from paceline.data.formats.json import JsonFormat
@@ -8,6 +9,9 @@ from paceline.data.formats.own import Own
 from paceline.data.formats.parquet import Parquet
 from paceline.data.formats.plain import PlainText
 from paceline.data.formats.sentences import Sentences
+from paceline.data.formats.token_ids import TokenIds
+from paceline.data.formats.webdataset import WebDataset
+from paceline.data.formats.xlsx import Workbook
 from paceline.data.image.album import Album
 
 FORMATS: dict[str, Format] = {
@@ -16,6 +20,10 @@ FORMATS: dict[str, Format] = {
     "csv": Delimited(","),
     "tsv": Delimited("\t"),
     "parquet": Parquet(),
+    "arrow": Arrow(),
+    "xlsx": Workbook(),
+    "ids": TokenIds(),
+    "webdataset": WebDataset(),
     "sentences": Sentences(),
     "libsvm": Libsvm(),
     "folder": Album(),
@@ -29,6 +37,26 @@ FILE_TYPES = {
     **dict.fromkeys(("tsv", "tab"), "tsv"),
     **dict.fromkeys(("parquet", "pq"), "parquet"),
     **dict.fromkeys(("libsvm", "svm", "svmlight"), "libsvm"),
+    **dict.fromkeys(("arrow", "feather", "ipc"), "arrow"),
+    **dict.fromkeys(("xlsx", "xlsm"), "xlsx"),
+    **dict.fromkeys(("bin", "npy"), "ids"),
+    **dict.fromkeys(("webdataset", "tar", "tgz"), "webdataset"),
     "csv": "csv",
 }
 """A file name's suffix, or a value of `file_type`, to a key of FORMATS."""
+
+
+_TABLES = ("csv", "tsv", "xlsx")
+
+FORMATS_BY_KEY = {
+    **dict.fromkeys(("delimiter", "quoting", "escape"), ("csv", "tsv")),
+    **dict.fromkeys(("header", "columns"), _TABLES),
+    "text_column": (*_TABLES, "json", "parquet", "arrow", "own", "ids"),
+    "encoding": ("text", "json", "csv", "tsv", "libsvm"),
+    "documents": ("text",),
+    "sheet": ("xlsx",),
+    "records_key": ("json",),
+    "token_dtype": ("ids",),
+    "source_options": ("own",),
+}
+"""The settings that only some formats heed."""

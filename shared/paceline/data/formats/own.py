@@ -7,7 +7,7 @@ like a change to any data. The others stand for the records, and have no mark.
 import math
 import re
 import traceback
-from collections.abc import Iterator, Mapping, Sequence, Sized
+from collections.abc import Iterator, Mapping, Sized
 from contextlib import contextmanager
 from dataclasses import replace
 from itertools import islice
@@ -27,9 +27,6 @@ from paceline.digest import digest
 from paceline.errors import InputError, JobError, PacelineError
 from paceline.user_code import load_class
 
-SPLIT_COLUMN = "\0split"
-"""A kind that asks for this column gets the name of the split that is being read."""
-
 _SPEC = re.compile(r".+\.py:\w+")
 _RECORDS_SURVEYED = 32
 _UNITS_WANTED = 512
@@ -45,8 +42,7 @@ def names_own_source(settings: Settings, split: Split) -> bool:
     return any(map(_SPEC.fullmatch, settings.locations(split)))
 
 
-def survey_own(query: Query, split: Split, optional: Sequence[str] = ()) -> Iterator[File]:
-    """A record may lack the `optional` columns."""
+def survey_own(query: Query, split: Split) -> Iterator[File]:
     spec, *others = query.source.locations(split)
     if others:
         raise InputError("a source of your own cannot share a list with others; make each an entry of `mix`")
@@ -56,8 +52,8 @@ def survey_own(query: Query, split: Split, optional: Sequence[str] = ()) -> Iter
         files = _survey_indexed(source, layout) if _is_indexed(source) else _survey_parts(source, layout)
         head = _head(source, files[0].layout) if files else []
     if names := list({str(name): 0 for record in head if isinstance(record, Mapping) for name in record}):
-        needed = [column for column in query.columns if column not in (*optional, SPLIT_COLUMN)]
-        _check_columns(files[0], replace(query, columns=needed), names)
+        _check_columns(files[0], query, names)
+        files = [replace(file, layout=file.layout | {"labelled": "label" in names}) for file in files]
     if files:
         files[0] = replace(files[0], layout=files[0].layout | {"head": _digest_of(head)})
     if files and files[0].records:  # Lanes, and how soon `size()` gives up, follow from sizes.
@@ -82,9 +78,8 @@ class Own:
         with _explaining(layout["spec"]):
             records = _records(source, layout, first, stop)
             while run := _next_run(records):
-                columns = [[_cell(record, column, query) for record in run] for column in query.columns]
-                if SPLIT_COLUMN in query.columns:
-                    columns[query.columns.index(SPLIT_COLUMN)] = [layout["split"]] * len(run)
+                wanted = (*query.columns, *query.optional)
+                columns = [[_cell(record, column, query) for record in run] for column in wanted]
                 yield Cells(first + 1 + np.arange(len(run)), columns)
                 first += len(run)
 
@@ -159,8 +154,8 @@ def _size_if_file(part: str) -> int | None:
 
 
 def _check_columns(file: File, query: Query, names: list[str]) -> None:
-    for wanted, index in zip(query.columns, find_columns(file, query, names), strict=True):
-        if names[index] != wanted:
+    for wanted, index in zip(query.columns, find_columns(file, query, names), strict=False):
+        if index is not None and names[index] != wanted:
             raise InputError(f"{file.path} has no column {wanted!r}. Did you mean {names[index]!r}?")
 
 
@@ -208,7 +203,7 @@ def _cell(record: Any, column: str | int, query: Query) -> Any:
     if isinstance(record, dict):
         return record.get(column)
     if isinstance(record, Bad) or (isinstance(record, str) and len(query.columns) == 1):
-        return record
+        return record if column in query.columns else None
     return Bad(f"the record is {type(record).__name__}, not a dict by column")
 
 

@@ -1,6 +1,5 @@
 """Parquet. A unit is a row group, and only the wanted columns are decoded, a few pages at a time."""
 
-import io
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
@@ -8,8 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from paceline.data.formats.base import File, Query, find_columns
-from paceline.data.formats.spans import read_text
+from paceline.data.formats.arrow_columns import cells_of, columns_holding, find_fields
+from paceline.data.formats.base import File, Query
+from paceline.data.formats.spans import open_seekable
 from paceline.data.origins import Origin
 from paceline.data.records import Cells
 from paceline.errors import InputError
@@ -23,8 +23,7 @@ _footers: dict[Origin, Any] = {}
 class Parquet:
     def survey(self, file: File, query: Query, unit_bytes: int) -> File:
         with _open(file, query) as parquet:
-            names = parquet.schema_arrow.names
-            layout = {"names": [names[index] for index in find_columns(file, query, names)]}
+            layout = {"names": find_fields(file, query, parquet.schema_arrow)}
             rows = parquet.metadata.num_rows
             return replace(file, counts="row", units=parquet.num_row_groups, layout=layout, records=rows)
 
@@ -34,9 +33,9 @@ class Parquet:
             group = parquet.metadata.row_group(unit)
             place = 1 + sum(parquet.metadata.row_group(index).num_rows for index in range(unit))
             rows = min(max(_RUN_BYTES * group.num_rows // max(group.total_byte_size, 1), 1), 4096)
-            for batch in parquet.iter_batches(rows, [unit], list(dict.fromkeys(names)), use_threads=False):
+            for batch in parquet.iter_batches(rows, [unit], columns_holding(names), use_threads=False):
                 if place + len(batch) > start:
-                    yield Cells(place + np.arange(len(batch)), [_cells(batch.column(name)) for name in names])
+                    yield Cells(place + np.arange(len(batch)), [cells_of(batch, name) for name in names])
                 place += len(batch)
 
 
@@ -45,7 +44,7 @@ def _open(file: File, query: Query) -> Iterator[Any]:
     import pyarrow
     import pyarrow.parquet
 
-    stream = io.BytesIO(b"".join(read_text(file, query))) if file.compression else query.open(file)
+    stream = open_seekable(file, query)
     try:
         with stream:
             parquet = pyarrow.parquet.ParquetFile(
@@ -61,14 +60,3 @@ def _open(file: File, query: Query) -> Iterator[Any]:
             yield parquet
     except (pyarrow.ArrowException, OSError) as error:
         raise InputError(f"{file.path} is cut short or damaged ({error}); fetch it again") from None
-
-
-def _cells(column: Any) -> list[Any]:
-    """Strings that are not UTF-8 come out as bytes, for the kind to judge one by one."""
-    import pyarrow
-
-    try:
-        cells: list[Any] = column.to_pylist()
-    except UnicodeDecodeError:
-        cells = column.cast(pyarrow.large_binary()).to_pylist()
-    return cells

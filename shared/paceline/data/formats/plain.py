@@ -1,7 +1,10 @@
-"""Plain text: one column, whose records are paragraphs, lines or whole files. Line ends become "\\n"."""
+"""Plain text: one column, whose records are paragraphs, lines, files or marked documents.
+
+Line ends become "\\n"."""
 
 import re
 from collections.abc import Iterator
+from dataclasses import replace
 from functools import partial
 from itertools import starmap
 
@@ -11,7 +14,9 @@ from paceline.data.formats.base import File, Query
 from paceline.data.formats.spans import (
     BLANK_LINE,
     NOT_UTF8,
+    Boundary,
     cut_into_ranges,
+    read_head,
     read_lines,
     read_spans,
     read_text,
@@ -19,6 +24,7 @@ from paceline.data.formats.spans import (
 from paceline.data.records import Bad, Cells, Places
 from paceline.errors import InputError
 
+_SEPARATORS = ("<|endoftext|>", "<|end_of_text|>", "</s>", "<eos>", "<EOS>", "[EOS]", "<|eos|>")
 _SPLIT_AT_BLANK_LINES = re.compile(rb"(\n(?:[ \t\r]*\n)+)").split
 
 
@@ -26,10 +32,16 @@ class PlainText:
     def survey(self, file: File, query: Query, unit_bytes: int) -> File:
         if len(query.columns) > 1 or query.source.has_responses:
             raise InputError(f"{file.path} is plain text, which has no columns; if it is not, set file_type")
-        return file if query.source.documents == "file" else cut_into_ranges(file, unit_bytes)
+        if query.source.documents == "file":
+            return file
+        if separator := _find_separator(file, query):
+            file = replace(file, layout={"separator": separator}, counts="item")
+        return cut_into_ranges(file, unit_bytes)
 
     def read(self, file: File, query: Query, unit: int, start: int) -> Iterator[Cells]:
         match query.source.documents:
+            case _ if "separator" in file.layout:
+                runs = _separated(file, query, unit, start)
             case "file":
                 runs = _whole_file(file, query)
             case "line":
@@ -46,6 +58,40 @@ def _whole_file(file: File, query: Query) -> Iterator[tuple[Places, list[bytes]]
         if len(text) > query.record_limit:
             break
     yield np.ones(1, np.int64), [bytes(text)]
+
+
+def _find_separator(file: File, query: Query) -> str | None:
+    """The end-of-text marker between documents. One that is mentioned once, or within lines, is none."""
+    source = query.source
+    if source.documents not in (None, "end_of_text") or (
+        source.special_tokens == "text" and not source.documents
+    ):
+        return None
+    head = read_head(file, query)
+    if source.documents:
+        return max(_SEPARATORS, key=lambda marker: head.count(marker.encode()))
+    for marker in (each for each in _SEPARATORS if each.encode() in head):
+        spelt = re.escape(marker.encode())
+        # Templates end their turns with the shorter markers, so those must stand alone.
+        between = rb"%b *\r?$|^%b" % (spelt, spelt) if "|" in marker else rb"^%b *\r?$" % spelt
+        if len(re.findall(between, head, re.MULTILINE)) > 1 or (
+            "|" in marker and head.count(marker.encode()) > 9
+        ):
+            return marker
+    return None
+
+
+def _separated(file: File, query: Query, unit: int, start: int) -> Iterator[tuple[Places, list[bytes]]]:
+    separator, is_by_byte, number = file.layout["separator"].encode(), file.counts == "byte", 1
+    boundary = Boundary(re.escape(separator), separator)
+    for place, span in read_spans(file, query, unit, start if is_by_byte else 0, boundary):
+        parts = span.split(separator)
+        kept = [index for index, part in enumerate(parts) if part.strip()]
+        if is_by_byte:
+            places = (place + np.cumsum([0, *(len(part) + len(separator) for part in parts)]))[kept]
+        else:  # Documents may share a line.
+            places, number = number + np.arange(len(kept)), number + len(kept)
+        yield places, [parts[index].strip(b" \r\n") for index in kept]
 
 
 def _paragraphs(file: File, place: int, span: bytes) -> tuple[Places, list[bytes]]:

@@ -8,6 +8,7 @@ finds that memory still in the cache. Hence `starmap`, where a generator's varia
 """
 
 import codecs
+import io
 import re
 from collections.abc import Iterator
 from dataclasses import replace
@@ -21,6 +22,7 @@ from paceline.data.records import Bad, Places
 from paceline.data.rows import Array
 from paceline.errors import InputError
 from paceline.storage.compression import decompress
+from paceline.storage.urls import WITHIN, is_url
 
 _FIRST_READ = 1 << 15  # For a survey, or a lookup by place, which want only a few records.
 _READ = 1 << 18
@@ -31,9 +33,10 @@ NOT_UTF8 = Bad('the record is not UTF-8; if the file is in another encoding, set
 
 
 class Boundary:
-    """What ends a record. It matches fewer than `_OVERLAP` bytes, the last of which is a newline."""
+    """What ends a record. It matches fewer than `_OVERLAP` bytes, which end in `last`."""
 
-    def __init__(self, pattern: bytes) -> None:
+    def __init__(self, pattern: bytes, last: bytes = b"\n") -> None:
+        self._last = last
         self.search = re.compile(pattern).search
         self._match_last = re.compile(b"(?s).*" + pattern).match
 
@@ -42,7 +45,7 @@ class Boundary:
         return match.end() if match else None
 
     def end_of_last(self, data: bytes) -> int | None:
-        match = self._match_last(data, 0, data.rfind(b"\n") + 1)
+        match = self._match_last(data, 0, data.rfind(self._last) + len(self._last))
         return match.end() if match else None
 
 
@@ -66,6 +69,22 @@ def read_text(file: File, query: Query) -> Iterator[bytes]:
         if file.encoding != "utf-8":
             pieces = _transcode(pieces, file)
         yield from (piece.replace(b"\r", b"\n") for piece in pieces) if file.newline == "\r" else pieces
+
+
+def read_head(file: File, query: Query) -> bytes:
+    """Its start, to judge it by. Of a remote file that is less, since there may be thousands."""
+    head, size = b"", _FIRST_READ if is_url(file.path) else _READ
+    for piece in read_text(file, query):
+        if len(head := head + piece) >= size:
+            break
+    return head[:size]
+
+
+def open_seekable(file: File, query: Query) -> BinaryIO:
+    """For a binary format. What is compressed cannot be entered midway, and so is held whole."""
+    if file.compression or WITHIN in file.path:
+        return io.BytesIO(b"".join(read_text(file, query)))
+    return query.open(file)
 
 
 def read_spans(
@@ -105,10 +124,13 @@ def _read_pieces(stream: BinaryIO, first_size: int, end: int = 1 << 62) -> Itera
     return takewhile(bool, pieces)
 
 
+def error_handler(encoding: str) -> str:
+    """Damage that the codec can pass on comes out as invalid UTF-8, and so as one bad record."""
+    return "surrogatepass" if encoding.startswith(("utf-16", "utf-32")) else "surrogateescape"
+
+
 def _transcode(pieces: Iterator[bytes], file: File) -> Iterator[bytes]:
-    # Damage that the codec can pass on comes out as invalid UTF-8, and so as one bad record.
-    errors = "surrogatepass" if file.encoding.startswith(("utf-16", "utf-32")) else "surrogateescape"
-    decoder = codecs.getincrementaldecoder(file.encoding)(errors)
+    decoder = codecs.getincrementaldecoder(file.encoding)(error_handler(file.encoding))
     try:
         for piece in pieces:
             yield decoder.decode(piece).encode(errors="surrogatepass")

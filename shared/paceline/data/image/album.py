@@ -75,7 +75,7 @@ def moved_album(file: File, move: Callable[[str], str]) -> File:
 
 
 class Album:
-    """Its cells are, whatever the query: the bytes, the label, the name and the split."""
+    """Its cells are, whatever the query: the bytes, the label and the name."""
 
     def survey(self, file: File, query: Query, unit_bytes: int) -> File:
         return file
@@ -88,7 +88,7 @@ class Album:
         rows = []
         for shelf, index in zip(within.tolist(), (indices - album.firsts[within]).tolist(), strict=True):
             name, data = album.pictures.read(shelf, index, query)
-            rows.append((data, shelves[shelf]["label"], name, file.layout["split"]))
+            rows.append((data, shelves[shelf]["label"], name))
         if rows:
             yield Cells(indices + 1, list(map(list, zip(*rows, strict=True))))
 

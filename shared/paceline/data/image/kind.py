@@ -7,13 +7,15 @@ import numpy as np
 
 from paceline.config.data import DataConfig, Source, Split
 from paceline.data.formats.base import File, Query
-from paceline.data.formats.own import SPLIT_COLUMN, names_own_source, survey_own
+from paceline.data.formats.own import names_own_source, survey_own
+from paceline.data.image.columns import class_of
 from paceline.data.kinds import Encoder, Measurer, RankPipeline
 from paceline.data.records import Bad, Block, Cells
 from paceline.data.rows import Batch, Rows
 from paceline.errors import InputError
 
 _CHUNK_PIXEL_BYTES = 8 << 20
+_OTHER_CLASS = Bad("its class is not one of the training data")
 
 
 class ImageKind:
@@ -23,25 +25,36 @@ class ImageKind:
         self._config = config
         self.chunk_records = min(max(_CHUNK_PIXEL_BYTES // (config.channels * config.crop_size**2), 1), 256)
 
-    def columns(self, source: Source) -> list[str | int]:
-        return ["image", "label", "name", SPLIT_COLUMN]
+    def query(self, source: Source) -> Query:
+        return Query(self._config, source, ["image"], ["label", "name"])
 
     def survey(self, query: Query, split: Split) -> Iterator[File]:
-        from paceline.data.image.survey import survey_album
+        from paceline.data.image.survey import survey_pictures
 
         if not names_own_source(query.source, split):
-            return iter([survey_album(self._config, query.source, split)])
+            return survey_pictures(query, split)
         if self._config.balance_classes:
             raise InputError("balance_classes works on class folders and LSUN, not on a source of your own")
-        return survey_own(query, split, optional=("label", "name"))
+        return survey_own(query, split)
 
     def pin(self) -> None:
         return None
 
-    def records(self, cells: Cells, query: Query) -> Block:
-        records = [_record(query, *row) for row in zip(*cells.columns, strict=True)]
+    def records(self, cells: Cells, query: Query, file: File) -> Block:
+        images, labels, names = cells.columns
+        keep = np.ones(len(labels), np.bool_)
+        if file.layout.get("labelled") and self._config.labels is not False:
+            classes = {name: label for label, name in enumerate(file.layout.get("classes", ()))}
+            labels = [_label(cell, classes, file) for cell in labels]
+            if self._config.classes:  # Those are the ones to read.
+                keep = np.array([label is not _OTHER_CLASS for label in labels], np.bool_)
+        elif self._config.labels is False:
+            labels = [None] * len(labels)
+        records = [
+            _record(query, *row, file.layout["split"]) for row in zip(images, labels, names, strict=True)
+        ]
         sizes = [1 if isinstance(record, Bad) else len(record["image"]) for record in records]
-        return Block(cells.places, records, np.array(sizes, np.int64))
+        return Block(cells.places, records, np.array(sizes, np.int64)).where(keep)
 
     def encoder(self) -> Encoder:
         from paceline.data.image.encoder import ImageEncoder
@@ -77,7 +90,19 @@ class ImageKind:
         )
 
 
+def _label(cell: Any, classes: dict[str, int], file: File) -> Any:
+    if file.format == "own" and cell is not None:
+        return cell
+    if (name := class_of(cell)) is None:
+        return Bad("it has no label; if none is wanted, set labels = false")
+    if "classes" in file.layout:
+        return classes.get(name, _OTHER_CLASS)
+    return int(name) if name.isdecimal() else name
+
+
 def _record(query: Query, image: Any, label: Any, name: Any, split: str) -> dict[str, Any] | Bad:
+    if isinstance(image, dict):  # As `datasets` stores a picture.
+        image, name = image.get("bytes"), name or image.get("path")
     # A file's name need not be valid Unicode, and a message must be.
     name = "" if name is None or isinstance(name, Bad) else str(name).encode(errors="replace").decode()
     if reason := _fault(query, image, label):
@@ -90,6 +115,8 @@ def _fault(query: Query, image: Any, label: Any) -> str | None:
 
     if isinstance(image, Bad):
         return image.reason
+    if isinstance(label, Bad):
+        return label.reason
     if not isinstance(image, bytes):
         return f"'image' holds {type(image).__name__}, not the bytes of a picture's file"
     if label is not None and not (isinstance(label, int) and abs(label) < 1 << 63):

@@ -1,47 +1,92 @@
-"""Finds the classes of an image source and gives each its label.
+"""Finds the pictures of an image source, and gives each class its label.
 
 Labels follow from the training data alone, over all entries of a mix, so a class has the same label in
-every split even where some split lacks a class.
+every split even where some split lacks a class. Whole numbers in a table are labels as they stand.
 """
 
+from collections.abc import Collection, Iterator
+from contextlib import suppress
+from dataclasses import replace
+
 from paceline.config.data import DataConfig, Json, Source, Split
-from paceline.data.formats.base import File
+from paceline.data.file_search import find_files, held_out_locations, may_overlap
+from paceline.data.formats.base import File, Query
+from paceline.data.formats.detect import suffix_of
+from paceline.data.formats.dispatch import FILE_TYPES
 from paceline.data.formats.own import names_own_source
+from paceline.data.formats.webdataset import holds_class_folders
 from paceline.data.image.album import album_file
-from paceline.data.image.folders import survey_folders
+from paceline.data.image.containers import CONTAINERS, class_names_in, has_class_names, survey_containers
+from paceline.data.image.folder_classes import NoPictures, survey_folder
+from paceline.data.image.folder_listing import is_table, list_folder
+from paceline.data.image.folders import FolderAlbum
 from paceline.data.image.lsun import find_databases, survey_databases
 from paceline.errors import InputError, suggest
+from paceline.storage.files import real_paths, size_of
+from paceline.storage.urls import WITHIN
 
-_FILE_TYPES = {"folder": "folder", "imagenet": "folder", "lsun": "lsun"}
+_FILE_TYPES = {"folder": "folder", "imagenet": "folder", "lsun": "lsun"} | {
+    name: form for name, form in FILE_TYPES.items() if form in CONTAINERS
+}
 
 
 def class_names(config: DataConfig) -> list[str]:
-    """By label. Unless `classes` is set, this looks through the training data."""
-    if config.classes:
-        return config.classes
-    sources = [source for source in config.sources("train") if not names_own_source(source, "train")]
-    return sorted({shelf["class"] for source in sources for shelf in _shelves(config, source, "train")})
+    """By label; none for numbers. Unless `classes` is set, this looks through the training data."""
+    names = set[str]()
+    if config.classes or config.labels is False:
+        return config.classes or []
+    for source in config.sources("train"):
+        if not names_own_source(source, "train"):
+            own = Query(config, source, ["image"], ["label", "name"])
+            shelves = _shelves(own, "train", ())
+            names.update(class_names_in(own, "train") if shelves is None else _names(shelves))
+    return sorted(names)
 
 
-def survey_album(config: DataConfig, source: Source, split: Split) -> File:
-    shelves = _shelves(config, source, split)
-    found = sorted({shelf["class"] for shelf in shelves})
+def survey_pictures(query: Query, split: Split) -> Iterator[File]:
+    config, source = query.config, query.source
+    is_training_data = split == "train" or bool(source.held_out(split))
+    known = config.classes or ([] if is_training_data else class_names(config))
+    shelves = _shelves(query, split, known)
+    if shelves is None:
+        classes = known
+        for file in survey_containers(query, split):
+            if config.classes or (file.layout["labelled"] and has_class_names(query, file)):
+                classes = classes or class_names(config)
+                file = replace(file, layout=file.layout | {"classes": classes})
+            elif len(known) > 1 and not file.layout["labelled"]:
+                raise InputError(f"{file.path} has no labels, though the training data has classes")
+            yield file
+        return
+    is_all = is_training_data and not config.mix
+    classes = known or (_names(shelves) if is_all else class_names(config) if is_training_data else [])
     locations = source.locations(split)
-    is_all_training_data = not config.mix and (split == "train" or bool(source.held_out(split)))
-    classes = config.classes or (found if is_all_training_data else class_names(config))
-    if len(classes) == 1 and not config.classes and all(shelf.get("group") == "" for shelf in shelves):
-        classes = found = classes[:1]  # Pictures without classes, whatever their folder is called.
-        shelves = [{**shelf, "class": classes[0]} for shelf in shelves]
-    _check_classes(config, classes, found, ", ".join(locations), must_hold_all=is_all_training_data)
-    labels = {name: label for label, name in enumerate(classes)}
-    shelves = [{**shelf, "label": labels[shelf["class"]]} for shelf in shelves if shelf["class"] in labels]
+    shelves = _with_labels(config, shelves, classes, ", ".join(locations), must_hold_all=is_all)
     path = locations[0] + (f" and {len(locations) - 1} more" if len(locations) > 1 else "")
-    return album_file(path, _format_of(source, split), shelves, _order(config, source, split), split)
+    yield album_file(path, _format_of(source, split), shelves, _order(config, source, split), split)
 
 
-def _check_classes(
-    config: DataConfig, classes: list[str], found: list[str], where: str, *, must_hold_all: bool
-) -> None:
+def _names(shelves: list[Json]) -> list[str]:
+    are_numbers = all("metadata" in shelf and shelf["class"].isdecimal() for shelf in shelves)
+    return [] if are_numbers else sorted({shelf["class"] for shelf in shelves})
+
+
+def _with_labels(
+    config: DataConfig, shelves: list[Json], classes: list[str], where: str, *, must_hold_all: bool
+) -> list[Json]:
+    found = sorted({shelf["class"] for shelf in shelves})
+    is_flat = all(shelf.get("group") == "" for shelf in shelves)
+    if config.labels is False:
+        return [shelf | {"class": None, "label": 0} for shelf in shelves]
+    if not classes and all(map(str.isdecimal, found)):
+        return [shelf | {"class": None, "label": int(shelf["class"])} for shelf in shelves]
+    if len(classes) == 1 and not config.classes and is_flat:  # No classes, whatever the folder is called.
+        return [shelf | {"class": classes[0], "label": 0} for shelf in shelves]
+    if is_flat and not set(found) & set(classes):
+        raise InputError(
+            f"{where} has no class folders and no table of labels, though the training data has classes. "
+            "Put each picture in the folder of its class, or set labels = false."
+        )
     absent = [name for name in classes if name not in found]
     if absent and (must_hold_all or len(absent) == len(classes)) and config.classes:
         raise InputError(f"classes names {absent[0]!r}, which {where} lacks. {suggest(absent[0], found)}")
@@ -50,6 +95,8 @@ def _check_classes(
             f"{where} has the class {extra[0]!r}, which the training data lacks; "
             "give it the same class folders, or list the classes to read in `classes`"
         )
+    labels = {name: label for label, name in enumerate(classes)}
+    return [shelf | {"label": labels[shelf["class"]]} for shelf in shelves if shelf["class"] in labels]
 
 
 def _order(config: DataConfig, source: Source, split: Split) -> str:
@@ -68,13 +115,66 @@ def _format_of(source: Source, split: Split) -> str:
     return name
 
 
-def _shelves(config: DataConfig, source: Source, split: Split) -> list[Json]:
-    locations = dict.fromkeys(source.locations(split))
-    if not locations and (source.preset or source.dataset):
-        raise InputError("images are read from class folders or LSUN databases; name them in `path`")
-    if not locations:
+def _shelves(query: Query, split: Split, known: Collection[str]) -> list[Json] | None:
+    """None if the pictures lie in containers."""
+    source, locations = query.source, list(dict.fromkeys(query.source.locations(split)))
+    stored: Split = "train" if source.held_out(split) else split
+    if not locations and source.preset:
+        raise InputError("the presets hold no pictures; name them in `path` or `dataset`")
+    if not locations and not source.dataset:
         raise InputError(f"there is no {split} data; set `{split}` to a folder, or to a fraction to hold out")
-    if _format_of(source, split) == "lsun":
-        stored: Split = "train" if source.held_out(split) else split
+    if (form := _format_of(source, split)) == "lsun":
         return [shelf for location in locations for shelf in survey_databases(location, stored)]
-    return [shelf for location in locations for shelf in survey_folders(location, config.cache_dir)]
+    folders = [folder for location in locations if (folder := _as_folder(query, location))]
+    if form in CONTAINERS or not folders:
+        return None
+    if len(folders) < len(locations):
+        raise InputError(
+            "folders of pictures cannot share a list with other files; make each an entry of `mix`"
+        )
+    held_out = _held_out_pictures(query, locations) if stored == "train" else None
+    try:
+        return [
+            shelf for each in folders for shelf in survey_folder(query.config, source, each, known, held_out)
+        ]
+    except NoPictures:
+        if any(FILE_TYPES.get(suffix_of(path)) in CONTAINERS for path in _other_files(query, split)):
+            return None
+        raise
+
+
+def _other_files(query: Query, split: Split) -> Collection[str]:
+    with suppress(InputError):
+        return find_files(query, split)
+    return ()
+
+
+def _as_folder(query: Query, location: str) -> str | None:
+    """An archive of class folders is one too."""
+    if (suffix := suffix_of(location)) == "zip":
+        return location + WITHIN
+    if location.endswith(".tar") and not set(location) & set("*?[{"):
+        file = File(location, size_of(location, query.cache_dir), "webdataset")
+        return location + WITHIN if holds_class_folders(file, replace(query, download=False)) else None
+    return None if FILE_TYPES.get(suffix) in CONTAINERS and not is_table(location) else location
+
+
+def _held_out_pictures(query: Query, training: list[str]) -> set[str]:
+    """Naming the training folder again holds nothing out; it scores those pictures without augmentation."""
+    paths: list[str] = []
+    for _, location in held_out_locations(query.config):
+        if [location] != training and any(may_overlap(location, each) or is_table(each) for each in training):
+            with suppress(InputError):  # Its own split says what is wrong.
+                paths += _picture_paths(query, location)
+    return set(real_paths(paths))
+
+
+def _picture_paths(query: Query, location: str) -> list[str]:
+    if is_table(location):
+        return FolderAlbum(
+            survey_folder(query.config, query.source, location, (), None), query.cache_dir
+        ).paths()
+    root, pictures, _ = (
+        list_folder(folder, query.cache_dir) if (folder := _as_folder(query, location)) else ("", [], [])
+    )
+    return [f"{root}/{entry.name}" for entry in pictures]

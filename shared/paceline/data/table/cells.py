@@ -9,7 +9,7 @@ import ast
 import math
 import re
 import unicodedata
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Container, Iterable
 from decimal import Decimal
 from functools import partial
 from itertools import chain
@@ -27,6 +27,7 @@ from paceline.data.table.keys import spell
 
 _LARGEST = float(np.finfo(np.float32).max)
 _MISSING = ("", "na", "n/a", "#n/a", "nan", "null", "none", r"\n")
+_NO_LABEL = {text.encode() for text in (*_MISSING, "?") if text != "none"}
 _TRUTHS = {"true": 1.0, "yes": 1.0, "false": 0.0, "no": 0.0}
 _DIGITS = re.compile(r"[-+0-9.,e]+").fullmatch
 _NUMPY_NUMBERS = re.compile(r"\s*\[([-+0-9.e\s]+)\]\s*").fullmatch
@@ -41,9 +42,12 @@ class _Unfit(Exception):
 
 
 class RecordMaker:
-    def __init__(self, config: DataConfig) -> None:
+    def __init__(self, config: DataConfig, rules: int) -> None:
         self._config = config
-        self._positive = config.positive and set(map(_spell_label, config.positive))
+        self._missing = _MISSING + ("?",) * (rules > 1)
+        self._negative = config.negative and set(map(spell_label, config.negative))
+        self._is_wary = rules > 1
+        self._positive = None if config.positive is None else set(map(spell_label, config.positive))
         converters: list[tuple[str | int, Callable[[str | int, list[Any]], list[Any]]]] = [
             *([] if config.label is None else [(config.label, self._labels)]),
             *((column, self._numbers) for column in config.numeric),
@@ -86,9 +90,7 @@ class RecordMaker:
 
     def _label(self, cell: Any) -> float:
         if self._positive is not None:
-            if text := _spell_label(_single(cell)):
-                return float(text in self._positive)
-            raise _Unfit("is empty, and it is the label")
+            return self._class_of(_single(cell), self._positive)
         try:
             number = self._number(cell)
         except _Unfit as error:
@@ -98,6 +100,19 @@ class RecordMaker:
         if math.isnan(number):
             raise _Unfit("is empty, and it is the label")
         return number
+
+    def _class_of(self, cell: str | bytes | None, positive: Container[bytes]) -> float:
+        text = spell_label(cell)
+        if text in positive or text in (self._negative or ()):
+            return float(text in positive)
+        # "none" is a usual name for a class, and "None" is Python's word for no value.
+        if not text or (self._is_wary and (text in _NO_LABEL or cell == "None")):
+            raise _Unfit(
+                "is empty, and it is the label" + "; if that is a class, list it in `negative`" * bool(text)
+            )
+        if self._negative or (self._is_wary and text.strip(b".'\"") in positive):
+            raise _Unfit(f"holds {cell!r:.40}; list that label in `positive` or in `negative`")
+        return 0.0
 
     def _numbers(self, column: str | int, cells: list[Any]) -> list[Any]:
         return self._clean_numbers(cells) or _each(self._number, column, cells)
@@ -120,7 +135,7 @@ class RecordMaker:
         if cell is None:
             return math.nan
         if isinstance(cell, str | bytes):
-            number = self._parse(cell if isinstance(cell, str) else cell.decode(errors="replace"))
+            number = self._parse(_as_text(cell))
         elif isinstance(cell, int | float | Decimal):
             number = cell  # type: ignore[assignment]
         else:
@@ -131,7 +146,7 @@ class RecordMaker:
 
     def _parse(self, cell: str) -> float:
         text = unicodedata.normalize("NFKC", cell).strip().lower().replace("\N{MINUS SIGN}", "-")
-        if text in _MISSING:
+        if text in self._missing:
             return math.nan
         if text in _TRUTHS:
             return _TRUTHS[text]
@@ -153,9 +168,8 @@ class RecordMaker:
         return _each(self._bag, column, cells)
 
     def _bag(self, cell: Any) -> list[Any] | dict[str, float]:
-        if isinstance(cell, bytes):
-            cell = cell.decode(errors="replace")
-        if isinstance(cell, str):
+        if isinstance(cell, str | bytes):
+            cell = _as_text(cell)
             if not cell.lstrip().startswith(("[", "{")) or (parsed := _embedded(cell)) is None:
                 return [value for value in cell.split(self._config.separator) if value.strip()]
             cell = parsed
@@ -170,7 +184,7 @@ class RecordMaker:
         if is_plain and sum(map(abs, cell.values())) <= _LARGEST:
             return cell
         weights = ((spell(_single(value)), self._number(weight)) for value, weight in cell.items())
-        return {value.decode(errors="replace"): weight for value, weight in weights if not math.isnan(weight)}
+        return {_as_text(value): weight for value, weight in weights if not math.isnan(weight)}
 
 
 def _each(convert: Callable[[Any], Any], column: str | int, cells: list[Any]) -> list[Any]:
@@ -183,8 +197,15 @@ def _each(convert: Callable[[Any], Any], column: str | int, cells: list[Any]) ->
     return converted
 
 
-def _spell_label(label: Any) -> bytes:
+def spell_label(label: Any) -> bytes:
     return spell(spell(label).lower().removeprefix(b"+"))
+
+
+def _as_text(cell: str | bytes) -> str:
+    try:
+        return cell if isinstance(cell, str) else cell.decode()
+    except UnicodeDecodeError:
+        raise _Unfit("is not UTF-8") from None
 
 
 def _has_long(values: Iterable[Any]) -> bool:

@@ -29,21 +29,26 @@ class TableKind:
 
     def __init__(self, config: DataConfig) -> None:
         self._config = config
-        self._maker = RecordMaker(config)
+        self._makers = {rules: RecordMaker(config, rules) for rules in (1, 2)}
 
-    def columns(self, source: Source) -> list[str | int]:
-        return self._maker.columns
+    def query(self, source: Source) -> Query:
+        return Query(self._config, source, self._makers[2].columns)
 
     def survey(self, query: Query, split: Split) -> Iterator[File]:
         from paceline.data.survey import survey_files
+        from paceline.data.table.labels import check_has_positive
 
-        return survey_files(query, split)
+        if self._config.positive is None or query.source.held_out(split):
+            return survey_files(query, split)
+        files = list(survey_files(query, split))
+        check_has_positive(query, files, split)
+        return iter(files)
 
     def pin(self) -> None:
         return None
 
-    def records(self, cells: Cells, query: Query) -> Block:
-        return self._maker.make(cells, query)
+    def records(self, cells: Cells, query: Query, file: File) -> Block:
+        return self._makers[file.rules].make(cells, query)
 
     def encoder(self) -> Encoder:
         return TableEncoder(self._config)

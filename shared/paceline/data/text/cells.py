@@ -1,42 +1,76 @@
-"""Makes text records of cells: a document, a prompt with its completion, or a conversation."""
+"""Makes text records of cells. A record is one of these:
+
+a string                        a document
+{"marked": text}                a document whose special tokens are ids
+{"ids": ..., "targets": ...}    see `token_cells`
+{"prompt": ..., "completion": ...}
+{"messages": ..., ...}          see `conversation`
+
+Either of the last two has "special_tokens" too, if those that it spells out are ids.
+"""
 
 from typing import Any
 
 import numpy as np
 import orjson
 
-from paceline.data.formats.base import Query
+from paceline.config.data import Json
+from paceline.data.formats.base import File, Query
 from paceline.data.formats.spans import NOT_UTF8
 from paceline.data.records import Bad, Block, Cells
+from paceline.data.text.conversation import BadConversation, conversation_record, message_list
+from paceline.data.text.pairs import pair_record
+from paceline.data.text.token_cells import IDS_COLUMN, token_record
 
-_ROLES = {"human": "user", "gpt": "assistant"}
 
-
-def text_records(cells: Cells, query: Query) -> Block:
-    source = query.source
-    if source.messages_column:
-        records = [_conversation(cell, source.messages_column) for cell in cells.columns[0]]
-    elif source.prompt_column:
-        records = [
-            _pair(prompt, completion, query) for prompt, completion in zip(*cells.columns, strict=True)
-        ]
-    else:
-        return _documents(cells, query)
+def response_records(cells: Cells, query: Query, *, has_template: bool) -> Block:
+    names = [*map(str, query.columns), *query.optional]
+    rows = (dict(zip(names, map(_decoded, row), strict=True)) for row in zip(*cells.columns, strict=True))
+    records = [_response(row, query, has_template) for row in rows]
     sizes = np.array([1 if type(r) is Bad else sum(map(len, r.values())) for r in records], np.int64)
     return _within_limit(Block(cells.places, records, sizes), query)
 
 
-def _documents(cells: Cells, query: Query) -> Block:
-    texts = cells.columns[0]
+def document_records(cells: Cells, query: Query, file: File) -> Block:
+    if file.format == "ids" or file.layout.get("token_ids") or query.columns[0] == IDS_COLUMN:
+        return _token_records(cells, query)
+    records = cells.columns[0]
     least = 1 if query.source.min_length is None else query.source.min_length
-    if set(map(type, texts)) == {str}:
-        sizes = np.fromiter(map(len, map(str.strip, texts)), np.int64, len(texts))
+    if set(map(type, records)) == {str}:
+        sizes = np.fromiter(map(len, map(str.strip, records)), np.int64, len(records))
         keep = sizes >= least
     else:
-        texts = [_text(cell, query.columns[0]) for cell in texts]
-        sizes = np.array([len(text.strip()) if isinstance(text, str) else -1 for text in texts], np.int64)
+        records = [_document(cell, query.columns[0], file) for cell in records]
+        sizes = np.array(list(map(_size, records)), np.int64)
         keep = (sizes >= least) | (sizes < 0)
-    return _within_limit(Block(cells.places, texts, sizes + 2).where(keep), query)
+    if query.source.special_tokens == "ids":
+        records = [{"marked": each} if isinstance(each, str) else each for each in records]
+    return _within_limit(Block(cells.places, records, sizes + 2).where(keep), query)
+
+
+def texts_of(record: Any) -> list[str]:
+    """All that a record says in words."""
+    match record:
+        case str(text) | {"marked": text}:
+            return [text]
+        case {"prompt": prompt, "completion": completion}:
+            return [prompt, completion]
+        case {"messages": messages}:
+            return [each["content"] for each in orjson.loads(messages) if "content" in each]
+    return []
+
+
+def _token_records(cells: Cells, query: Query) -> Block:
+    rows = zip(*cells.columns, strict=True)
+    records = [row[0] if isinstance(row[0], Bad) else token_record(*row) for row in rows]
+    sizes = np.array(list(map(_size, records)), np.int64)
+    return _within_limit(Block(cells.places, records, sizes + 2).where(sizes != 0), query)
+
+
+def _size(record: Any) -> int:
+    if isinstance(record, Bad):
+        return -1
+    return len(record.strip() if isinstance(record, str) else record["ids"])
 
 
 def _within_limit(block: Block, query: Query) -> Block:
@@ -45,42 +79,37 @@ def _within_limit(block: Block, query: Query) -> Block:
     return block
 
 
-def _text(cell: Any, column: str | int) -> str | Bad:
-    if isinstance(cell, str | Bad):
-        return cell
-    if cell is None:
-        return Bad(f"{column!r} is missing or null")
-    if not isinstance(cell, bytes):
-        return Bad(f"{column!r} holds {type(cell).__name__}, not text")
+def _document(cell: Any, column: str | int, file: File) -> Any:
+    match _decoded(cell):
+        case str() | Bad() as text:
+            return text
+        case None:
+            return Bad(f"{column!r} is missing or null")
+        case [int(), *_] if file.rules > 1:
+            return token_record(cell)
+        case [{"role": _} | {"from": _}, *_]:
+            return Bad(f"{column!r} holds messages, not text; name it in messages_column")
+        case int() | float() if file.format == "xlsx":  # A spreadsheet makes a number of what looks like one.
+            return str(cell)
+    return Bad(f"{column!r} holds {type(cell).__name__}, not text")
+
+
+def _decoded(cell: Any) -> Any:
     try:
-        return cell.decode()
+        return cell.decode() if isinstance(cell, bytes) else cell
     except UnicodeDecodeError:
         return NOT_UTF8
 
 
-def _pair(prompt: Any, completion: Any, query: Query) -> Any:
-    pair = {"prompt": _text(prompt, query.columns[0]), "completion": _text(completion, query.columns[1])}
-    return next((text for text in pair.values() if isinstance(text, Bad)), pair)
-
-
-def _conversation(cell: Any, column: str) -> Any:
-    """Messages are `role` and `content`, or ShareGPT's `from` and `value`. A CSV cell holds them as JSON."""
-    if isinstance(cell, Bad):
-        return cell
+def _response(row: Json, query: Query, has_template: bool) -> Any:
+    source = query.source
+    if bad := next((cell for cell in row.values() if isinstance(cell, Bad)), None):
+        return bad
     try:
-        messages = [_message(item) for item in (orjson.loads(cell) if isinstance(cell, str) else cell)]
-        spelt = orjson.dumps(messages).decode()
-    except (ValueError, TypeError, KeyError, AttributeError):
-        return Bad(f"{column!r} is not a list of messages, each with a role and a content")
-    if not any(message["role"] == "assistant" for message in messages):
-        return Bad("the conversation has no message from the assistant")
-    return {"messages": spelt}
-
-
-def _message(item: Any) -> dict[str, Any]:
-    if "role" not in item:
-        item = {"role": _ROLES.get(item["from"], item["from"]), "content": item["value"]}
-    if not isinstance(item["role"], str) or (item.get("content") is None and not item.get("tool_calls")):
-        raise ValueError
-    # Parquet fills the keys that a message lacks with nulls.
-    return {"content": "", **{key: value for key, value in item.items() if value is not None}}
+        if column := source.messages_column:
+            record = conversation_record(message_list(row.pop(column), column), row)
+        else:
+            record = pair_record(row, source, has_template=has_template)
+    except BadConversation as error:
+        return Bad(str(error))
+    return record | {"special_tokens": "ids"} if source.special_tokens == "ids" else record

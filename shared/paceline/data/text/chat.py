@@ -1,155 +1,177 @@
-"""Applies a tokenizer's chat template, as transformers does, and finds the tokens of the responses.
+"""Turns a conversation into ids, and finds the tokens of its responses.
 
-A response is what an assistant's message adds to the rendering after the generation prompt, so it
-includes the marker that ends the turn. Special tokens that a message spells out stay text.
+A response is all that an assistant's message adds after the generation prompt: reasoning, text, tool calls
+and the token that ends the turn. A conversation that the template does not render whole is bad. Special
+tokens that a message spells out stay text.
 """
 
 import json
-import re
-from datetime import datetime
-from typing import Any, NoReturn
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from functools import lru_cache, partial
+from typing import Any
 
 import numpy as np
-from jinja2 import TemplateError
-from jinja2.sandbox import ImmutableSandboxedEnvironment
-from tokenizers import Tokenizer
+import orjson
 
 from paceline.config.data import Json
 from paceline.data.rows import Array
+from paceline.data.text.chat_probes import (
+    MessagePart,
+    dropped_parts,
+    span_by_prefix,
+    span_by_probes,
+    with_tags,
+)
+from paceline.data.text.chat_template import ChatTemplate, RenderError
+from paceline.data.text.conversation import is_target
 from paceline.data.vocabulary import Vocabulary
 from paceline.errors import InputError
 
-_Span = tuple[int, int]
+Labelled = tuple[Array, Array]
+"""Ids, and for each whether it is a target."""
 
-_FIXED_DATE = datetime(2025, 1, 1)  # Some templates print the date, and rows must not depend on it.
+_DROPS = "this chat template drops"
 _HIDDEN = "\U0010fffd"
-
-
-class _ChatError(Exception):
-    """The template cannot render this conversation."""
 
 
 class Chat:
     def __init__(self, vocabulary: Vocabulary) -> None:
-        if not vocabulary.chat_template:
-            raise InputError(
-                f"the tokenizer {vocabulary.name} has no chat template, which messages_column needs; use an "
-                "instruction-tuned model's, or prompt_column and completion_column"
-            )
-        self._plain = vocabulary.text_tokenizer
-        self._marked: Any = Tokenizer.from_str(vocabulary.tokenizer.to_str())
-        self._template = _compile(vocabulary.name, vocabulary.chat_template, vocabulary.special_tokens)
-        added = self._marked.get_added_tokens_decoder().values()
-        markers = sorted((token.content for token in added if token.special), key=len, reverse=True)
-        self._marker = re.compile("|".join(map(re.escape, markers)) or "(?!)")
+        self._vocabulary, self._template = vocabulary, ChatTemplate(vocabulary)
+        self._dropped_from_shape = lru_cache(1024)(self._dropped_from_json)
+        plain = [{"role": role, "content": "a"} for role in ("user", "assistant")]
+        self._needs_parts = not self._renders(plain) and self._renders(_in_parts(plain))
 
-    def encode(self, messages: list[Json]) -> tuple[Array, Array] | str:
-        """The conversation's ids and for each whether it belongs to a response, or why it is bad."""
-        messages = [self._hide_markers(message) for message in messages]
-        try:
-            text = self._render(messages)
-            spans = self._spans_by_prefix(messages, text) or self._spans_by_content(messages, text)
-        except _ChatError as error:
-            return str(error)
-        ids, ends = self._tokenize(text)
-        targets = np.zeros(len(ids), np.bool_)
-        for start, stop in spans:
-            targets |= (start < ends) & (ends <= stop)
-        return ids, targets
+    def encode(self, record: dict[str, str]) -> list[Labelled] | str:
+        """The whole conversation, or why it is bad.
+
+        Some templates show reasoning only in the last turns. Then the conversation follows again, up to each
+        turn whose reasoning is gone, with that turn as the target.
+        """
+        fields = {key: orjson.loads(record.get(key, "{}")) for key in ("messages", "variables", "as_text")}
+        if "special_tokens" not in record:
+            fields = self._hide_markers(fields)
+        reasons = []
+        for messages, variables in _forms(**fields):
+            try:
+                return self._encode(_in_parts(messages) if self._needs_parts else messages, variables)
+            except RenderError as error:
+                reasons.append(str(error))
+        return next((reason for reason in reasons if reason.startswith(_DROPS)), reasons[0])
 
     def ask(self, question: str) -> list[int]:
         """The ids of a conversation up to where the answer to its first message starts."""
+        messages = self._hide_markers([{"role": "user", "content": question}])
         try:
-            text = self._render([self._hide_markers({"role": "user", "content": question})], prompt=True)
-        except _ChatError as error:
+            text = self._template.render(
+                {}, _in_parts(messages) if self._needs_parts else messages, prompt=True
+            )
+        except RenderError as error:
             raise InputError(f"cannot ask {question!r}: {error}") from None
         return list(self._tokenize(text)[0].tolist())
 
-    def _hide_markers(self, message: Json) -> Json:
+    def _renders(self, messages: list[Json]) -> bool:
+        with suppress(RenderError):
+            return not self._dropped(messages, {})
+        return False
+
+    def _encode(self, messages: list[Json], variables: Json) -> list[Labelled]:
+        targets = [index for index, message in enumerate(messages) if is_target(message)]
+        sequences = [(messages, targets)]
+        for part in sorted(self._dropped(messages, variables), key=lambda part: part.what != "tool calls"):
+            shorter = messages[: part.message + 1]
+            if part.what != "reasoning" or part in self._dropped(shorter, variables):
+                raise RenderError(f"{_DROPS} {part.what}; use a tokenizer whose template has them")
+            if part.message in targets:
+                sequences.append((shorter, [part.message]))
+        return [self._label(*sequence, variables) for sequence in sequences]
+
+    def _dropped(self, messages: list[Json], variables: Json) -> list[MessagePart]:
+        """The answer depends only on a conversation's shape, which many share."""
+        return self._dropped_from_shape(orjson.dumps([list(map(with_tags, messages)), variables]))
+
+    def _dropped_from_json(self, shape: bytes) -> list[MessagePart]:
+        messages, variables = orjson.loads(shape)
+        render = partial(self._template.render, variables)
+        dropped = dropped_parts(render, messages)
+        for tool in variables.get("tools") or ():
+            name = tool.get("function", tool).get("name") or tool.get("type") or ""
+            if orjson.dumps(name)[1:-1].decode() not in render(messages):
+                return [*dropped, MessagePart(0, "tool definitions")]
+        return dropped
+
+    def _label(self, messages: list[Json], targets: list[int], variables: Json) -> Labelled:
+        render = partial(self._template.render, variables)
+        text = render(messages)
+        ids, ends = self._tokenize(text)
+        labelled = np.zeros(len(ids), np.bool_)
+        spans = [span_by_prefix(render, messages, index, text) for index in targets]
+        if None in spans:
+            spans = [span_by_probes(render, messages, at, text, self._vocabulary.marker) for at in targets]
+        for start, stop in filter(None, spans):
+            labelled |= (start < ends) & (ends <= stop)
+        if not labelled.any():
+            raise RenderError("the chat template renders no response for it")
+        return ids, labelled
+
+    def _hide_markers(self, value: Any) -> Any:
         """Break each marker with a character that `_tokenize` takes out again."""
-        content = message.get("content")
-        if not isinstance(content, str):
-            return message
-        return {**message, "content": self._marker.sub(lambda m: m[0][0] + _HIDDEN + m[0][1:], content)}
-
-    def _render(self, messages: list[Json], *, prompt: bool = False) -> str:
-        try:
-            return str(self._template.render(messages=messages, add_generation_prompt=prompt))
-        except (TemplateError, TypeError, ValueError, LookupError) as error:
-            raise _ChatError(f"the chat template refuses it: {error}") from None
-
-    def _spans_by_prefix(self, messages: list[Json], text: str) -> list[_Span] | None:
-        """None if the template renders earlier turns differently once later ones follow."""
-        spans = []
-        for index, message in enumerate(messages):
-            if message["role"] == "assistant":
-                if index == 0:
-                    return None
-                before, after = (
-                    self._render(messages[:index], prompt=True),
-                    self._render(messages[: index + 1]),
-                )
-                if not (text.startswith(after) and after.startswith(before)):
-                    return None
-                spans.append((len(before), len(after)))
-        return spans
-
-    def _spans_by_content(self, messages: list[Json], text: str) -> list[_Span]:
-        """Each response's own text, and the marker that follows it."""
-        spans = []
-        for index, message in enumerate(messages):
-            if message["role"] == "assistant" and isinstance(message.get("content"), str):
-                probe = self._render(
-                    [*messages[:index], {**message, "content": "\0"}, *messages[index + 1 :]]
-                )
-                content = message["content"].strip()
-                start = text.find(content, len(probe.partition("\0")[0].rstrip())) if "\0" in probe else -1
-                if start < 0:
-                    raise _ChatError("the chat template alters a response, so its tokens cannot be found")
-                stop = start + len(content)
-                marker = self._marker.search(text, stop)
-                spans.append(
-                    (start, marker.end() if marker and not text[stop : marker.start()].strip() else stop)
-                )
-        return spans
+        if isinstance(value, str):
+            return self._vocabulary.marker.sub(lambda found: found[0][0] + _HIDDEN + found[0][1:], value)
+        if isinstance(value, dict):
+            return {key: self._hide_markers(item) for key, item in value.items()}
+        return list(map(self._hide_markers, value)) if isinstance(value, list) else value
 
     def _tokenize(self, text: str) -> tuple[Array, Array]:
         """Ids, and the offset in `text` at which each token ends."""
         if _HIDDEN not in text:
-            encoding = self._marked.encode(text, add_special_tokens=False)
+            encoding = self._vocabulary.marked_tokenizer.encode(text, add_special_tokens=False)
             return np.array(encoding.ids, np.uint32), np.array([end for _, end in encoding.offsets], np.int64)
         ids: list[int] = []
         ends: list[int] = []
         start = 0
-        for marker in [*self._marker.finditer(text), None]:
+        for marker in [*self._vocabulary.marker.finditer(text), None]:
             kept = [at for at in range(start, marker.start() if marker else len(text)) if text[at] != _HIDDEN]
-            encoding = self._plain.encode("".join(text[at] for at in kept), add_special_tokens=False)
+            encoding = self._vocabulary.text_tokenizer.encode(
+                "".join(text[at] for at in kept), add_special_tokens=False
+            )
             ids += encoding.ids
             ends += [kept[max(end - 1, 0)] + 1 for _, end in encoding.offsets]
             if marker:
-                ids.append(self._marked.token_to_id(marker[0]))
+                ids.append(self._vocabulary.marked_tokenizer.token_to_id(marker[0]))
                 ends.append(start := marker.end())
         return np.array(ids, np.uint32), np.array(ends, np.int64)
 
 
-def _compile(name: str, template: str, special_tokens: dict[str, str]) -> Any:
-    def raise_exception(message: str) -> NoReturn:
-        raise TemplateError(message)
+def _forms(messages: list[Json], variables: Json, as_text: list[Json]) -> Iterator[tuple[list[Json], Json]]:
+    """The conversation as it is, and then as other templates need it."""
+    yield messages, variables
+    messages = [{"content": "", **message} for message in messages]
+    yield messages, variables
+    for respell in (_arguments_as_object, _arguments_as_text):
+        yield [_respell_calls(message, respell) for message in messages], variables
+    if as_text:
+        yield as_text, variables | {"tools": None}
 
-    def to_json(value: Any, ensure_ascii: bool = False, **options: Any) -> str:
-        return json.dumps(value, ensure_ascii=ensure_ascii, **options)
 
-    environment = ImmutableSandboxedEnvironment(
-        trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
-    )
-    environment.filters["tojson"] = to_json
-    environment.globals.update(
-        special_tokens, raise_exception=raise_exception, strftime_now=_FIXED_DATE.strftime, tools=None
-    )
-    # The generation tag is transformers' own and renders nothing. An `if` keeps its effect on white space.
-    template = re.sub(r"(\{%[-+]?\s*)generation\b", r"\1if true", template)
-    template = re.sub(r"(\{%[-+]?\s*)endgeneration\b", r"\1endif", template)
-    try:
-        return environment.from_string(template)
-    except TemplateError as error:
-        raise InputError(f"the chat template of {name} is not valid: {error}") from None
+def _in_parts(messages: list[Json]) -> list[Json]:
+    return [each | {"content": [{"type": "text", "text": each.get("content", "")}]} for each in messages]
+
+
+def _respell_calls(message: Json, respell: Callable[[Any], Any]) -> Json:
+    functions = [(call, call.get("function", call)) for call in message.get("tool_calls", ())]
+    calls = [
+        call | {"function": function | {"arguments": respell(function.get("arguments", {}))}}
+        for call, function in functions
+    ]
+    return message | {"tool_calls": calls} if calls else message
+
+
+def _arguments_as_object(arguments: Any) -> Any:
+    with suppress(ValueError):
+        return orjson.loads(arguments)
+    return arguments
+
+
+def _arguments_as_text(arguments: Any) -> str:
+    return arguments if isinstance(arguments, str) else json.dumps(arguments, ensure_ascii=False)

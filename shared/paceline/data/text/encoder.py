@@ -1,6 +1,5 @@
 """Turns a chunk of text records into packed rows.
 
-A record is a document (a string), `{"prompt": ..., "completion": ...}` or `{"messages": JSON text}`.
 The rows hold `ids`, padded; `runs`, the lengths of a row's pieces and last of all of its padding; and, if
 the data has responses, `targets`, which says of each id whether it gets a label.
 """
@@ -8,16 +7,16 @@ the data has responses, `targets`, which says of each id whether it gets a label
 from typing import Any
 
 import numpy as np
-import orjson
 
 from paceline.config.data import DataConfig
 from paceline.data.chunk import Chunk
 from paceline.data.rows import Array, Ragged, Rows, offsets_of
 from paceline.data.shuffle import derive_seed
 from paceline.data.tally import Tally
+from paceline.data.text.cells import texts_of
 from paceline.data.text.engine import Engine
 from paceline.data.text.packing import Layout, lay_out
-from paceline.data.vocabulary import load_vocabulary
+from paceline.data.vocabulary import fits_pin, load_vocabulary
 from paceline.errors import InputError
 
 
@@ -30,20 +29,21 @@ class TextEncoder:
         sources = [*config.sources("train"), *config.sources("validation"), *config.sources("test")]
         self._has_responses = any(source.has_responses for source in sources)
         self._chat = None
-        if any(source.messages_column for source in sources):
+        has_template = self._has_responses and self._vocabulary.chat_template
+        if has_template or any(source.messages_column for source in sources):
             from paceline.data.text.chat import Chat
 
             self._chat = Chat(self._vocabulary)
 
     def encode(self, chunk: Chunk) -> tuple[Rows, Tally]:
         config = self._config
-        if chunk.pin not in (None, self._vocabulary.digest):
+        if chunk.pin and not fits_pin(self._vocabulary.digest, chunk.pin):
             raise InputError(
                 f"the tokenizer {self._vocabulary.name} is not the one that this run started with; "
                 "give every machine the same files"
             )
-        if self._has_responses:
-            documents, targets, tally = self._tokenize_with_responses(chunk)
+        if self._has_responses or not {str}.issuperset(map(type, chunk.records)):
+            documents, targets, tally = self._tokenize_one_by_one(chunk)
         else:
             documents, targets, tally = (
                 self._frame(self._engine.encode(chunk.records, chunk.seed)),
@@ -89,43 +89,66 @@ class TextEncoder:
         ids[inner] = texts.values
         return Ragged(ids, offsets)
 
-    def _tokenize_with_responses(self, chunk: Chunk) -> tuple[Ragged, Array, Tally]:
+    def _tokenize_one_by_one(self, chunk: Chunk) -> tuple[Ragged, Array | None, Tally]:
         """A conversation that does not fit in a row is left out and counted, never split."""
-        texts = [text for record in chunk.records for text in _texts_of(record)]
+        texts = [text for record in chunk.records for text in _plain_texts(record)]
         encoded = self._engine.encode(texts, chunk.seed)
         parts = iter(np.split(encoded.values, encoded.offsets[1:-1]))
         kept: list[tuple[Array, Array]] = [(np.zeros(0, self._dtype), np.zeros(0, np.bool_))]
         refused: dict[int, str] = {}
         overlong = 0
         for index, record in enumerate(chunk.records):
-            result = self._tokenize_record(record, [next(parts) for _ in _texts_of(record)])
+            result = self._tokenize_record(record, [next(parts) for _ in _plain_texts(record)])
             if isinstance(result, str):
                 refused[index] = result
-            elif isinstance(record, dict) and len(result[0]) > self._config.max_length:
+            elif _has_response(record) and any(len(ids) > self._config.max_length for ids, _ in result):
                 overlong += 1
             else:
-                kept.append(result)
-        ids = np.concatenate([ids for ids, _ in kept]).astype(self._dtype)
-        documents = Ragged.of(ids, np.array([len(ids) for ids, _ in kept[1:]], np.int64))
+                kept += result
+        ids, targets = (np.concatenate(arrays) for arrays in zip(*kept, strict=True))
+        documents = Ragged.of(self._narrow(ids), np.array([len(ids) for ids, _ in kept[1:]], np.int64))
         tally = chunk.refuse(refused, self._config.cache_dir) + Tally(
             counts={"overlong_conversations": overlong}
         )
-        return documents, np.concatenate([targets for _, targets in kept]), tally
+        return documents, targets if self._has_responses or not targets.all() else None, tally
 
-    def _tokenize_record(self, record: Any, parts: list[Array]) -> tuple[Array, Array] | str:
-        """Its ids and which of them get labels, or why it is bad."""
-        if parts:
-            bos = [] if self._vocabulary.bos_id is None else [self._vocabulary.bos_id]
-            ids = np.concatenate(
-                [np.array(bos, np.uint32), *parts, np.array([self._vocabulary.eos_id], np.uint32)]
+    def _tokenize_record(self, record: Any, parts: list[Array]) -> list[tuple[Array, Array]] | str:
+        """Its ids and which of them get labels, or why it is bad. `parts` are the ids of its plain texts."""
+        vocabulary = self._vocabulary
+        match record:
+            case {"messages": _} if self._chat is None:
+                return "it is a conversation, and the job sets no messages_column"
+            case {"messages": _} if self._chat:
+                return self._chat.encode(record)
+            case {"ids": stored}:
+                ids = np.frombuffer(stored, "<u4")
+                return [(ids, np.frombuffer(record.get("targets", b"\1" * len(ids)), np.bool_))]
+        bos = [] if vocabulary.bos_id is None else [vocabulary.bos_id]
+        eos = [vocabulary.eos_id]
+        if not parts:  # Text with special tokens may have these two already.
+            parts = [np.array(vocabulary.encode_marked(text), np.uint32) for text in texts_of(record)]
+            bos = [] if parts[0][:1].tolist() == bos else bos
+            eos = [] if texts_of(record)[-1].rstrip().endswith(vocabulary.decode(eos)) else eos
+        ids = np.concatenate([np.array(bos, np.uint32), *parts, np.array(eos, np.uint32)])
+        return [(ids, np.arange(len(ids)) >= (len(bos) + len(parts[0]) if len(parts) == 2 else 0))]
+
+    def _narrow(self, ids: Array) -> Array:
+        """With no tokenizer set, a file's ids may be any."""
+        if (largest := ids.max(initial=0)) < self._vocabulary.size:
+            return ids.astype(self._dtype)
+        if self._config.tokenizer:
+            raise InputError(
+                f"the data holds the id {largest:,}, and the tokenizer {self._vocabulary.name} has only "
+                f"{self._vocabulary.size:,}. Set `tokenizer` to the one that made it."
             )
-            return ids, np.arange(len(ids)) >= (len(bos) + len(parts[0]) if len(parts) == 2 else 0)
-        if self._chat is None:
-            return "it is a conversation, and the job sets no messages_column"
-        return self._chat.encode(orjson.loads(record["messages"]))
+        return ids
 
 
-def _texts_of(record: Any) -> list[str]:
-    if isinstance(record, str):
-        return [record]
-    return [] if "messages" in record else [record["prompt"], record["completion"]]
+def _has_response(record: Any) -> bool:
+    return isinstance(record, dict) and ("messages" in record or "prompt" in record)
+
+
+def _plain_texts(record: Any) -> list[str]:
+    """Those that the engine encodes, many at a time."""
+    is_plain = isinstance(record, str) or record.keys() == {"prompt", "completion"}
+    return texts_of(record) if is_plain else []

@@ -5,20 +5,23 @@ label follows from where it is, never from its id, since the padding id is often
 """
 
 from collections.abc import Iterator
-from functools import cache
+from dataclasses import replace
+from functools import cache, cached_property
 
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
 from paceline.config.data import DataConfig, Json, Source, Split
 from paceline.config.data_presets import PRESETS
-from paceline.data.formats.base import File, Query
+from paceline.data.formats.base import File, MissingColumn, Query
 from paceline.data.kinds import Encoder, Measurer
 from paceline.data.records import Block, Cells
 from paceline.data.rows import Array, Batch, Rows
-from paceline.data.text.cells import text_records
-
-NO_LABEL = -100
+from paceline.data.text.cells import document_records, response_records
+from paceline.data.text.conversation import BESIDE_MESSAGES
+from paceline.data.text.pairs import format_columns, input_columns
+from paceline.data.text.token_cells import BESIDE_IDS, IDS_COLUMN, NO_LABEL
+from paceline.errors import InputError
 
 
 class TextKind:
@@ -31,29 +34,44 @@ class TextKind:
             min(1 << 14, (4 << 20) // config.max_length + 1) if config.packing == "pad" else 1 << 14
         )
 
-    def columns(self, source: Source) -> list[str | int]:
+    def query(self, source: Source) -> Query:
         if source.messages_column:
-            return [source.messages_column]
-        if source.prompt_column and source.completion_column:
-            return [source.prompt_column, source.completion_column]
-        if source.text_column is not None:
-            return [source.text_column]
-        if source.preset:
-            return [PRESETS[source.preset].text_column]
-        return [0] if source.header is False and not source.columns else ["text"]
+            columns, beside = [source.messages_column], [*BESIDE_MESSAGES]
+        elif source.prompt_column and source.completion_column:
+            columns = [source.prompt_column, source.completion_column, *format_columns(source)]
+            beside = [*BESIDE_MESSAGES, *input_columns(source)]
+        else:
+            column = _text_column(source)
+            return Query(self._config, source, [column], BESIDE_IDS if column == IDS_COLUMN else ())
+        named = {name.casefold() for name in columns}
+        return Query(self._config, source, columns, [name for name in beside if name not in named])
 
     def survey(self, query: Query, split: Split) -> Iterator[File]:
         from paceline.data.survey import survey_files
+        from paceline.data.text.markers import check_markers
+        from paceline.data.vocabulary import load_vocabulary
 
-        return survey_files(query, split)
+        files = survey_files(query, split, _other_column)
+        for group in ([file] for file in files) if query.source.max_samples else [list(files)]:
+            if query.source.special_tokens is None:
+                check_markers(load_vocabulary(self._config.tokenizer), query, group, self.records)
+            yield from group
 
     def pin(self) -> Json:
         from paceline.data.vocabulary import load_vocabulary
 
         return {"tokenizer": self._config.tokenizer, "digest": load_vocabulary(self._config.tokenizer).digest}
 
-    def records(self, cells: Cells, query: Query) -> Block:
-        return text_records(cells, query)
+    def records(self, cells: Cells, query: Query, file: File) -> Block:
+        if query.source.has_responses:
+            return response_records(cells, query, has_template=self._has_template)
+        return document_records(cells, query, file)
+
+    @cached_property
+    def _has_template(self) -> bool:
+        from paceline.data.vocabulary import load_vocabulary
+
+        return bool(load_vocabulary(self._config.tokenizer).chat_template)
 
     def encoder(self) -> Encoder:
         from paceline.data.text.encoder import TextEncoder
@@ -70,7 +88,8 @@ class TextKind:
         starts = lengths.cumsum() - lengths
         attention_mask = _masks_by_padding(self._config.max_length)[lengths[runs.offsets[1:] - 1]]
         labels = input_ids.copy()
-        np.copyto(labels, NO_LABEL, where=np.logical_not(rows.dense.get("targets", attention_mask)))
+        targets = rows.dense["targets"] & attention_mask if "targets" in rows.dense else attention_mask
+        np.copyto(labels, NO_LABEL, where=np.logical_not(targets))
         if self._config.packing == "concat":
             position_ids = np.tile(np.arange(self._config.max_length), (len(input_ids), 1))
         else:
@@ -91,17 +110,31 @@ class TextKind:
         return TextMeasurer(self._config)
 
     def describe(self, batch: Batch) -> str:
-        from paceline.data.vocabulary import load_vocabulary
+        from paceline.data.text.measures import describe_rows
 
-        vocabulary = load_vocabulary(self._config.tokenizer)
-        lines = []
-        for ids, mask, labels in zip(
-            batch["input_ids"], batch["attention_mask"], batch["labels"], strict=True
-        ):
-            text = vocabulary.decode(ids[mask == 1])
-            shown = text if len(text) <= 400 else f"{text[:280]} … {text[-110:]}"
-            lines.append(f"[{mask.sum()} tokens, {(labels != NO_LABEL).sum()} labels] {shown!r}")
-        return "\n".join(lines)
+        return describe_rows(self._config, batch)
+
+
+def _text_column(source: Source) -> str | int:
+    if source.text_column is not None:
+        return source.text_column
+    if source.preset:
+        return PRESETS[source.preset].text_column
+    return 0 if source.header is False and not source.columns else "text"
+
+
+def _other_column(query: Query, missing: MissingColumn) -> tuple[Query, Json]:
+    """A file with no text may hold ids. For other columns, the message names their keys."""
+    names = list(missing.names)
+    if query.source.has_responses or query.source.text_column is not None:
+        raise missing
+    if IDS_COLUMN in names:
+        return replace(query, columns=[IDS_COLUMN], optional=BESIDE_IDS), {"token_ids": True}
+    if name := next((each for each in ("messages", "conversations", "conversation") if each in names), None):
+        raise InputError(f'{missing} For conversations, set messages_column = "{name}".') from None
+    if {"prompt", "instruction", "question"} & set(names):
+        raise InputError(f"{missing} For pairs, set prompt_column and completion_column.") from None
+    raise missing
 
 
 @cache

@@ -1,12 +1,16 @@
 """What `paceline-loader inspect` says about text."""
 
+from itertools import groupby
+from operator import itemgetter
+
 import numpy as np
 
 from paceline.config.data import DataConfig
 from paceline.data.chunk import Chunk
-from paceline.data.rows import Array, Rows
+from paceline.data.rows import Array, Batch, Rows
 from paceline.data.text.engine import Engine
-from paceline.data.vocabulary import load_vocabulary
+from paceline.data.text.token_cells import NO_LABEL
+from paceline.data.vocabulary import Vocabulary, load_vocabulary
 
 
 class TextMeasurer:
@@ -20,7 +24,7 @@ class TextMeasurer:
     def add(self, chunk: Chunk, rows: Rows) -> None:
         runs = rows.ragged["runs"]
         pieces = np.delete(runs.values, runs.offsets[1:] - 1)
-        if "targets" in rows.dense:  # Conversations are never split, so each is one piece.
+        if not all(isinstance(record, str) for record in chunk.records):  # A conversation is one piece.
             self._lengths.append(pieces)
         else:
             self._lengths.append(self._engine.encode(chunk.records, chunk.seed).lengths)
@@ -39,3 +43,30 @@ class TextMeasurer:
             facts["tokens"] = f"{self._tokens:,}"
             facts["fill"] = f"{fill:.1%} of rows of {config.max_length}, under {config.packing}"
         return facts
+
+
+def describe_rows(config: DataConfig, batch: Batch) -> str:
+    vocabulary = load_vocabulary(config.tokenizer)
+    lines = ["(What has labels is in ⟦ ⟧, and each special token in « ».)"]
+    for ids, mask, labels in zip(batch["input_ids"], batch["attention_mask"], batch["labels"], strict=True):
+        tokens = zip(ids[mask == 1].tolist(), (labels[mask == 1] != NO_LABEL).tolist(), strict=True)
+        text = ""
+        for has_labels, run in groupby(tokens, itemgetter(1)):
+            spelt = _spell(vocabulary, [token for token, _ in run])
+            text += f"⟦{spelt}⟧" if has_labels else spelt
+        lines.append(f"[{mask.sum()} tokens, {(labels != NO_LABEL).sum()} labels] {_shorten(text, 800)!r}")
+    return "\n".join(lines)
+
+
+def _spell(vocabulary: Vocabulary, ids: list[int]) -> str:
+    texts: list[str] = []
+    for is_special, run in groupby(ids, vocabulary.markers.__contains__):
+        if is_special:
+            texts += (f"«{vocabulary.markers[token]}»" for token in run)
+        else:
+            texts.append(_shorten(vocabulary.decode(run), 200))
+    return "".join(texts)
+
+
+def _shorten(text: str, most: int) -> str:
+    return text if len(text) <= most else f"{text[: most * 2 // 3]} … {text[-most // 4 :]}"

@@ -1,0 +1,187 @@
+"""Finds the files of a source's split. Files that are held out are never among those for training."""
+
+import logging
+import re
+from contextlib import suppress
+from pathlib import PurePosixPath
+
+from paceline.config.data import DataConfig, Split
+from paceline.data.formats.base import Query
+from paceline.data.formats.detect import named_format, suffix_of
+from paceline.data.formats.dispatch import FILE_TYPES
+from paceline.data.formats.own import names_own_source
+from paceline.data.hub_splits import hub_files
+from paceline.data.split_names import plain_splits
+from paceline.errors import InputError
+from paceline.storage.files import Sizes, distinct, expand, real_paths
+from paceline.storage.urls import WITHIN, is_url
+
+log = logging.getLogger(__name__)
+
+_NOT_DATA = re.compile(
+    r"(readme|licen[cs]e|copying|notice)(\.\w+)?$|_success$|_(common_)?metadata$|\.|~\$"
+    r"|dataset_(infos?|dict)\.json$|cache-\w+\.arrow$",
+    re.IGNORECASE,
+)
+_FORMATS_BY_RANK = ({"text", "json", "csv", "tsv", "parquet", "libsvm"}, {"arrow", "xlsx", "ids"})
+"""In a folder that has both, the second are likely made from the first."""
+_PICTURE_FORMATS = {"parquet", "arrow", "webdataset"}
+_PATTERN = re.compile(r"[*?\[{]")
+
+
+def find_files(query: Query, split: Split) -> Sizes:
+    source = query.source
+    stored: Split = "train" if source.held_out(split) else split
+    if not (locations := source.locations(split)):
+        if source.preset or source.dataset:
+            return hub_files(source, split)
+        raise InputError(
+            f"there is no {split} data; set `{split}` to its files, or to a fraction to hold out"
+        )
+
+    sizes: Sizes = {}
+    for location in locations:
+        found = _data_files(query, location, stored)
+        if not found:
+            raise InputError(f"{location} holds no data files; check the path")
+        sizes |= found
+    if stored == "train" and not (sizes := _without(sizes, _held_out_files(query, locations))):
+        raise _all_held_out(", ".join(locations))
+    return {path: sizes[path] for path in distinct(sizes)}
+
+
+def held_out_locations(config: DataConfig) -> list[tuple[Split, str]]:
+    """Those that any entry names for validation or test."""
+    splits: tuple[Split, ...] = ("validation", "test")
+    return [
+        (split, location)
+        for split in splits
+        for source in config.sources(split)
+        if not (source.held_out(split) or names_own_source(source, split))
+        for location in source.locations(split)
+    ]
+
+
+def may_overlap(one: str, other: str) -> bool:
+    """Listing a URL costs requests. On a disk, links can lead anywhere."""
+    roots = sorted(_PATTERN.split(location)[0] for location in (one, other))
+    return roots[1].startswith(roots[0]) or not (is_url(one) or is_url(other))
+
+
+def _all_held_out(location: str) -> InputError:
+    return InputError(
+        f"all of {location} is held out for validation or test, which leaves nothing to train on. Name other "
+        "files there, or hold out a fraction, as in validation = 0.05."
+    )
+
+
+def _data_files(query: Query, location: str, split: Split) -> Sizes:
+    found = _expand(location, query.cache_dir)
+    is_folder = _is_folder(location, found)
+    if not is_folder and (len(found) == 1 or not _PATTERN.search(location)):
+        return found
+    if is_folder:
+        found = {path: size for path, size in found.items() if not _is_description(path, found)}
+    if split == "train":
+        found = _without(found, _held_out_files(query, [location])) or found
+    known = {path: found[path] for path in found if not is_folder or _is_of_known_type(path, query)}
+    if known and len(chosen := _of_split(known, location, split, is_folder=is_folder)) < len(known):
+        found = chosen
+    return _of_usual_types(found, query) if is_folder else found
+
+
+def _expand(location: str, cache_dir: str | None) -> Sizes:
+    """A zip file that is named stands for its members."""
+    if suffix_of(location) == "zip":
+        location += WITHIN
+    return expand(location, cache_dir)
+
+
+def _held_out_files(query: Query, training: list[str]) -> set[str]:
+    paths: list[str] = []
+    for split, location in held_out_locations(query.config):
+        if any(may_overlap(location, each) for each in training):
+            with suppress(*() if is_url(location) else [InputError]):  # Its own split says what is wrong.
+                paths += _data_files(query, location, split)
+    return set(real_paths(paths))
+
+
+def _without(sizes: Sizes, real: set[str]) -> Sizes:
+    return {
+        path: sizes[path] for path, each in zip(sizes, real_paths(sizes), strict=True) if each not in real
+    }
+
+
+def _of_split(files: Sizes, location: str, split: Split, *, is_folder: bool) -> Sizes:
+    """Where the names below `location` say that it holds several splits."""
+    folders = _PATTERN.split(f"{location.rstrip('/')}/")[0].partition("://")[2 if is_url(location) else 0]
+    depth = len(PurePosixPath(folders.rpartition("/")[0]).parts)
+    below = {path: "/".join(PurePosixPath(path.rpartition("://")[2]).parts[depth:]) for path in files}
+    named = plain_splits(list(below.values()))
+    splits = {path: named.get(name) for path, name in below.items()}
+    if split != "train":
+        own = [path for path in files if splits[path] == split]
+        return {
+            path: files[path] for path in own or [each for each in files if splits[each] != "train"] or files
+        }
+
+    held_out = [path for path in files if splits[path] not in ("train", None)]
+    if not held_out or (len(held_out) == len(files) and not is_folder):
+        return files
+    if len(held_out) == len(files):
+        raise InputError(
+            f"{location} holds only files that are named as held out; to train on them, name them"
+        )
+    if "train" in splits.values() and (others := [path for path in files if not splits[path]]):
+        raise InputError(
+            f"{location} holds files that are named as splits, such as {below[held_out[0]]}, and others that "
+            f"are not, such as {below[others[0]]}. Name the files for training in `path`."
+        )
+    log.warning("not training on %d files that are named as held out, such as %r", len(held_out), held_out[0])
+    return {path: files[path] for path in files if splits[path] in ("train", None)}
+
+
+def _is_description(path: str, found: Sizes) -> bool:
+    folder, _, name = path.rpartition("/")
+    return bool(_NOT_DATA.match(name)) or (name == "state.json" and f"{folder}/dataset_info.json" in found)
+
+
+def _is_of_known_type(path: str, query: Query) -> bool:
+    return any(_is_among(path, formats) for formats in _wanted_formats(query))
+
+
+def _is_among(path: str, formats: set[str]) -> bool:
+    suffix = suffix_of(path)
+    return FILE_TYPES.get(suffix) in formats or ("ids" not in formats and not suffix.isalpha())
+
+
+def _wanted_formats(query: Query) -> tuple[set[str], ...]:
+    if query.source.file_type:
+        return ({named_format(query.source.file_type)},)
+    return (_PICTURE_FORMATS,) if query.config.kind == "image" else _FORMATS_BY_RANK
+
+
+def _of_usual_types(files: Sizes, query: Query) -> Sizes:
+    """Less the files that are named as something else, unless all are."""
+    for formats in _wanted_formats(query):
+        if chosen := {path: files[path] for path in files if _is_among(path, formats)}:
+            if others := [path for path in files if path not in chosen]:
+                log.warning(
+                    "leaving out %d files of other types, such as %r; a glob includes them",
+                    len(others),
+                    others[0],
+                )
+            return chosen
+    return files
+
+
+def _is_folder(location: str, found: Sizes) -> bool:
+    """Whether `location` takes in everything under a folder, rather than choosing files by their names."""
+    name = location.rstrip("/").rpartition("/")[2]
+    if (
+        any(path.startswith(f"{location}/") for path in found)
+        or not name.strip("*")
+        or suffix_of(name) == "zip"
+    ):
+        return True
+    return not _PATTERN.search(name) and not any(path.endswith(f"/{name}") for path in found)

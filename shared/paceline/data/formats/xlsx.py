@@ -1,0 +1,105 @@
+"""Excel workbooks. A file is one unit, and a place is a row's number. A formula gives its saved value."""
+
+import datetime
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
+from dataclasses import replace
+from itertools import islice
+from typing import Any
+
+import numpy as np
+
+from paceline.config.data import Json
+from paceline.data.formats.base import File, Query, find_column, find_columns
+from paceline.data.formats.header import ADVICE, HEAD_ROWS, HeaderFilter, find_header
+from paceline.data.formats.spans import open_seekable
+from paceline.data.records import Cells
+from paceline.errors import InputError, PacelineError, suggest
+
+_RUN_ROWS = 256
+
+
+class Workbook:
+    def survey(self, file: File, query: Query, unit_bytes: int) -> File:
+        with _open(file, query) as book:
+            sheets = [sheet.title for sheet in book.worksheets]
+            if (named := query.source.sheet) and named not in sheets:
+                raise InputError(f"{file.path} has no sheet {named!r}. {suggest(named, sheets)}")
+            found = (_layout(book, sheet, query) for sheet in ([named] if named else sheets))
+            layouts = [layout for layout in found if layout]
+        fitting = [
+            each for each in layouts if all(find_column(c, each["names"]) is not None for c in query.columns)
+        ]
+        if len(fitting) > 1:
+            listed = ", ".join(repr(each["sheet"]) for each in fitting)
+            raise InputError(
+                f"several sheets of {file.path} have those columns: {listed}. Name one in `sheet`."
+            )
+        if not layouts:
+            return replace(file, units=0)
+        layout = (fitting or layouts)[0]
+        return replace(file, layout=layout | {"indices": find_columns(file, query, layout["names"], ADVICE)})
+
+    def read(self, file: File, query: Query, unit: int, start: int) -> Iterator[Cells]:
+        layout, is_header = file.layout, HeaderFilter(file, file.layout["header_row"]).is_header
+        with _open(file, query) as book:
+            rows = (
+                (place, row)
+                for place, row in _rows(book, layout["sheet"])
+                if place >= max(start, layout["header_place"] + 1) and not is_header(_spelt(row))
+            )
+            while run := list(islice(rows, _RUN_ROWS)):
+                columns = [
+                    [None if index is None else row[index] if index < len(row) else "" for _, row in run]
+                    for index in layout["indices"]
+                ]
+                yield Cells(np.array([place for place, _ in run], np.int64), columns)
+
+
+def _layout(book: Any, sheet: str, query: Query) -> Json | None:
+    if not (rows := [(place, _spelt(row)) for place, row in islice(_rows(book, sheet), HEAD_ROWS)]):
+        return None
+    place, header = find_header(rows, query)
+    names = query.source.columns or header or list(map(str, range(max(len(row) for _, row in rows))))
+    return {"sheet": sheet, "header_place": place, "header_row": header, "names": names}
+
+
+def _rows(book: Any, name: str) -> Iterator[tuple[int, list[Any]]]:
+    sheet = book[name]
+    sheet.reset_dimensions()  # Some programs state too few.
+    for place, cells in enumerate(sheet.iter_rows(values_only=True), 1):
+        if any(_spelt(row := list(map(_value, cells)))):
+            yield place, row
+
+
+def _value(cell: Any) -> str | int | float:
+    """What the cell would be in a CSV file, except that a number stays one."""
+    from openpyxl.utils.escape import unescape
+
+    if isinstance(cell, str):
+        return str(unescape(cell)).replace("\r\n", "\n")
+    if isinstance(cell, datetime.datetime) and cell.time() == datetime.time():
+        return cell.date().isoformat()
+    return cell if type(cell) in (int, float) else "" if cell is None else str(cell)
+
+
+def _spelt(row: list[Any]) -> list[str]:
+    return list(map(str, row))
+
+
+@contextmanager
+def _open(file: File, query: Query) -> Iterator[Any]:
+    try:
+        import openpyxl
+    except ImportError:
+        raise InputError(f"reading {file.path} takes openpyxl; install paceline[xlsx]") from None
+    try:
+        with (
+            open_seekable(file, query) as stream,
+            closing(openpyxl.load_workbook(stream, read_only=True, data_only=True)) as book,
+        ):
+            yield book
+    except PacelineError:
+        raise
+    except Exception as error:  # The zip, XML and workbook layers each have errors of their own.
+        raise InputError(f"{file.path} is damaged, locked or no workbook: {error}") from None

@@ -1,0 +1,59 @@
+"""Pictures that lie within other files: Parquet, Arrow and WebDataset's tar shards.
+
+A label is a whole number, or the name of a class. For names, a file's layout lists the `classes`.
+"""
+
+from collections.abc import Iterator
+from dataclasses import replace
+
+from paceline.config.data import Split
+from paceline.data.formats.base import File, Query
+from paceline.data.image.columns import PICTURE_COLUMNS, class_of, first_column, label_column
+from paceline.data.survey import column_names, survey_files
+from paceline.data.units import read_cells
+from paceline.errors import InputError
+
+CONTAINERS = ("parquet", "arrow", "webdataset")
+
+
+def survey_containers(query: Query, split: Split) -> Iterator[File]:
+    config = query.config
+    if config.balance_classes:
+        raise InputError("balance_classes works on folders, zip files and LSUN, not on shards or tables")
+    names = column_names(query, split)
+    pictures = (
+        first_column(PICTURE_COLUMNS, names) or "image"
+        if config.image_column is None
+        else config.image_column
+    )
+    where = ", ".join(query.source.locations(split)) or str(query.source.dataset)
+    label = None if config.labels is False else label_column(config, where, names, is_sure=False)
+    query = replace(query, columns=[pictures] if label is None else [pictures, label], optional=())
+    for file in survey_files(query, split):
+        if file.format not in CONTAINERS:
+            raise InputError(f"{file.path} is not a picture, nor a Parquet, Arrow or tar file of pictures")
+        yield replace(file, layout={"labelled": label is not None, **file.layout, "split": split})
+
+
+def has_class_names(query: Query, file: File) -> bool:
+    return not next(_labels(query, file), "0").isdecimal()
+
+
+def class_names_in(query: Query, split: Split) -> set[str]:
+    """This reads every label, unless they are numbers."""
+    names = set()
+    for file in survey_containers(query, split):
+        if not has_class_names(query, file):
+            break
+        names |= set(_labels(query, file))
+    return names
+
+
+def _labels(query: Query, file: File) -> Iterator[str]:
+    if not file.layout["labelled"]:
+        return
+    if "names" in file.layout:  # Spares reading the pictures.
+        file = replace(file, layout=file.layout | {"names": [None, *file.layout["names"][1:]]})
+    for unit in range(file.units):
+        for cells in read_cells(query, file, unit):
+            yield from filter(None, map(class_of, cells.columns[1]))

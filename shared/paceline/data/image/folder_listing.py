@@ -1,0 +1,73 @@
+"""Lists the pictures under a folder, on a disk, in an archive or at a URL, and the tables among them."""
+
+import os
+import re
+from collections.abc import Iterator
+from pathlib import Path
+from typing import NamedTuple
+
+from paceline.data.image.columns import PICTURE_SUFFIXES
+from paceline.errors import InputError
+from paceline.storage.files import expand, is_loop, natural_order
+from paceline.storage.urls import WITHIN, is_url
+
+TABLE_SUFFIXES = (".csv", ".tsv", ".jsonl", ".xlsx", "metadata.parquet", "metadata.json", "labels.json")
+
+
+class Entry(NamedTuple):
+    name: str
+    """Its path from the root."""
+    size: int
+
+
+class Contents(NamedTuple):
+    root: str
+    pictures: list[Entry]
+    tables: list[str]
+
+
+def list_folder(location: str, cache_dir: str | None) -> Contents:
+    """The location of a table stands for the folder that it lies in."""
+    if is_table(location):
+        folder, _, name = location.rpartition("/")
+        return list_folder(f"{folder}/", cache_dir)._replace(tables=[name])
+    root = location.rstrip("/")
+    if not is_url(location) and Path(location).is_dir():
+        entries = sorted(_walk(root, ""), key=lambda entry: natural_order(entry.name))
+    else:
+        sizes = expand(location, cache_dir)
+        root = _root_of(root, next(iter(sizes)))
+        entries = [Entry(path[len(root) + 1 :], size or 0) for path, size in sizes.items()]
+    pictures = [entry for entry in entries if entry.name.lower().endswith(PICTURE_SUFFIXES)]
+    return Contents(root, pictures, [entry.name for entry in entries if is_table(entry.name)])
+
+
+def is_table(location: str) -> bool:
+    return location.lower().endswith(TABLE_SUFFIXES)
+
+
+def _root_of(location: str, match: str) -> str:
+    """The deepest folder of `location` that `match` lies under, so the part before any pattern."""
+    if WITHIN in match:
+        archive, _, member = match.rpartition(WITHIN)
+        return archive + "::" + _root_of(location.rpartition("::")[2], f"/{member}")
+    if is_url(location):  # A file system respells URLs, so go by the number of folders.
+        literal = re.split(r"[^/]*[*?\[]", location.partition("://")[2])[0]
+        folders = re.match(rf".*?://(/*[^/]+(?=/)){{0,{len(re.findall('[^/]+', literal))}}}", match)
+        return folders[0] if folders else location
+    while location and not match.startswith(f"{location}/"):
+        location = location.rpartition("/")[0]
+    return location
+
+
+def _walk(root: str, below: str) -> Iterator[Entry]:
+    try:
+        with os.scandir(f"{root}/{below}") as found:
+            children = [child for child in found if not child.name.startswith((".", "__MACOSX"))]
+        for child in children:
+            if child.is_dir():
+                yield from () if is_loop(Path(child)) else _walk(root, f"{below}{child.name}/")
+            elif child.name.lower().endswith(PICTURE_SUFFIXES + TABLE_SUFFIXES):
+                yield Entry(below + child.name, child.stat().st_size)
+    except OSError as error:
+        raise InputError(f"cannot read {error.filename}: {error.strerror}") from None

@@ -1,0 +1,218 @@
+"""Reads a conversation, in any of its usual spellings, into the form that chat templates take.
+
+A message that is no target has `"train": false`. Whatever cannot be kept raises `BadConversation`.
+"""
+
+import ast
+import re
+from contextlib import suppress
+from typing import Any
+
+import orjson
+
+from paceline.config.data import Json
+
+BESIDE_MESSAGES = ("system", "system_prompt", "history", "tools", "functions", "chat_template_kwargs")
+"""The columns that belong to a record's conversation."""
+
+_SPELLINGS = {
+    "system": ("system", "developer"),
+    "user": ("user", "human", "prompter"),
+    "assistant": ("assistant", "gpt", "chatgpt", "model", "bot", "chatbot", "ai", "bard", "bing"),
+    "call": ("function_call", "tool_call"),
+    "tool": ("tool", "function", "observation", "ipython", "function_response", "tool_response"),
+}
+_ROLES = {spelling: role for role, spellings in _SPELLINGS.items() for spelling in spellings}
+_TARGET_MARKS = ("weight", "loss", "train", "training")
+_TRUTH = {"0": False, "0.0": False, "false": False, "1": True, "1.0": True, "true": True}
+_REASONING = ("reasoning_content", "thinking", "reasoning")
+_STARTS_AS_MESSAGES = re.compile(r"""\s*\[\s*\{\s*["'](role|from|content|value)["']\s*:""")
+
+
+class BadConversation(Exception):
+    pass
+
+
+def conversation_record(items: list[Any], beside: Json) -> dict[str, str]:
+    """`messages`, and any `variables` for the template, as JSON.
+
+    ShareGPT's form holds calls and tools as text, so there `as_text` is for a template that has no tools.
+    """
+    messages = [*_opening(beside, items), *map(read_message, items)]
+    if not any(is_target(message) or message["role"] == "call" for message in messages):
+        marked = any(message["role"] == "assistant" for message in messages)
+        raise BadConversation(
+            "every answer is marked as no target"
+            if marked
+            else "the conversation has no message from the assistant"
+        )
+    is_sharegpt = any("from" in item for item in items)
+    tools = _tools(beside, are_bare=is_sharegpt)
+    variables = _decoded(beside.get("chat_template_kwargs")) or {}
+    if not isinstance(variables, dict):
+        raise BadConversation("'chat_template_kwargs' is not an object")
+    record = {"messages": [_with_tool_calls(message) for message in messages]}
+    if (tools and is_sharegpt) or any(message["role"] == "call" for message in messages):
+        record["as_text"] = _as_text(messages, tools)
+    if tools or variables:
+        record["variables"] = variables | ({"tools": tools} if tools else {})  # type: ignore[assignment]
+    try:
+        return {key: orjson.dumps(value).decode() for key, value in record.items()}
+    except TypeError as error:
+        raise BadConversation(f"the conversation holds what JSON cannot ({error})") from None
+
+
+def is_target(message: Json) -> bool:
+    return message["role"] == "assistant" and message.get("train") is not False
+
+
+def holds_messages(cell: Any) -> bool:
+    return isinstance(cell, list) or (isinstance(cell, str) and bool(_STARTS_AS_MESSAGES.match(cell)))
+
+
+def message_list(cell: Any, column: str | int) -> list[Json]:
+    """A cell of a table holds it as JSON or as pandas prints it; `datasets` may hold a list for each key."""
+    items = _decoded(cell)
+    if isinstance(items, dict) and all(isinstance(values, list) for values in items.values()):
+        with suppress(ValueError):
+            items = [dict(zip(items, values, strict=True)) for values in zip(*items.values(), strict=True)]
+    if not isinstance(items, list) or not all(isinstance(each, dict) for each in map(_decoded, items)):
+        raise BadConversation(f"{column!r} is not a list of messages, each with a role and a content")
+    return list(map(_decoded, items))
+
+
+def read_message(item: Json) -> Json:
+    message = {key: value for key, value in item.items() if value is not None}
+    spelt = _take(message, "role", "from", "speaker")
+    if not (role := _ROLES.get(re.sub("[- ]", "_", str(spelt).strip().lower()))):
+        raise BadConversation(
+            f"a message has an unknown role ({spelt!r:.40}); use system, user, assistant or tool"
+        )
+    content = _take(message, "content", "value", "text", "refusal")
+    if isinstance(content, list) and (role != "tool" or all(map(_is_part, content))):
+        content = _join_parts(content, message)
+    if content is not None:
+        message["content"] = content if isinstance(content, str) else _spell(content, role)
+    if call := _decoded(message.pop("function_call", None)):
+        message["tool_calls"] = [{"type": "function", "function": call}]
+    if calls := _decoded(message.pop("tool_calls", None)):
+        if not isinstance(calls, list) or not all(map(_is_call, calls)):
+            raise BadConversation("'tool_calls' is not a list of calls, each with a name")
+        message["tool_calls"] = calls
+    if reasoning := next((message[key] for key in _REASONING if message.get(key)), None):
+        message = {"thinking": reasoning, **message, "reasoning_content": reasoning}  # As transformers does.
+    if content is None and not (calls or call or reasoning):
+        raise BadConversation("a message has no content")
+    return {"role": role, **message} if _is_trained(message) else {"role": role, **message, "train": False}
+
+
+def _is_trained(message: Json) -> bool:
+    marks = [_TRUTH.get(str(message.pop(key)).lower()) for key in _TARGET_MARKS if key in message]
+    if None in marks:
+        raise BadConversation("a message has a weight that is neither 0 nor 1")
+    return all(marks) and not message.pop("masked", False)
+
+
+def _take(message: Json, *keys: str) -> Any:
+    return next((message.pop(key) for key in keys if key in message), None)
+
+
+def _is_part(part: Any) -> bool:
+    return isinstance(part, dict) and bool(part.keys() & {"text", "image_url"})
+
+
+def _is_call(call: Any) -> bool:
+    function = call.get("function", call) if isinstance(call, dict) else None
+    return isinstance(function, dict) and isinstance(function.get("name"), str)
+
+
+def _spell(value: Any, role: str) -> str:
+    if isinstance(value, int | float) or role in ("tool", "call"):
+        with suppress(TypeError):
+            return orjson.dumps(value).decode()
+    raise BadConversation(f"a message holds {type(value).__name__}, not text")
+
+
+def _join_parts(parts: list[Any], message: Json) -> str:
+    """Reasoning among them goes into `message`."""
+    texts = []
+    for part in parts:
+        match part:
+            case {"type": "thinking" | "reasoning"} if isinstance(
+                text := part.get("thinking") or part.get("text"), str
+            ):
+                message["reasoning_content"] = message.get("reasoning_content", "") + text
+            case str(text) | {"text": str(text)} | {"type": "text", "content": str(text)}:
+                texts.append(text)
+            case _:
+                kind = part.get("type") if isinstance(part, dict) else type(part).__name__
+                raise BadConversation(f"a message has a part that is not text ({kind!r:.40})")
+    return "".join(texts)
+
+
+def _opening(beside: Json, items: list[Json]) -> list[Json]:
+    """The system prompt, unless the messages repeat it, and the earlier turns of Alpaca's form."""
+    system = beside.get("system") or beside.get("system_prompt")
+    opening = [read_message({"role": "system", "content": system})] if system else []
+    if opening == list(map(read_message, items[: len(opening)])):
+        opening = []
+    history = _decoded(beside.get("history")) or []
+    if not isinstance(history, list):
+        raise BadConversation("'history' is not a list of earlier turns")
+    for turn in history:
+        match turn:
+            case dict():
+                opening.append(read_message(turn))
+            case [question, answer]:
+                opening += map(
+                    read_message,
+                    ({"role": "user", "content": question}, {"role": "assistant", "content": answer}),
+                )
+            case _:
+                raise BadConversation("'history' is not a list of earlier turns")
+    return opening
+
+
+def _tools(beside: Json, *, are_bare: bool) -> list[Json]:
+    listed = _decoded(beside.get("tools") or beside.get("functions")) or []
+    tools = list(map(_decoded, listed if isinstance(listed, list) else [listed]))
+    if not all(isinstance(tool, dict) for tool in tools):
+        raise BadConversation("'tools' is not a list of definitions")
+    are_bare |= not beside.get("tools")
+    return [
+        {"type": "function", "function": each} if are_bare and "function" not in each else each
+        for each in tools
+    ]
+
+
+def _with_tool_calls(message: Json) -> Json:
+    """ShareGPT has a role for calls, whose text is one call or a list of them."""
+    if message["role"] != "call":
+        return message
+    spelt = _decoded(message.get("content"))
+    calls = spelt if isinstance(spelt, list) else [spelt]
+    if not calls or not all(isinstance(call, dict) and "name" in call and _is_call(call) for call in calls):
+        return message | {"role": "assistant"}
+    tool_calls = [{"type": "function", "function": {"arguments": {}} | call} for call in calls]
+    return message | {"role": "assistant", "content": "", "tool_calls": tool_calls}
+
+
+def _as_text(messages: list[Json], tools: list[Json]) -> list[Json]:
+    first, *rest = [each | {"role": "assistant"} if each["role"] == "call" else each for each in messages]
+    if not tools:
+        return [first, *rest]
+    listed = "Tools: " + orjson.dumps([tool.get("function", tool) for tool in tools]).decode()
+    if first["role"] == "system":
+        return [first | {"content": f"{first['content']}\n\n{listed}"}, *rest]
+    return [{"role": "system", "content": listed}, first, *rest]
+
+
+def _decoded(cell: Any) -> Any:
+    """What a text spells in JSON or in Python; else the cell as it is."""
+    if not isinstance(cell, str) or not cell.lstrip().startswith(("[", "{", "null")):
+        return cell
+    with suppress(ValueError):
+        return orjson.loads(cell)
+    with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
+        return ast.literal_eval(re.sub(r"\}\s*\n\s*\{", "}, {", cell.strip()))  # NumPy prints no commas.
+    return cell

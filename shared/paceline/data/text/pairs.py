@@ -1,0 +1,82 @@
+"""Makes a record of a prompt and its completion, with what the columns beside them add."""
+
+from typing import Any
+
+from paceline.config.data import Json, Source
+from paceline.config.data_text import PROMPT_FIELD
+from paceline.data.text.conversation import (
+    BadConversation,
+    conversation_record,
+    holds_messages,
+    message_list,
+)
+
+
+def input_columns(source: Source) -> list[str]:
+    """Those that go on with the prompt: Alpaca's `input`, and Dolly's `context`."""
+    return ["input", "context"] if _is_instruction(source) else ["input"]
+
+
+def pair_record(row: Json, source: Source, *, has_template: bool) -> dict[str, str]:
+    """`row` holds the cells by column."""
+    prompt, completion = (row[str(name)] for name in (source.prompt_column, source.completion_column))
+    unnamed = {name: cell for name, cell in row.items() if name not in _named(source)}
+    if has_template and source.prompt_format is None:
+        if holds_messages(prompt):
+            asked = [each | {"train": False} for each in message_list(prompt, str(source.prompt_column))]
+        else:
+            asked = [{"role": "user", "content": _prompt(row, unnamed, source)}]
+        if holds_messages(completion):
+            answer = message_list(completion, str(source.completion_column))
+        else:
+            answer = [{"role": "assistant", "content": _text(row, source.completion_column)}]
+        return conversation_record([*asked, *answer], unnamed)
+    has_turns = any(unnamed.get(name) not in (None, "", "[]", []) for name in ("history", "tools"))
+    if has_turns or holds_messages(prompt) or holds_messages(completion):
+        raise BadConversation(
+            "it has messages or tools, which need a tokenizer with a chat template, and no prompt_format"
+        )
+    system = [_text(row, name) for name in ("system", "system_prompt") if unnamed.get(name)]
+    text = "\n\n".join([*system[:1], _prompt(row, unnamed, source)])
+    further = {name: "" if row[name] is None else _text(row, name) for name in format_columns(source)}
+    return {
+        "prompt": format_prompt(source, text, further),
+        "completion": _text(row, source.completion_column),
+    }
+
+
+def format_columns(source: Source) -> list[str]:
+    """Those that `prompt_format` names, other than the prompt's own."""
+    return [name for name in source.prompt_fields if name not in ("prompt", source.prompt_column)]
+
+
+def format_prompt(source: Source, prompt: str, further: dict[str, str]) -> str:
+    fields = further | {"prompt": prompt, source.prompt_column: prompt}
+    return PROMPT_FIELD.sub(lambda field: fields.get(field[1], ""), source.prompt_format or "{prompt}")
+
+
+def _named(source: Source) -> list[str | None]:
+    return [source.prompt_column, source.completion_column, *format_columns(source)]
+
+
+def _is_instruction(source: Source) -> bool:
+    return str(source.prompt_column).casefold() == "instruction"
+
+
+def _prompt(row: Json, unnamed: Json, source: Source) -> str:
+    """A prompt that was put together beforehand may hold its input already."""
+    prompt = _text(row, source.prompt_column)
+    inputs = [_text(row, name) for name in input_columns(source) if unnamed.get(name) is not None]
+    added = [each for each in inputs if each.strip() and (_is_instruction(source) or each not in prompt)]
+    return "\n\n".join([prompt, *added])
+
+
+def _text(row: Json, column: str | None) -> str:
+    cell: Any = row[str(column)]
+    if cell is None:
+        raise BadConversation(f"{column!r} is missing or null")
+    if isinstance(cell, bool):
+        return str(cell).lower()
+    if not isinstance(cell, str | int | float):
+        raise BadConversation(f"{column!r} holds {type(cell).__name__}, not text")
+    return str(cell)

@@ -1,0 +1,125 @@
+"""Pictures get their right labels from folders, tables, archives and shards, or a refusal."""
+
+import shutil
+
+import pytest
+
+from paceline import Loader
+from paceline.errors import InputError
+from tests.data.image.samples import KEYS, labels_in, numbers_in, write_folders, write_parquet, write_shard
+from tests.data.samples import write
+
+
+@pytest.fixture(autouse=True)
+def here(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+def labels(path, **keys):
+    """By each picture's number."""
+    batches = list(Loader(path, **KEYS, **keys))
+    return dict(zip(numbers_in(batches), labels_in(batches), strict=True))
+
+
+@pytest.mark.parametrize(
+    ("name", "data", "keys", "expected"),
+    [
+        ("d/metadata.csv", b"file_name,label\r\n0.png,owl\r\n1.png,ant\r\n", {}, {0: 1, 1: 0}),
+        (
+            "d/metadata.jsonl",
+            b'{"file_name": "0.png", "label": 7}\n{"file_name": "1.png", "label": 2}',
+            {},
+            {0: 7, 1: 2},
+        ),
+        ("d/notes.csv", b"id;breed\n0;owl\n1;ant\n", {"label": "breed"}, {0: 1, 1: 0}),
+        ("labels.csv", b"\xef\xbb\xbfpath,class\nd\\0.png,owl\n./d/1.png,ant\n", {"path": "."}, {0: 1, 1: 0}),
+        ("a.csv", b"d/1.png,4\n", {"path": "a.csv", "header": False, "image_column": 0, "label": 1}, {1: 4}),
+        ("d/metadata.csv", b"file_name,text\n0.png,an owl\n1.png,an ant\n", {}, {0: 0, 1: 0}),
+    ],
+)
+def test_labels_come_from_a_table(tmp_path, name, data, keys, expected):
+    write_folders(tmp_path, d=2)
+    write(tmp_path / name, data)
+    assert labels(**{"path": "d", **keys}) == expected
+
+
+def test_a_picture_with_no_label_and_a_label_with_no_picture_are_bad_records(tmp_path):
+    write_folders(tmp_path, d=12)
+    rows = "".join(f"{number}.png,{number % 2}\n" for number in range(10))
+    write(tmp_path / "d/metadata.csv", f"file_name,label\n{rows}10.png,\ngone.png,1\n".encode())
+    loader = Loader("d", **KEYS)
+    assert sorted(numbers_in(loader)) == list(range(10))
+    reasons = sorted(fault["reason"].partition(":")[0] for fault in loader.report()["bad_records"])
+    assert reasons == ["10.png", "11.png", "gone.png"]
+
+
+def test_a_changed_label_refuses_a_state(tmp_path):
+    write_folders(tmp_path, d=2)
+    write(tmp_path / "d/metadata.csv", b"file_name,label\n0.png,a\n1.png,b\n")
+    state = Loader("d", **KEYS).state_dict()
+    write(tmp_path / "d/metadata.csv", b"file_name,label\n0.png,b\n1.png,a\n")
+    with pytest.raises(InputError, match="other data"):
+        Loader("d", **KEYS).load_state_dict(state)
+
+
+@pytest.mark.parametrize("form", [None, "zip", "tar"])
+def test_a_folder_that_only_wraps_the_classes_is_entered(tmp_path, form):
+    write_folders(tmp_path / "d/pets/images", ant=1, owl=2)
+    assert labels(shutil.make_archive("a", form, "d") if form else "d") == {0: 0, 1: 1, 2: 1}
+
+
+def test_held_out_folders_within_path_are_left_out(tmp_path):
+    write_folders(tmp_path / "d/fit", ant=1, owl=1)
+    write_folders(tmp_path / "d/kept", 2, owl=1)
+    assert labels("d", validation="d/kept") == {0: 0, 1: 1}
+    assert labels("d", validation="d/kept", split="validation") == {2: 1}
+    write_folders(tmp_path / "d/fit", 3, owl=1)
+    with pytest.raises(InputError, match="held out for validation or test too"):
+        labels("d/fit", validation="d/fit/owl/3.png")
+
+
+@pytest.mark.parametrize(
+    "folders",
+    [
+        ("train", "test", "extra"),
+        ("seg_train", "seg_test"),
+        ("ant/train", "ant/val", "owl/train"),
+        ("ant", "owl", "val"),
+    ],
+)
+def test_splits_are_not_taken_for_classes(tmp_path, folders):
+    write_folders(tmp_path / "d", **dict.fromkeys(folders, 1))
+    with pytest.raises(InputError, match="are splits"):
+        labels("d")
+
+
+def test_a_class_may_be_called_train(tmp_path):
+    write_folders(tmp_path / "d", bus=1, train=1)
+    assert labels("d") == {0: 0, 1: 1}
+
+
+def test_validation_pictures_with_no_classes_are_refused(tmp_path):
+    write_folders(tmp_path / "d", ant=1, owl=1)
+    write_folders(tmp_path, 2, loose=1)
+    with pytest.raises(InputError, match="has no class folders"):
+        labels("d", validation="loose", split="validation")
+
+
+def test_shards_and_tables_of_pictures(tmp_path):
+    write_shard(tmp_path / "s-00.tar", [3, 1])
+    write_shard(tmp_path / "s-01.tar", [2], 2)
+    assert labels("s-{00..01}.tar") == labels("s-*.tar") == labels(".") == {0: 3, 1: 1, 2: 2}
+    assert labels(write_shard(tmp_path / "a.tar.gz", [{"label": "owl"}, {"label": "ant"}])) == {0: 1, 1: 0}
+    named = write_parquet(tmp_path / "a.parquet", 2, label=["owl", "ant"])
+    held = write_parquet(tmp_path / "b.parquet", 1, label=["owl"])
+    assert labels(named) == {0: 1, 1: 0}
+    assert labels(named, validation=held, split="validation") == {0: 1}
+    assert labels(write_parquet(tmp_path / "c.parquet", 4, label=[5, -1, 2, 2])) == {0: 5, 2: 2, 3: 2}
+
+
+def test_a_label_under_another_name_must_be_chosen(tmp_path):
+    path = write_parquet(tmp_path / "a.parquet", 2, fine_label=[4, 5], coarse_label=[0, 1])
+    with pytest.raises(InputError, match="'fine_label', 'coarse_label'"):
+        labels(path)
+    assert labels(path, label="fine_label") == {0: 4, 1: 5}
+    assert labels_in(Loader(path, **KEYS, labels=False)) == [0, 0]

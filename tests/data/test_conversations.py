@@ -1,0 +1,264 @@
+"""Nothing in a conversation is dropped, or left without its labels."""
+
+import csv
+import io
+import json
+import re
+from itertools import groupby
+
+import pyarrow
+import pyarrow.parquet
+import pytest
+from transformers import AutoTokenizer
+
+from paceline import Loader
+from paceline.data.vocabulary import load_vocabulary
+from paceline.errors import InputError
+from tests.data.chat_templates import END, FAMILIES, MARKERS, each, prompting
+from tests.data.samples import write
+
+CHATML = FAMILIES["chatml"]
+NO_TOOLS = each("<|s|>{{ m.role }}\n{{ m.content + '<|e|>' }}") + prompting("<|s|>assistant\n")
+TOOL = {"type": "function", "function": {"name": "wind", "parameters": {"type": "object"}}}
+CALL = {"type": "function", "function": {"name": "wind", "arguments": {"at": "col", "hours": 3}}}
+CALLED = '<call>wind {"at": "col", "hours": 3}</call>'
+
+
+def said(role, content, **more):
+    return {"role": role, "content": content, **more}
+
+
+ASKED = [said("user", "Far?"), said("assistant", "No.")]
+WITH_CALL = [
+    said("system", "Be brief."),
+    said("user", "Wind?"),
+    {"role": "assistant", "tool_calls": [CALL]},
+    said("tool", "calm"),
+    said("assistant", "Calm."),
+    said("user", "Thanks"),
+    said("assistant", "Ride on."),
+]
+
+
+@pytest.fixture
+def tokenizer(tmp_path):
+    def make(template, **config):
+        folder = tmp_path / "tokenizer"
+        load_vocabulary("bytes").save(folder)
+        made = AutoTokenizer.from_pretrained(folder)
+        made.add_tokens(MARKERS, special_tokens=True)
+        made.backend_tokenizer.save(str(folder / "tokenizer.json"))
+        named = {"bos_token": "<bos>", "sep_token": "<|s|>", "extra_special_tokens": {"turn_token": "<|e|>"}}
+        settings = json.loads((folder / "tokenizer_config.json").read_text()) | named | config
+        (folder / "tokenizer_config.json").write_text(json.dumps(settings))
+        (folder / "chat_template.jinja").write_text(template)
+        return folder
+
+    return make
+
+
+@pytest.fixture
+def rows(tmp_path, tokenizer):
+    """Each row as its text, with what has labels in braces of its own."""
+
+    def read(*records, template=CHATML, file=None, **keys):
+        path = file or write(tmp_path / "a.jsonl", "\n".join(map(json.dumps, records)).encode())
+        keys = keys if keys.keys() & {"prompt_column", "text_column"} else {"messages_column": "m", **keys}
+        loader = Loader(
+            path, tokenizer=tokenizer(template), shuffle=False, packing="pad", on_bad_record="stop", **keys
+        )
+        batch, decode = loader.get_batch(), load_vocabulary(loader.config.tokenizer).decode
+        read.ids, texts = [], []
+        for ids, mask, labels in zip(
+            batch["input_ids"], batch["attention_mask"], batch["labels"], strict=True
+        ):
+            read.ids.append(ids[mask == 1].tolist())
+            runs = groupby(zip(read.ids[-1], labels.tolist(), strict=False), lambda pair: pair[1] != -100)
+            texts.append(
+                "".join(("⟦{}⟧" if has else "{}").format(decode(i for i, _ in run)) for has, run in runs)
+            )
+        return texts
+
+    return read
+
+
+def targets(text):
+    return re.findall("⟦(.*?)⟧", text, re.DOTALL)
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_every_family_gives_the_ids_of_transformers_and_labels_each_answer(rows, tmp_path, family):
+    (text,) = rows({"m": WITH_CALL, "tools": [TOOL]}, template=FAMILIES[family])
+    theirs = AutoTokenizer.from_pretrained(tmp_path / "tokenizer")
+    assert rows.ids == [theirs.apply_chat_template(WITH_CALL, tools=[TOOL])["input_ids"]]
+    end = r"(<\|calls_end\|>)?<\|(e|endoftext|call|return)\|>\n?"
+    for target, answer in zip(targets(text), [CALLED, "Calm.", "Ride on."], strict=True):
+        assert re.fullmatch(f"(<think></think>)?{re.escape(answer)}{end}", target)
+
+
+def test_reasoning_that_a_template_drops_from_earlier_turns_gets_a_row_of_its_own(rows):
+    turns = [
+        *(said("user", "1+1"), said("assistant", "2", reasoning="add")),
+        *(said("user", "2*2"), said("assistant", "4", thinking="double")),
+    ]
+    whole, earlier = rows({"m": turns}, template=FAMILIES["thinking in the last turns"])
+    assert targets(whole) == ["2<|e|>\n", "<think>double</think>4<|e|>\n"]
+    assert targets(earlier) == ["<think>add</think>2<|e|>\n"]
+
+
+@pytest.mark.parametrize(
+    ("record", "template", "reason"),
+    [
+        ({"m": WITH_CALL}, NO_TOOLS, "drops tool calls"),
+        ({"m": ASKED, "tools": [TOOL]}, NO_TOOLS, "drops tool definitions"),
+        ({"m": [ASKED[0], said("assistant", "No.", reasoning_content="hm")]}, CHATML, "drops reasoning"),
+        (
+            {"m": [ASKED[0], said("assistant", "<think>hm</think>No.")]},
+            FAMILIES["thinking in the last turns"],
+            "drops reasoning",
+        ),
+        (
+            {"m": ASKED, "system": "Be brief."},
+            each("{% if m.role != 'system' %}{{ m.content }}{% endif %}"),
+            "drops the text of system messages",
+        ),
+        ({"m": [said("narrator", "Once"), *ASKED]}, CHATML, "unknown role .'narrator'"),
+        ({"m": [said("user", [{"type": "image_url", "image_url": {}}]), ASKED[1]]}, CHATML, "not text"),
+        ({"m": [ASKED[0], said("assistant", "No.", weight=0)]}, CHATML, "marked as no target"),
+        ({"m": [ASKED[0], said("assistant", "No.", weight=0.3)]}, CHATML, "neither 0 nor 1"),
+    ],
+)
+def test_what_cannot_be_kept_makes_a_bad_record(rows, record, template, reason):
+    with pytest.raises(InputError, match=reason):
+        rows(record, template=template)
+
+
+@pytest.mark.parametrize("mark", [{"weight": 0}, {"weight": 0.0}, {"loss": False}, {"train": False}])
+def test_a_marked_turn_is_seen_and_is_no_target(rows, mark):
+    (text,) = rows({"m": [ASKED[0], said("assistant", "Yes.", **mark), *ASKED]})
+    assert "Yes." in text and targets(text) == ["No.<|e|>\n"]
+
+
+@pytest.mark.parametrize(
+    "record",
+    [
+        {
+            "m": [
+                {"from": "System", "value": "S"},
+                {"from": "Human", "value": "Far?"},
+                {"from": "GPT", "value": "No."},
+            ]
+        },
+        {"m": [said("developer", "S"), said("human", "Far?"), said("model", "No.")]},
+        {"m": ASKED, "system": "S"},
+        {"m": [said("system", "S"), *ASKED], "system": "S", "tools": "[]"},
+        {
+            "m": [said("user", [{"type": "text", "text": "Fa"}, {"type": "text", "text": "r?"}]), ASKED[1]],
+            "system": "S",
+        },
+        {"m": {"role": ["system", "user", "assistant"], "content": ["S", "Far?", "No."]}},
+    ],
+)
+def test_spellings_of_one_conversation(rows, record):
+    assert rows(record) == ["<|s|>system\nS<|e|>\n<|s|>user\nFar?<|e|>\n<|s|>assistant\n⟦No.<|e|>\n⟧"]
+
+
+@pytest.mark.parametrize("spell", [json.dumps, repr, lambda turns: repr(turns).replace("}, {", "}\n {")])
+def test_messages_in_a_cell_of_a_table(rows, tmp_path, spell):
+    out = io.StringIO()
+    csv.writer(out).writerows([["m"], [spell(ASKED)]])
+    assert rows(file=write(tmp_path / "a.csv", out.getvalue().encode())) == rows({"m": ASKED})
+
+
+def test_parquet_adds_no_keys_to_messages_or_arguments(rows, tmp_path):
+    other = {
+        "role": "assistant",
+        "tool_calls": [{"type": "function", "function": {"name": "x", "arguments": {"y": 1}}}],
+    }
+    records = [{"m": WITH_CALL}, {"m": [ASKED[0], other]}]
+    pyarrow.parquet.write_table(pyarrow.Table.from_pylist(records), tmp_path / "a.parquet")
+    assert rows(file=tmp_path / "a.parquet") == rows(*records)
+
+
+def test_sharegpt_calls_are_targets_whether_the_template_has_tools_or_not(rows):
+    spelt = json.dumps(CALL["function"])
+    turns = [("human", "Wind?"), ("function_call", spelt), ("observation", "calm"), ("gpt", "Calm.")]
+    record = {
+        "m": [{"from": who, "value": text} for who, text in turns],
+        "tools": json.dumps([TOOL["function"]]),
+    }
+    (native,), (plain,) = rows(record), rows(record, template=NO_TOOLS)
+    assert native.startswith(f"tools: {json.dumps([TOOL])}")
+    assert targets(native) == [f"{CALLED}<|e|>\n", "Calm.<|e|>\n"]
+    assert '"parameters"' in plain and "<|s|>tool\ncalm" in plain
+    assert targets(plain) == [f"{spelt}<|e|>", "Calm.<|e|>"]
+
+
+def test_templates_that_need_another_form_get_it(rows):
+    in_parts = each("{% for p in m.content %}{{ p.text }}{% endfor %}<|e|>")
+    assert rows({"m": ASKED}, template=in_parts) == ["Far?<|e|>⟦No.<|e|>⟧"]
+    by_key = each(
+        "{{ m.content }}{% for c in m.tool_calls or [] %}{{ c.function.name }}"
+        "{% for k, v in c.function.arguments.items() %} {{ k }}={{ v }}{% endfor %}{% endfor %}<|e|>"
+    )
+    call = {"role": "assistant", "function_call": {"name": "wind", "arguments": '{"at": "col"}'}}
+    assert rows({"m": [ASKED[0], call]}, template=by_key) == ["Far?<|e|>⟦wind at=col<|e|>⟧"]
+
+
+PAIR = {"prompt_column": "instruction", "completion_column": "output"}
+
+
+@pytest.mark.parametrize(
+    ("record", "turns"),
+    [
+        ({"instruction": "Far?", "input": "", "output": "No."}, ASKED),
+        ({"instruction": ASKED[:1], "output": ASKED[1:]}, ASKED),
+        (
+            {"instruction": "Add", "input": 2, "output": 4.5},
+            [said("user", "Add\n\n2"), said("assistant", "4.5")],
+        ),
+        (
+            {"instruction": [*ASKED, ASKED[0]], "output": "No!"},
+            [ASKED[0], said("assistant", "No.", weight=0), ASKED[0], said("assistant", "No!")],
+        ),
+        (
+            {"instruction": "Far?", "output": "No.", "system": "S", "history": [["Far?", "No."]]},
+            [said("system", "S"), *ASKED, *ASKED],
+        ),
+    ],
+)
+def test_a_pair_goes_through_the_template(rows, record, turns):
+    assert rows(record, **PAIR) == rows({"m": turns})
+
+
+def test_a_pair_in_a_format_of_ones_own_or_with_no_template(rows):
+    record = {"instruction": "Add {it}", "input": "2", "output": 4, "topic": "sums"}
+    own = rows(record, **PAIR, prompt_format="[{topic}] {prompt} ({input}) = ")
+    assert own == [f"[sums] Add {{it}} (2) = ⟦4{END}⟧"]
+    assert rows(record, **PAIR, template="") == [f"Add {{it}}\n\n2⟦4{END}⟧"]
+
+
+def test_a_template_in_a_file_wins_and_is_part_of_the_digest(rows, tokenizer):
+    folder = tokenizer(CHATML, chat_template="stale")
+    before = load_vocabulary(str(folder))
+    (folder / "chat_template.jinja").write_text(NO_TOOLS)
+    assert before.chat_template == CHATML
+    assert load_vocabulary(str(folder)).digest != before.digest
+
+
+def test_a_template_for_tools_serves_the_records_that_have_some(rows, tmp_path):
+    write(tmp_path / "tokenizer/additional_chat_templates/tool_use.jinja", CHATML.encode())
+    plain, with_tools = rows({"m": ASKED}, {"m": ASKED, "tools": [TOOL]}, template=NO_TOOLS)
+    assert plain.startswith("<|s|>user") and with_tools.startswith("tools: ")
+
+
+def test_text_that_is_full_of_markers_needs_a_decision(rows):
+    templated = {"t": f"<|s|>user\nFar?<|e|><|s|>assistant\nNo.{END}"}
+    with pytest.raises(InputError, match='special_tokens = "ids"'):
+        rows(templated, text_column="t")
+    assert rows(templated, text_column="t", special_tokens="ids") == [f"⟦{templated['t']}⟧"]
+    assert sum(id_ > 255 for id_ in rows.ids[0]) == 4
+    rows(templated, text_column="t", special_tokens="text")
+    assert sum(id_ > 255 for id_ in rows.ids[0]) == 1
+    rows({"t": "the token <|e|> ends a turn"}, text_column="t")
+    assert sum(id_ > 255 for id_ in rows.ids[0]) == 1

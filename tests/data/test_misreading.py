@@ -1,0 +1,219 @@
+"""Splits, labels, columns and encodings are read rightly, or refused with the key that decides."""
+
+import codecs
+import io
+import json
+import tarfile
+import zipfile
+
+import numpy as np
+import openpyxl
+import pyarrow
+import pyarrow.feather
+import pyarrow.parquet
+import pytest
+
+from paceline import Loader
+from paceline.data.split_names import divide_repository
+from paceline.data.vocabulary import load_vocabulary
+from paceline.errors import InputError
+from tests.data.samples import as_csv, as_jsonl, documents, read, texts_in, write
+
+TABLE = {"kind": "table", "numeric_transform": "none", "shuffle": False, "batch_size": 100}
+
+
+def folder_of(root, *names):
+    """Files whose one record is their own name."""
+    for name in names:
+        write(root / name, as_jsonl([name]))
+    return str(root)
+
+
+def table(path, **keys):
+    batch = Loader(path, **TABLE, **keys).get_batch()
+    return batch["labels"].tolist(), batch["numeric"].tolist()
+
+
+@pytest.mark.parametrize(
+    "names",
+    [
+        ["train.jsonl", "test.jsonl", "dev.jsonl"],
+        ["train/0.jsonl", "validation/0.jsonl"],
+        ["wiki.train.jsonl", "wiki.valid.jsonl"],
+        ["train-00000-of-00001.jsonl", "test-00000-of-00001.jsonl"],
+        ["split=train/0.jsonl", "split=test/0.jsonl"],
+        ["corpus.jsonl", "test.jsonl"],
+    ],
+)
+@pytest.mark.parametrize("pattern", ["", "/**/*.jsonl"])
+def test_files_that_are_named_as_held_out_are_not_trained_on(tmp_path, names, pattern):
+    assert read(folder_of(tmp_path / "d", *names) + pattern) == names[:1]
+
+
+def test_a_name_that_only_mentions_a_split_is_data(tmp_path):
+    names = ["blood test.jsonl", "contest.jsonl", "the train.jsonl", "tides.jsonl"]
+    assert read(folder_of(tmp_path / "d", *names)) == names
+
+
+def test_validation_files_within_path_are_left_out_by_any_name(tmp_path):
+    root = folder_of(tmp_path / "d", "a.jsonl", "b.jsonl", "more/c.jsonl")
+    (tmp_path / "link.jsonl").symlink_to(tmp_path / "d/b.jsonl")
+    keys = {"validation": tmp_path / "link.jsonl", "test": f"{root}/more"}
+    assert read(root, **keys) == read(f"{root}/**/*.jsonl", **keys) == ["a.jsonl"]
+    with pytest.raises(InputError, match="leaves nothing to train on"):
+        read(f"{root}/a.jsonl", validation=root)
+
+
+@pytest.mark.parametrize(
+    "names",
+    [
+        ["data/train-00000-of-00001.jsonl", "data/test_sft-00000-of-00001.jsonl", "extra.jsonl"],
+        ["train/a.jsonl", "test/a.jsonl", "other.jsonl"],
+        ["my_train_file.jsonl", "eval.jsonl", "val1.jsonl", "contest.jsonl"],
+        ["data/a.jsonl", "data/licenses.jsonl"],
+        ["a.jsonl", "test.jsonl"],
+    ],
+)
+def test_a_repository_is_divided_as_datasets_does_it(tmp_path, names):
+    from datasets.data_files import DataFilesDict, get_data_patterns
+
+    root = folder_of(tmp_path / "d", *names)
+    theirs = DataFilesDict.from_patterns(get_data_patterns(root), base_path=root)
+    expected = {
+        str(split): sorted(path[len(root) + 1 :] for path in paths) for split, paths in theirs.items()
+    }
+    assert {split: sorted(paths) for split, paths in divide_repository(names).items()} == expected
+
+
+def test_labels_are_right_or_refused(tmp_path):
+    keys = {"label": "y", "numeric": "x", "positive": ["yes"]}
+    path = write(tmp_path / "a.csv", b"y,x\n" + b"yes,1\nno,2\n" * 9 + b",3\n")
+    assert table(path, **keys)[0] == [1, 0] * 9
+    other = write(tmp_path / "b.csv", b"y,x\nyes.,1\nno.,2\n")
+    with pytest.raises(InputError, match=r"matches no label of the test data, which holds: 'yes\.' \(1\)"):
+        table(path, **keys, test=other, split="test")
+
+
+@pytest.mark.parametrize(
+    ("name", "data", "keys"),
+    [
+        ("a.data", b"  1   0.5\n0  12.0 \n", {"delimiter": " ", "header": False, "label": 0, "numeric": [1]}),
+        ("a.dat", b"1::0.5\n0::12\n", {"delimiter": "::", "header": False, "label": 0, "numeric": [1]}),
+        ("a.txt", b"y\tx\n1\t0.5\n0\t12\n", {}),
+        ("a.csv", b"y,x\n1,0.5\nY, X\n0,12\n", {}),
+        ("a.csv", b"y,x\n1,0.5\n0,12\n", {"columns": ["y", "x"]}),
+        ("a.csv", b'"y","x"\n"7",1,0.5\n"8",0,12\n', {}),
+        ("a.csv", b"From the survey\n1,0.5\n0,12\n", {"header": False, "label": 0, "numeric": [1]}),
+        ("a.jsonl", b'{"y": 1, "p": {"x": 0.5}}\n{"y": 0, "p": {"x": 12}}', {"numeric": "p.x"}),
+        ("a.json", b'{"version": [1], "rows": [{"y": 1, "x": 0.5}, {"y": 0, "x": 12}]}', {}),
+    ],
+)
+def test_no_column_shifts(tmp_path, name, data, keys):
+    keys = {"label": "y", "numeric": "x", **keys}
+    assert table(write(tmp_path / name, data), **keys) == ([1, 0], [[0.5], [12]])
+
+
+def test_a_question_mark_is_a_missing_number(tmp_path):
+    batch = Loader(write(tmp_path / "a.csv", b"y,x\n1,?\n0,2\n"), **TABLE, label="y", numeric="x").get_batch()
+    assert batch["missing"].tolist() == [[1], [0]]
+
+
+@pytest.mark.parametrize("keys", [{"text_column": "body"}, {"sheet": "One"}, {"records_key": "data"}])
+def test_a_setting_that_would_have_no_effect_is_refused(tmp_path, keys):
+    with pytest.raises(InputError, match=f"{next(iter(keys))} = .* would have no effect"):
+        read(write(tmp_path / "a.txt", b"One paragraph.\n\nAnother.\n"), **keys)
+
+
+def test_escaped_quotes_are_read_by_the_key_that_the_refusal_names(tmp_path):
+    path = write(tmp_path / "a.csv", b'text\n"say \\"go\\", now"\nplain\n')
+    with pytest.raises(InputError, match="set escape"):
+        read(path)
+    assert read(path, escape="\\") == ['say "go", now', "plain"]
+
+
+@pytest.mark.parametrize(
+    ("encoding", "word"), [("cp1252", "été"), ("utf-16-be", "été"), ("utf-16-le", "ไทย")]
+)
+def test_another_encoding_is_refused_until_it_is_named(tmp_path, encoding, word):
+    texts = [f"{word} {number}" if number % 10 == 0 else f"row {number}" for number in range(300)]
+    path = write(tmp_path / "a.csv", as_csv(texts).decode().encode(encoding))
+    with pytest.raises(InputError, match="encoding = "):
+        read(path)
+    assert read(path, encoding=encoding) == texts
+
+
+def test_a_named_encoding_wins_over_what_looks_like_a_mark(tmp_path):
+    assert read(write(tmp_path / "a.txt", codecs.BOM_UTF16_LE + b"ab"), encoding="cp1252") == ["ÿþab"]
+
+
+def test_many_records_that_are_bad_for_one_reason_stop_the_job(tmp_path):
+    lines = [json.dumps({"text" if number % 8 else "body": "a"}) for number in range(1, 400)]
+    path = write(tmp_path / "a.jsonl", "\n".join(lines).encode())
+    with pytest.raises(InputError, match="bad for one reason"):
+        list(Loader(path))
+    assert len(texts_in(Loader(path, max_bad_share=0.2))) == 350
+
+
+def test_end_of_text_markers_divide_documents(tmp_path):
+    path = write(tmp_path / "a.txt", b"One.\r\n\r\nMore.\r\n<|endoftext|>\r\nTwo.\r\n<|endoftext|>\r\n")
+    assert read(path) == ["One.\n\nMore.", "Two."]
+
+
+def workbook(rows):
+    book, out = openpyxl.Workbook(), io.BytesIO()
+    for row in rows:
+        book.active.append(row)
+    book.save(out)
+    return out.getvalue()
+
+
+def test_containers_of_tables_give_the_records_of_the_plain_file(tmp_path):
+    import datasets
+
+    texts = documents(300)
+    saved = datasets.Dataset.from_dict({"text": texts})
+    datasets.DatasetDict(train=saved, test=saved.select([0])).save_to_disk(tmp_path / "saved")
+    pyarrow.feather.write_feather(pyarrow.table({"text": texts}), tmp_path / "a.feather", chunksize=20)
+    write(tmp_path / "a.xlsx", workbook([["A title"], ["id", "text"], *enumerate(texts)]))
+    with zipfile.ZipFile(tmp_path / "a.zip", "w", zipfile.ZIP_DEFLATED) as archive:
+        archive.writestr("in/a.csv", as_csv(texts))
+        archive.writestr("__MACOSX/in/._a.csv", b"\0\5")
+    with tarfile.open(tmp_path / "a.tar", "w") as archive:
+        archive.add(write(tmp_path / "b.jsonl", as_jsonl(texts)), "b.jsonl")
+    for name in ("saved", "a.feather", "a.xlsx", "a.zip", "a.zip::/in/*.csv"):
+        assert read(f"{tmp_path}/{name}") == texts, name
+    assert read(f"zip://in/a.csv::{tmp_path}/a.zip") == read(f"tar://b.jsonl::{tmp_path}/a.tar") == texts
+
+
+def test_partition_columns_come_from_the_folders(tmp_path):
+    rows = pyarrow.table({"y": [1, 0], "x": [3, 20]})
+    pyarrow.parquet.write_to_dataset(rows, tmp_path / "d", partition_cols=["x"])
+    assert table(tmp_path / "d", label="y", numeric="x") == ([1, 0], [[3], [20]])
+
+
+IDS = [*b"one", 256, *b"two and more", 256]
+
+
+def ids_in(loader):
+    return [id_ for batch in loader for id_ in batch["input_ids"][batch["attention_mask"] == 1].tolist()]
+
+
+@pytest.mark.parametrize("dtype", ["uint16", "uint32", "int64"])
+@pytest.mark.parametrize("name", ["a.bin", "a.npy"])
+def test_files_of_token_ids(tmp_path, name, dtype):
+    ids = np.array(IDS * 900, dtype)
+    ids.tofile(tmp_path / name) if name == "a.bin" else np.save(tmp_path / name, ids)
+    load_vocabulary("bytes").save(tmp_path / "tokenizer")
+    keys = {"tokenizer": tmp_path / "tokenizer", "max_length": 16}
+    assert ids_in(Loader(tmp_path / name, shuffle=False, packing="concat", **keys)) == ids.tolist()
+    assert sorted(texts_in(Loader(tmp_path / name, **keys))) == ["one"] * 900 + ["two and more"] * 900
+
+
+def test_a_column_of_ids_keeps_its_mask_and_labels(tmp_path):
+    row = {"input_ids": [5, 70000, 7, 0], "attention_mask": [1, 1, 1, 0], "labels": [-100, -100, 7, -100]}
+    path = write(tmp_path / "a.jsonl", json.dumps(row).encode())
+    batch = Loader(path, max_length=4, packing="pad").get_batch()
+    assert ids_in([batch]) == [5, 70000, 7]
+    assert batch["labels"].tolist() == [row["labels"]]
+    with pytest.raises(InputError, match="holds the id 70,000"):
+        Loader(path, tokenizer="bytes").get_batch()
