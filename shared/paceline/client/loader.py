@@ -271,7 +271,7 @@ class Loader(IterableDataset[Tensors]):
             while len(step) < per_step and has_more():
                 step.append(self._advance())
             # Only whole steps show where the framework stands.
-            for rows in step + [step[0].between(0, 0)] * (per_step - len(step)):
+            for rows in step + [step[0].between(0, 0) for _ in range(len(step), per_step)]:
                 if worker is None or number % worker.num_workers == worker.id:
                     yield rows
                 number += 1
