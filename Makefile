@@ -21,12 +21,12 @@ install: .venv/installed
 
 # Paceline finds a server, or installs conda-forge's. Failing that, the system's package manager has one.
 redis: install
-	@test -n "$$PACELINE_REDIS_URL" -a "$(MAKECMDGOALS)" = run || $(BIN)/python -m paceline.local.redis_binary >/dev/null || { \
+	@test -n "$$PACELINE_REDIS_URL" -a "$(MAKECMDGOALS)" = run || $(BIN)/python -m paceline.launch.redis_binary >/dev/null || { \
 	  if command -v brew >/dev/null; then brew install redis; \
 	  elif command -v apt-get >/dev/null; then \
 	    $(AS_ROOT) apt-get update -qq && $(AS_ROOT) apt-get install -qq -y redis-server; \
 	  fi; \
-	  $(BIN)/python -m paceline.local.redis_binary >/dev/null; }
+	  $(BIN)/python -m paceline.launch.redis_binary >/dev/null; }
 
 # The dashboard's tests drive a real browser.
 browser:

@@ -10,7 +10,7 @@ import sys
 import pytest
 
 from paceline.bus.access import Access
-from paceline.local.redis_server import PrivateRedis, private_folder
+from paceline.launch.redis_server import PrivateRedis, private_folder
 from tests.warm.starts import COLD, Template
 
 collect_ignore = ["deploy/real"]  # They are for `make test-deploy`, which names them.

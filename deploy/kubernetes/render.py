@@ -3,9 +3,9 @@
 import sys
 from pathlib import Path
 
-from paceline.backends.draft import Draft
-from paceline.backends.manifests import as_yaml, objects_of
-from paceline.errors import PacelineError
+from paceline.base.errors import PacelineError
+from paceline.launch.backends.kubernetes_manifests import as_yaml, objects_of
+from paceline.launch.job_request import JobRequest
 
 HEADING = """\
 # Made by deploy/kubernetes/render.py. It needs the images and volume claims named below, and a secret:
@@ -17,7 +17,7 @@ HEADING = """\
 
 
 def render(job: Path, *overrides: str) -> str:
-    draft = Draft(job, overrides, "kubernetes")
+    draft = JobRequest(job, overrides, "kubernetes")
     objects = objects_of(draft.order(draft.submission("paceline"), None))
     return HEADING + as_yaml([each for each in objects if each["kind"] != "Secret"])
 

@@ -3,13 +3,13 @@
 import os
 from pathlib import Path
 
+from paceline.base.errors import InputError
+from paceline.base.terminal import echo
 from paceline.config.load import load_job
-from paceline.errors import InputError
+from paceline.dashboard.token import token_of
 from paceline.service.command import new_app, run_app
 from paceline.service.options import ServeOptions
 from paceline.service.service import serve
-from paceline.terminal import echo
-from paceline.watch.token import token_of
 
 app = new_app(
     "paceline-coordinator", "Puts a job's batches in order, closes its steps and commits checkpoints."
@@ -19,7 +19,7 @@ app = new_app(
 @app.command(name="serve")
 def serve_command(job: Path, /, *, options: ServeOptions | None = None) -> None:
     """Lead a job to its end, or stand by while another coordinator does."""
-    from paceline_coordinator.coordinator import Coordinator
+    from paceline_coordinator.service import Coordinator
 
     serve(
         "coordinator",
@@ -32,9 +32,9 @@ def serve_command(job: Path, /, *, options: ServeOptions | None = None) -> None:
 @app.command
 def checkpoints(run: str, /) -> None:
     """List a run's checkpoints, newest first, and check every byte of each."""
-    from paceline_coordinator.audit import audit
+    from paceline_coordinator.checkpoint_verification import verify_checkpoints
 
-    audit(run)
+    verify_checkpoints(run)
 
 
 @app.command

@@ -9,23 +9,24 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, TypeVar
 
-from paceline.bus.roster import MemberGone, Roster
+from paceline.base.digest import digest
+from paceline.base.errors import JobError
+from paceline.base.tasks import cancel
+from paceline.bus.membership import MemberGone, Membership
 from paceline.checkpoint.run_folder import Pins, RunFolder
 from paceline.checkpoint.store import CheckpointId
 from paceline.config.data import Split
 from paceline.config.job import Job
 from paceline.config.optimizer import OptimizerConfig
 from paceline.config.resolve import result_settings
+from paceline.config.tensor_spec import TensorSpec
 from paceline.config.train import TrainConfig
-from paceline.digest import digest
-from paceline.errors import JobError
-from paceline.feed.feed import Feed
+from paceline.data.feed.feed import Feed
 from paceline.service.service import Service
-from paceline.tasks import cancel
 from paceline.wire.message import Message, Outgoing
-from paceline.wire.messages.model import TableSpec, TensorSpec
+from paceline.wire.messages.model import TableSpec
 from paceline.wire.messages.shards import Dismiss, Endpoint, Position
-from paceline.wire.messages.training import Plan
+from paceline.wire.messages.training import JobPlan
 
 T = TypeVar("T")
 M = TypeVar("M", bound=Message)
@@ -41,13 +42,13 @@ class Context:
     service: Service
     folder: RunFolder
     shards_wanted: int
-    roster: Roster = field(default_factory=Roster)
+    membership: Membership = field(default_factory=Membership)
     halting: asyncio.Event = field(default_factory=asyncio.Event)
     """The job is to stop, or this coordinator to leave."""
     damaged: set[CheckpointId] = field(default_factory=set)
     listener: Callable[[Message], None] | None = None
     """Where the answers of trainers and shards go."""
-    run: "Run | None" = None
+    run: "PinnedRun | None" = None
     shards: list[str] = field(default_factory=list)
     """Those of the generation in hand, in order, once they are chosen."""
     position: Position | None = None
@@ -69,7 +70,7 @@ class Context:
 
     async def ask(self, member: str, message: Message, expect: type[M]) -> M:
         """Raises MemberGone if the member leaves or falls silent first."""
-        return await self.roster.while_live(
+        return await self.membership.while_live(
             member, self.service.bus.request(member, message, expect, resend=1), 3
         )
 
@@ -81,7 +82,9 @@ class Context:
         begun: dict[asyncio.Task[T], str] = {}
         try:
             while True:
-                trainers = self.roster.working("trainer") if begun else await self.roster.wait_for("trainer")
+                trainers = (
+                    self.membership.working("trainer") if begun else await self.membership.wait_for("trainer")
+                )
                 if idle := [trainer for trainer in trainers if trainer not in begun.values()]:
                     begun[asyncio.create_task(work(idle[0]))] = idle[0]
                 patience = _PATIENCE_SECONDS * len(begun) ** 2
@@ -107,13 +110,13 @@ class Context:
         """Whether these shards should hand over through a checkpoint."""
         if any(shard in shards for shard in self._leaving("params")):
             return True
-        return 0 < len(shards) != self.shards_wanted <= len(self.roster.working("params"))
+        return 0 < len(shards) != self.shards_wanted <= len(self.membership.working("params"))
 
-    def must_regroup(self, plan: Plan) -> bool:
+    def must_regroup(self, plan: JobPlan) -> bool:
         """Whether the plan's ranks should, as one is leaving or there is room for a newcomer."""
         if not plan.ranks:
             return False
-        trainers = self.roster.working("trainer")
+        trainers = self.membership.working("trainer")
         if any(rank in plan.ranks for rank in self._leaving("trainer")):
             self.ranks_expected = len(trainers)
             return True
@@ -138,11 +141,11 @@ class Context:
             )
 
     def _leaving(self, service: str) -> list[str]:
-        return [beat.member for beat in self.roster.live(service) if beat.leaving]
+        return [beat.member for beat in self.membership.live(service) if beat.leaving]
 
 
 @dataclass(frozen=True)
-class Run:
+class PinnedRun:
     """A job with all that it has pinned."""
 
     job: Job
@@ -180,8 +183,8 @@ class Run:
             self.job.out, result_settings(self.job), self.pins.model_dump(mode="json", exclude={"job"})
         )
 
-    def plan(self, generation: int, shards: list[Endpoint]) -> Plan:
-        return Plan(
+    def plan(self, generation: int, shards: list[Endpoint]) -> JobPlan:
+        return JobPlan(
             generation=generation,
             model=self.pins.model.identity,
             train=self.train,

@@ -1,16 +1,16 @@
 """Writes a finished run's `model/` folder: the weights from its checkpoint, and the rest from a trainer."""
 
-from paceline.checkpoint.model_folder import write_model
 from paceline.checkpoint.run_folder import MODEL, RunFolder
 from paceline.checkpoint.shard_file import DamagedCheckpoint
 from paceline.checkpoint.store import Manifest
+from paceline.model.export_folder import write_model
 from paceline.storage.folder import open_folder
 from paceline.wire.messages.model import Stored
-from paceline.wire.messages.training import Export, Exported, Plan
+from paceline.wire.messages.training import Export, Exported, JobPlan
 from paceline_coordinator.context import Context
 
 
-async def export(context: Context, plan: Plan, step: int) -> str:
+async def export(context: Context, plan: JobPlan, step: int) -> str:
     """Returns the SHA-256 of the weights."""
     manifest, stored = await context.on_disk(_open, context.folder, step)
     order = Export(plan=plan, step=step, stored=stored if plan.ranks else None)

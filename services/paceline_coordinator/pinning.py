@@ -3,23 +3,24 @@
 import logging
 from collections.abc import Iterable
 
-from paceline.checkpoint.resume import resume
+from paceline.base.errors import InputError
+from paceline.base.values import Json
 from paceline.checkpoint.run_folder import Pins
-from paceline.checkpoint.warm_start import check_same_meaning
-from paceline.config.data import Json, Split
+from paceline.config.data import Split
 from paceline.config.job import Job
 from paceline.config.locations import PINNED_CODE, PINNED_TOKENIZER
 from paceline.config.resolve import check_sources_unchanged, digest_sources, resolve
-from paceline.errors import InputError
-from paceline.feed.feed import survey
+from paceline.data.feed.feed import survey
+from paceline.model.warm_start_checks import check_same_meaning
+from paceline.service.resume import resume
 from paceline.storage.folder import inside
 from paceline.wire.messages.model import AskSources, Describe, Described, Sources
-from paceline_coordinator.context import HELD_OUT, Context, Run
+from paceline_coordinator.context import HELD_OUT, Context, PinnedRun
 
 log = logging.getLogger(__name__)
 
 
-async def pin(context: Context, job: Job) -> Run:
+async def pin(context: Context, job: Job) -> PinnedRun:
     folder, tokenizer = context.folder, {}
     if pins := await context.on_disk(folder.read_pins):
         job, pins = await context.on_disk(resume, job, folder, pins)
@@ -43,7 +44,7 @@ async def pin(context: Context, job: Job) -> Run:
     if job.train.mode == "geo":
         outer = {"optimizer": job.train.outer_arguments}
         tensors = tuple(each.model_copy(update=outer) if each.role == "trained" else each for each in tensors)
-    return Run(job, job.optimizer, pins, tensors)
+    return PinnedRun(job, job.optimizer, pins, tensors)
 
 
 async def _survey(
@@ -51,9 +52,10 @@ async def _survey(
 ) -> tuple[dict[Split, Json], dict[str, bytes]]:
     """Each split's listing, and the tokenizer's files."""
     splits: list[Split] = ["train", *filter(job.data.has_split, HELD_OUT)]
-    bus, roster = context.service.bus, context.roster
+    bus, membership = context.service.bus, context.membership
     found = {
-        each: await survey(bus, roster, job.data, job.seed, each, pinned=pinned.get(each)) for each in splits
+        each: await survey(bus, membership, job.data, job.seed, each, pinned=pinned.get(each))
+        for each in splits
     }
     return {split: each.listing for split, each in found.items()}, found["train"].tokenizer
 

@@ -5,11 +5,11 @@ from typing import Annotated, Any
 
 from cyclopts import Parameter, validators
 
-import paceline
+from paceline.base.terminal import echo
 from paceline.service.command import new_app, run_app
-from paceline.terminal import echo
-from paceline_launcher import model_commands, watch_commands
-from paceline_launcher.doctor import doctor
+from paceline_launcher.commands import model as model_commands
+from paceline_launcher.commands import watch as watch_commands
+from paceline_launcher.commands.doctor import doctor
 
 app = new_app("paceline", "Trains PyTorch models on processes that come and go, to the same weights.")
 bus = app.command(new_app("bus", "Feeds or watches one service by hand, as JSON lines."))
@@ -26,7 +26,7 @@ def demo(*overrides: str, out: str = "runs/demo") -> int:
     out
         The run folder.
     """
-    from paceline_launcher.demo import run_demo
+    from paceline_launcher.commands.demo import run_demo
 
     return run_demo(out, overrides)
 
@@ -59,13 +59,15 @@ def run(
         HOST or HOST:PORT of this machine, at which others may join the job.
     """
     if on == "local" and (dry_run or not detach):
-        from paceline_launcher import launch
+        from paceline_launcher.commands import run as launch
 
         return launch.rehearse(job, overrides) if dry_run else launch.run(job, overrides, listen)
     if dry_run:
-        echo(paceline.dry_run(job, *overrides, on=on), end="")
+        from paceline.launch import run as runs
+
+        echo(runs.dry_run(job, *overrides, on=on), end="")
         return 0
-    from paceline_launcher.control import submit_job
+    from paceline_launcher.commands.control import submit_job
 
     return submit_job(job, overrides, on, listen, detach)
 
@@ -89,7 +91,7 @@ def join(
     patience
         How many seconds to wait for the other machine to come, or to come back.
     """
-    from paceline_launcher.node import join_job
+    from paceline_launcher.commands.join import join_job
 
     return join_job(url, trainers, patience)
 
@@ -119,7 +121,7 @@ def node(
     http
         HOST:PORT for the probes of --service, and on the head for the dashboard.
     """
-    from paceline_launcher.node import run_node
+    from paceline_launcher.commands.join import run_node
 
     return run_node(url, service, rank_from, nodes, http)
 
@@ -127,7 +129,7 @@ def node(
 @app.command(sort_key=3)
 def status(run: str, /, *, json: bool = False) -> None:
     """Show a run's state, step and members."""
-    from paceline_launcher.control import print_status
+    from paceline_launcher.commands.control import print_status
 
     print_status(run, as_json=json)
 
@@ -145,14 +147,16 @@ def logs(
     service
         Only the logs whose names start with this, such as trainer or trainer-1.
     """
-    for line in paceline.Run(run).logs(follow=follow, service=service or ""):
+    from paceline.launch.run import Run
+
+    for line in Run(run).logs(follow=follow, service=service or ""):
         echo(line, flush=follow)
 
 
 @app.command(sort_key=5)
 def stop(run: str, /) -> None:
     """Write a checkpoint and end a running job."""
-    from paceline_launcher.control import stop_run
+    from paceline_launcher.commands.control import stop_run
 
     stop_run(run)
 
@@ -166,7 +170,7 @@ def scale(run: str, /, *replicas: str) -> None:
     replicas
         SERVICE=COUNT, such as trainer=3.
     """
-    from paceline_launcher.control import scale_run
+    from paceline_launcher.commands.control import scale_run
 
     scale_run(run, replicas)
 
@@ -189,7 +193,7 @@ def send(
     reply_to
         The stream to which answers should go.
     """
-    from paceline_launcher.bus_tool import send_lines
+    from paceline_launcher.commands.bus import send_lines
 
     send_lines(stream, job_id, run, reply_to)
 
@@ -207,7 +211,7 @@ def tail(
     count
         Exit after this many.
     """
-    from paceline_launcher.bus_tool import print_stream
+    from paceline_launcher.commands.bus import print_stream
 
     print_stream(stream, job_id, run, count)
 

@@ -10,12 +10,12 @@ from rich.console import Console
 from rich.live import Live
 from rich.text import Text
 
+from paceline.base.terminal import printable
+from paceline.base.values import Json
 from paceline.config.train import TrainConfig
-from paceline.figures import spell_figure
-from paceline.terminal import printable
-from paceline.watch.pace import Pace
-from paceline.watch.token import link_to
-from paceline.wire.message import Json
+from paceline.dashboard.throughput import Throughput
+from paceline.dashboard.token import link_to
+from paceline.model.metrics import spell_figure
 
 log = logging.getLogger(__name__)
 
@@ -38,7 +38,7 @@ def outlast_the_reader() -> None:
         sys.stdout = io.TextIOWrapper(output, before.encoding, before.errors, line_buffering=True)
 
 
-def describe(pace: Pace, train: TrainConfig) -> str:
+def describe(pace: Throughput, train: TrainConfig) -> str:
     """The newest line of the metrics, for people."""
     line = pace.line
     parts = [f"step {line['step']}" + (f"/{train.steps}" if train.steps else "")]
@@ -62,7 +62,7 @@ class Display:
     def __init__(self, train: TrainConfig) -> None:
         self._console = Console(markup=False, highlight=False, emoji=False, soft_wrap=True)
         self._live = Live(console=self._console, auto_refresh=False, transient=True)
-        self._pace = Pace(train)
+        self._pace = Throughput(train)
         self._train = train
         self._drawn = self._printed = -_PLAIN_SECONDS
 

@@ -10,32 +10,32 @@ from dataclasses import dataclass, field
 
 import uvloop
 
-from paceline.backends.bundle import Bundle
-from paceline.backends.invite import REDIS_URL, SECRET, Invite, redis_password
-from paceline.backends.submitting import blaming_out
+from paceline.base.address import Address
+from paceline.base.tasks import first
 from paceline.bus.access import Access
-from paceline.checkpoint.launch import ACCESS_FILE
+from paceline.checkpoint.launch_record import ACCESS_FILE
 from paceline.checkpoint.run_folder import RunFolder, Summary
 from paceline.config.job import Job
-from paceline.local.commands import LAUNCHER
-from paceline.local.family import Family
-from paceline.local.redis_server import PrivateRedis
-from paceline.service.address import Address
+from paceline.launch.child_processes import ChildProcesses
+from paceline.launch.job_bundle import Bundle
+from paceline.launch.join_info import REDIS_URL, SECRET, JoinInfo, redis_password
+from paceline.launch.redis_server import PrivateRedis
+from paceline.launch.service_commands import LAUNCHER
+from paceline.launch.submit import blaming_out
 from paceline.service.http import bind, url_of
 from paceline.service.logs import log_format_in, start_logging
-from paceline.tasks import first
-from paceline_launcher.children import Children, Setup
-from paceline_launcher.crew import Crew
 from paceline_launcher.display import Display, outlast_the_reader
-from paceline_launcher.record import Record
-from paceline_launcher.slots import Slots, listed, spares_warning
+from paceline_launcher.joined_nodes import Crew
+from paceline_launcher.launch_recorder import LaunchRecorder
+from paceline_launcher.log_tail import OWN_LOG, Tails
+from paceline_launcher.processes import Children, Setup
+from paceline_launcher.restart_policy import Slots, listed, spares_warning
 from paceline_launcher.supervisor import Supervisor
-from paceline_launcher.tails import OWN_LOG, Tails
 
 
 @dataclass(frozen=True)
 class Opening:
-    invite: Invite
+    invite: JoinInfo
     listen: str
     """The host on which Redis and the shards listen."""
     bundle: Bundle
@@ -50,7 +50,7 @@ class Opening:
 def lead(job: Job, folder: RunFolder, opening: Opening | None = None) -> tuple[Summary, int | None]:
     """Returns how the job ended, and the signal that stopped it."""
     outlast_the_reader()
-    with Family() as family:
+    with ChildProcesses() as family:
         # It may install a server, and in the loop Ctrl-C would not interrupt that.
         redis, access = _open_redis(family, opening)
         return uvloop.run(_lead(job, folder, opening, family, redis, access))
@@ -60,7 +60,7 @@ async def _lead(
     job: Job,
     folder: RunFolder,
     opening: Opening | None,
-    family: Family,
+    family: ChildProcesses,
     redis: PrivateRedis | None,
     access: Access,
 ) -> tuple[Summary, int | None]:
@@ -70,7 +70,7 @@ async def _lead(
     dashboard = bind(Address.parse((opening and opening.http) or job.watch.dashboard), "watch.dashboard")
     url = url_of(dashboard, advertise if is_scheduled else None)
     with blaming_out(job.out):
-        record = Record(folder, access.job_id, family.folder, job.train.batches_per_step)
+        record = LaunchRecorder(folder, access.job_id, family.folder, job.train.batches_per_step)
     record.renew(dashboard=url, grace_seconds=job.launch.grace_seconds)
     start_logging(LAUNCHER, LAUNCHER, record.logs / OWN_LOG, log_format)
     if record.previous and not redis:
@@ -107,7 +107,7 @@ async def _lead(
     return summary, supervisor.signal
 
 
-def _open_redis(family: Family, opening: Opening | None) -> tuple[PrivateRedis | None, Access]:
+def _open_redis(family: ChildProcesses, opening: Opening | None) -> tuple[PrivateRedis | None, Access]:
     url, redis = os.environ.get(REDIS_URL), None
     if opening:
         job_id, secret = opening.invite.job_id, opening.secret

@@ -8,12 +8,12 @@ import os
 from contextlib import suppress
 from functools import partial
 
+from paceline.base.errors import InputError
 from paceline.bus.access import Access
-from paceline.checkpoint.launch import live_launch
-from paceline.checkpoint.resume import resume
+from paceline.checkpoint.launch_record import live_launch
 from paceline.checkpoint.run_folder import Pins, RunFolder, open_run
 from paceline.checkpoint.shard_file import DamagedCheckpoint
-from paceline.checkpoint.verdicts import already_running, finished_already
+from paceline.checkpoint.start_refusals import already_running, finished_already
 from paceline.config.job import Job
 from paceline.config.machine import check_device
 from paceline.config.resolve import (
@@ -24,10 +24,10 @@ from paceline.config.resolve import (
     read_sources,
     resolve,
 )
-from paceline.data.check import check_data
-from paceline.errors import InputError
-from paceline.recipes.lm_options import LanguageModelOptions, check_language_model
-from paceline.recipes.row_checks import check_rows_for
+from paceline.data.preflight import check_data
+from paceline.model.lm.options import LanguageModelOptions, check_language_model
+from paceline.model.row_checks import check_rows_for
+from paceline.service.resume import resume
 from paceline.tables.sparse.rule import Rules
 
 _REDIS_SECONDS = 5
@@ -68,7 +68,8 @@ def check_job(job: Job, folder: RunFolder) -> Job:
 def _check_position(job: Job, folder: RunFolder, pins: Pins) -> None:
     with suppress(DamagedCheckpoint):  # The coordinator names it, and checks the one before.
         for checkpoint in folder.checkpoints.committed()[:1]:
-            check_length(job.train, folder.checkpoints.open(checkpoint)[0].position)
+            position = folder.checkpoints.open(checkpoint)[0].position
+            check_length(job.train, position.step, position.epoch)
             if (before := folder.read_job(pins)) and before.train.epochs != job.train.epochs:
                 check_rate_lasts(job, checkpoint.step + 1, has_begun=True)
 

@@ -7,25 +7,26 @@ import time
 from collections.abc import Callable
 from contextlib import suppress
 
-from paceline.bus import keys, lease
+from paceline.base.errors import PacelineError, error_for
+from paceline.base.tasks import at_most, first
+from paceline.bus import keys
+from paceline.bus import leader_lease as lease
 from paceline.bus.bus import Bus
-from paceline.bus.presence import Presence, announce_departure
-from paceline.bus.roster import Roster
-from paceline.checkpoint.launch import members_of
+from paceline.bus.heartbeats import HeartbeatSender, announce_departure
+from paceline.bus.membership import Membership
+from paceline.checkpoint.launch_record import members_of
 from paceline.checkpoint.run_folder import RunFolder, Summary
 from paceline.config.launch import SERVICES
-from paceline.errors import PacelineError, error_for
-from paceline.local.commands import LAUNCHER
-from paceline.tasks import at_most, first
+from paceline.launch.service_commands import LAUNCHER
 from paceline.wire.messages.errors import Failed
 from paceline.wire.messages.members import Finish, Notice, Scale, Stop
 from paceline.wire.messages.nodes import Logged
 from paceline.wire.messages.training import Progress
-from paceline_launcher.children import FROZEN_SECONDS, Child, Children, on_signals
-from paceline_launcher.crew import Crew
 from paceline_launcher.display import Display
-from paceline_launcher.record import Record
-from paceline_launcher.slots import Slots, describe_exit
+from paceline_launcher.joined_nodes import Crew
+from paceline_launcher.launch_recorder import LaunchRecorder
+from paceline_launcher.processes import FROZEN_SECONDS, Child, Children, on_signals
+from paceline_launcher.restart_policy import Slots, describe_exit
 
 _REPORT_SECONDS = 0.5
 _INSTRUCT_SECONDS = 1.0
@@ -41,7 +42,7 @@ class Supervisor:
         folder: RunFolder,
         slots: Slots,
         children: Children,
-        record: Record,
+        record: LaunchRecorder,
         display: Display,
         on_scale: Callable[[dict[str, int]], None],
         crew: Crew | None,
@@ -50,7 +51,7 @@ class Supervisor:
         self.signal: int | None = None
         self._bus, self._folder, self._slots, self._children = bus, folder, slots, children
         self._record, self._display, self._on_scale, self._crew = record, display, on_scale, crew
-        self._roster = Roster()
+        self._membership = Membership()
         self._filed_shards = slots.replicas["params"]
         self._departures: asyncio.Queue[tuple[str, str | None]] = asyncio.Queue()
         self._instruction = asyncio.Event()
@@ -75,7 +76,7 @@ class Supervisor:
         if self._crew:
             is_preempted = summary.state == "stopped" and self.signal in (signal.SIGTERM, signal.SIGHUP)
             await self._crew.dismiss(
-                "preempted" if is_preempted else summary.state, summary.error, self._roster
+                "preempted" if is_preempted else summary.state, summary.error, self._membership
             )
         return summary
 
@@ -122,7 +123,7 @@ class Supervisor:
     async def _report(self) -> Summary:
         while True:
             own = {child.member: child.as_member() for child in self._children.running}
-            heard = {each.id: each for each in members_of(self._roster) if each.service != LAUNCHER}
+            heard = {each.id: each for each in members_of(self._membership) if each.service != LAUNCHER}
             fields = {
                 "state": "running" if self._line else "pending",
                 "members": list((own | heard).values()),
@@ -135,11 +136,11 @@ class Supervisor:
             await asyncio.sleep(_REPORT_SECONDS)
 
     async def _use_bus(self) -> Summary:
-        presence = Presence(self._bus, LAUNCHER, LAUNCHER)
-        presence.update(ready=True)
+        heartbeats = HeartbeatSender(self._bus, LAUNCHER, LAUNCHER)
+        heartbeats.update(ready=True)
         await first(
-            presence.beat(),
-            self._roster.watch(self._bus, _REPORT_SECONDS),
+            heartbeats.beat(),
+            self._membership.watch(self._bus, _REPORT_SECONDS),
             self._announce_departures(),
             self._instruct_coordinator(),
             self._read_inbox(),
@@ -151,7 +152,7 @@ class Supervisor:
     async def _miss_services(self, crew: Crew) -> None:
         while True:
             await asyncio.sleep(_REPORT_SECONDS)
-            absent = [name for name in self._slots.awaited if not self._roster.live(name)]
+            absent = [name for name in self._slots.awaited if not self._membership.live(name)]
             if error := crew.note_absent(absent, time.monotonic()):
                 self._error = self._error or error
                 self._stop()

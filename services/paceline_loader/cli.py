@@ -6,9 +6,9 @@ from typing import Annotated, Literal, NoReturn
 
 from cyclopts import Parameter
 
+from paceline.base.terminal import echo
 from paceline.service.command import Overwrite, new_app, run_app
 from paceline.service.options import ServeOptions
-from paceline.terminal import echo
 
 app = new_app("paceline-loader", "Reads data files and emits shuffled chunks of raw records.")
 
@@ -108,12 +108,12 @@ def inspect(
         chunks: Stop after this many chunks, of about a mebibyte each. 0 reads a whole epoch.
         sheet: For images, also draw the first ones into this file, such as sheet.png.
     """
+    from paceline.base.slow_wait_warning import warning_if_slow
     from paceline.config.load import load_data, load_recipe_name
-    from paceline.reminder import reminding
     from paceline_loader.inspection import inspect_data
 
     seed, config = load_data(job)
-    with reminding(f"the first chunks of the {split} data"):
+    with warning_if_slow(f"the first chunks of the {split} data"):
         echo(inspect_data(config, seed, split, chunks or None, load_recipe_name(job)))
     if sheet:
         from paceline_loader.sheet import draw_sheet

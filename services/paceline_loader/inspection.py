@@ -4,14 +4,15 @@ from collections import Counter
 from contextlib import closing
 from itertools import islice
 
-from paceline.config.data import DataConfig, Json, Split
-from paceline.data.inline import encode_chunk
+from paceline.base.values import Json
+from paceline.config.data import DataConfig, Split
 from paceline.data.kinds import kind_of
-from paceline.data.lanes import Lanes
 from paceline.data.listing import files_of, list_files
+from paceline.data.order.lanes import Lanes
+from paceline.data.pipeline import encode_chunk
+from paceline.data.record_counts import RecordCounts, describe_fault
 from paceline.data.rows import Rows
-from paceline.data.tally import Tally, describe_fault
-from paceline.recipes.row_checks import check_rows_for
+from paceline.model.row_checks import check_rows_for
 
 
 def inspect_data(
@@ -19,7 +20,7 @@ def inspect_data(
 ) -> str:
     kind, listing = kind_of(config), list_files(config, split)
     encoder, measurer = kind.encoder(), kind.measurer()
-    tally, row_count, whole = Tally(), 0, False
+    tally, row_count, whole = RecordCounts(), 0, False
     head: list[Rows] = []
     with closing(Lanes(config, seed, listing)) as lanes:
         for chunk, is_last in islice(lanes.first_epoch(), most_chunks):

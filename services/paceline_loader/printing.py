@@ -6,15 +6,16 @@ from typing import Any, BinaryIO
 import numpy as np
 import orjson
 
-from paceline.config.data import DataConfig, Json
+from paceline.base.errors import InputError
+from paceline.base.terminal import echo
+from paceline.base.values import Json
+from paceline.config.data import DataConfig
 from paceline.config.data_presets import PRESETS
-from paceline.data.census import read_in_order
+from paceline.data.counting import read_in_order
 from paceline.data.listing import list_files
+from paceline.data.record_counts import describe_fault
 from paceline.data.records import Bad
-from paceline.data.tally import describe_fault
 from paceline.data.text.cells import texts_of
-from paceline.errors import InputError
-from paceline.terminal import echo
 
 _FAULTS_SHOWN = 100
 

@@ -8,19 +8,20 @@ import asyncio
 import logging
 from collections import OrderedDict
 
-from paceline.bus.bus import Delivery
+from paceline.base.errors import InputError, MessageError
+from paceline.base.tasks import first
+from paceline.base.values import Json
+from paceline.bus.bus import Envelope
 from paceline.bus.queue import WorkQueue
-from paceline.config.data import DataConfig, Json, Split
-from paceline.data.contents import with_contents
-from paceline.data.lanes import Lanes
+from paceline.config.data import DataConfig, Split
+from paceline.data.change_detection import with_contents
+from paceline.data.feed.serving import Gate, WorkThread, chunk_failure, failure, reply
+from paceline.data.feed.store import CHUNKS, CHUNKS_LIMIT, FeedStore
 from paceline.data.listing import check_unchanged, list_files
-from paceline.data.rules import check_rules
-from paceline.errors import InputError, MessageError
-from paceline.feed.serving import Gate, WorkThread, chunk_failure, failure, reply
-from paceline.feed.store import CHUNKS, CHUNKS_LIMIT, FeedStore
+from paceline.data.order.lanes import Lanes
+from paceline.data.reading_rules import check_rules
 from paceline.service.service import Service
 from paceline.service.spans import span
-from paceline.tasks import first
 from paceline.wire.codec import encode
 from paceline.wire.messages.data import (
     ChunkRead,
@@ -53,7 +54,7 @@ class LoaderService:
         self._outbox: asyncio.Queue[tuple[ReadChunk, bytes, Json | None]] = asyncio.Queue(1)
         self._by_hand: dict[Split, tuple[Json, Lanes]] = {}
         self._surveyor = WorkThread("survey")
-        self._askers: dict[bytes, dict[object, Delivery]] = {}
+        self._askers: dict[bytes, dict[object, Envelope]] = {}
         """Who waits for each survey. A slow request is sent again, and many ranks send the same."""
         self._surveys: asyncio.Queue[Survey] = asyncio.Queue()
 

@@ -3,13 +3,13 @@
 from contextlib import closing
 from pathlib import Path
 
+from paceline.base.errors import InputError
 from paceline.config.data import DataConfig, Split
-from paceline.data.image.showing import save_sheet
-from paceline.data.inline import run_inline
+from paceline.data.image.inspection import save_sheet
 from paceline.data.kinds import kind_of
 from paceline.data.listing import list_files
-from paceline.data.plan import Plan
-from paceline.errors import InputError
+from paceline.data.order.plan import Plan
+from paceline.data.pipeline import run_inline
 from paceline.storage.outputs import check_free
 
 _PICTURES = 64

@@ -2,11 +2,11 @@
 
 from pathlib import Path
 
-from paceline.errors import InputError
+from paceline.base.errors import InputError
 from paceline.service.command import new_app, run_app
 from paceline.service.options import ServeOptions
 from paceline.service.service import serve
-from paceline_params import tools
+from paceline_params import commands as tools
 
 app = new_app("paceline-params", "Holds one shard of the parameters, and applies the optimizer.")
 
@@ -46,7 +46,7 @@ def serve_command(
     from paceline.config.load import load_rule_files
     from paceline.config.table import PARTITIONS
     from paceline.tables.sparse.rule import Rules
-    from paceline.wire.messages.shards import Seat
+    from paceline.wire.messages.shards import ShardSlot
 
     def load_rules() -> Rules:
         return Rules([*rule, *(load_rule_files(job) if job else ())])
@@ -55,16 +55,16 @@ def serve_command(
     if (shard, shards) == (None, None):
         if saves or state:
             raise InputError("--saves and --state go with --shard and --shards; a job has its run folder")
-        from paceline_params.server import main as serve_job
+        from paceline_params.job.service import main as serve_job
 
         serve("params", options, job, lambda own: serve_job(own, load_rules()))
     if job:
         raise InputError("a job's coordinator seats its shards; leave out --shard and --shards, or the job")
     if shard is None or shards is None or not 0 <= shard < shards <= PARTITIONS:
         raise InputError(f"give --shards, from 1 to {PARTITIONS}, and --shard, from 0 to one less than that")
-    from paceline_params.standalone.server import main as serve_clients
+    from paceline_params.standalone.service import main as serve_clients
 
-    seat = Seat(index=shard, count=shards)
+    seat = ShardSlot(index=shard, count=shards)
     serve("params", options, None, lambda own: serve_clients(own, seat, load_rules(), saves, state))
 
 

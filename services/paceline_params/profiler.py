@@ -5,7 +5,7 @@ import time
 from collections.abc import Callable
 from typing import Any, TypeVar
 
-from paceline.errors import InputError
+from paceline.base.errors import InputError
 from paceline.wire.message import Message
 from paceline.wire.messages.table_calls import Profiled, Timing
 

@@ -6,10 +6,10 @@ import sys
 from pathlib import Path
 from typing import NoReturn
 
-from paceline.errors import InputError
+from paceline.base.errors import InputError
+from paceline.base.terminal import echo, printable
 from paceline.service.command import Overwrite, new_app, run_app
 from paceline.service.options import ServeOptions
-from paceline.terminal import echo, printable
 
 app = new_app("paceline-tokenizer", "Turns chunks of raw records into arrays.")
 

@@ -3,19 +3,19 @@
 Encoding is a pure function of the chunk, so it does not matter which tokenizer takes one, or how many do.
 """
 
-from paceline.bus.bus import Delivery
+from paceline.base.errors import InputError
+from paceline.base.tasks import first
+from paceline.bus.bus import Envelope
 from paceline.bus.queue import WorkQueue
 from paceline.config.data import DataConfig
 from paceline.data.chunk import Chunk
-from paceline.data.inline import encode_chunk
+from paceline.data.feed.serving import Gate, WorkThread, chunk_failure, reply
+from paceline.data.feed.store import CHUNKS, CHUNKS_LIMIT, FeedStore
 from paceline.data.kinds import kind_of
+from paceline.data.pipeline import encode_chunk
 from paceline.data.vocabulary import fits_pin
-from paceline.errors import InputError
-from paceline.feed.serving import Gate, WorkThread, chunk_failure, reply
-from paceline.feed.store import CHUNKS, CHUNKS_LIMIT, FeedStore
 from paceline.service.service import Service
 from paceline.service.spans import span
-from paceline.tasks import first
 from paceline.wire.array import Array
 from paceline.wire.messages.data import ChunkEncoded, EncodeChunk, Encoded, EncodeRecords
 
@@ -46,7 +46,7 @@ class TokenizerService:
             async with self._queue.take(f"{self._service.member}/{taker}") as delivery:
                 await self._handle(delivery)
 
-    async def _handle(self, delivery: Delivery) -> None:
+    async def _handle(self, delivery: Envelope) -> None:
         match delivery.message:
             case EncodeChunk() as request:
                 await self._store_rows(request)

@@ -6,12 +6,12 @@ from pathlib import Path
 
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 
+from paceline.base.errors import InputError
 from paceline.config.data import DataConfig
-from paceline.data.lanes import Lanes
 from paceline.data.listing import list_files
+from paceline.data.order.lanes import Lanes
 from paceline.data.text.cells import texts_of
 from paceline.data.vocabulary import END_OF_TEXT
-from paceline.errors import InputError
 from paceline.storage.outputs import check_free, write_file
 
 _SMALLEST = 257

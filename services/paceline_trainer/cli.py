@@ -5,6 +5,7 @@ from typing import Annotated
 
 from cyclopts import Parameter, validators
 
+from paceline.base.terminal import echo
 from paceline.checkpoint.run_folder import open_run
 from paceline.config.data import Split
 from paceline.config.load import load_trainer_job
@@ -12,8 +13,7 @@ from paceline.config.train import Device
 from paceline.service.command import Overwrite, new_app, run_app
 from paceline.service.options import ServeOptions
 from paceline.service.service import serve
-from paceline.terminal import echo
-from paceline_trainer.trained import as_trained
+from paceline_trainer.tools.trained_run import as_trained
 
 Count = Annotated[int, Parameter(validator=validators.Number(gte=1))]
 
@@ -23,7 +23,7 @@ app = new_app("paceline-trainer", "Computes gradients for a job, and runs whatev
 @app.command(name="serve")
 def serve_command(job: Path, /, *, options: ServeOptions | None = None) -> None:
     """Join a job as a trainer. It reads only `seed`, `[data]`, `[model]` and `[tables]`."""
-    from paceline_trainer.server import main as run_server
+    from paceline_trainer.service import main as run_server
 
     serve(
         "trainer", options or ServeOptions(), job, lambda service: run_server(service, load_trainer_job(job))
@@ -33,7 +33,7 @@ def serve_command(job: Path, /, *, options: ServeOptions | None = None) -> None:
 @app.command
 def check(job: Path, /) -> None:
     """Build the job's model and optimizer, and say how large the model is."""
-    from paceline_trainer.offline import describe_model
+    from paceline_trainer.tools.model_tools import describe_model
 
     echo(describe_model(load_trainer_job(job)))
 
@@ -54,7 +54,7 @@ def sample(
 ) -> None:
     """Print text, or write pictures, from one of a run's checkpoints."""
     with as_trained(open_run(run)) as trained:
-        from paceline_trainer.offline import draw_sample
+        from paceline_trainer.tools.model_tools import draw_sample
 
         asked = {"prompt": prompt, "length": length, "temperature": temperature}
         echo(draw_sample(trained, step, device, to, overwrite=overwrite, seed=seed, **asked))
@@ -74,7 +74,7 @@ def evaluate(
 ) -> None:
     """Print the figures of one of a run's checkpoints, on its held-out data or on a file."""
     with as_trained(open_run(run)) as trained:
-        from paceline_trainer.scoring import choose_subjects, print_figures
+        from paceline_trainer.tools.evaluate import choose_subjects, print_figures
 
         print_figures(trained, choose_subjects(trained, file, split, batches), step, device, as_json=json)
 
@@ -85,7 +85,7 @@ def export(
 ) -> None:
     """Write a model folder from one of a run's checkpoints."""
     with as_trained(open_run(run)) as trained:
-        from paceline_trainer.offline import export_model
+        from paceline_trainer.tools.model_tools import export_model
 
         echo(export_model(trained, step, to, overwrite=overwrite))
 
@@ -94,7 +94,7 @@ def export(
 def predict(run: str, file: str, /, *, model: str | None = None, device: Device | None = None) -> None:
     """Print a prediction for each record of a file, from a run's exported model."""
     with as_trained(open_run(run)) as trained:
-        from paceline_trainer.prediction import print_predictions
+        from paceline_trainer.tools.predict import print_predictions
 
         print_predictions(trained, file, model, device)
 

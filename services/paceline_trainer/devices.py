@@ -9,11 +9,11 @@ from typing import Any, Self
 
 import torch
 
+from paceline.base.errors import InputError
 from paceline.config.machine import no_such_device
 from paceline.config.train import Device
-from paceline.errors import InputError
-from paceline.recipes.recipe import Batch
-from paceline.tables.views import typed
+from paceline.model.recipe import Batch
+from paceline.tables.dense.views import typed
 
 
 @dataclass(frozen=True)

@@ -5,9 +5,9 @@ from collections.abc import Mapping
 
 import torch
 
-from paceline.client.embedding import TableModule
-from paceline.errors import InputError, suggest
-from paceline.recipes.recipe import Batch, Recipe, name_losses
+from paceline.base.errors import InputError, suggest
+from paceline.model.embedding import TableModule
+from paceline.model.recipe import Batch, Recipe, name_losses
 from paceline_trainer.devices import Placement
 
 Given = torch.Tensor | Mapping[str, torch.Tensor]

@@ -14,22 +14,22 @@ from typing import Any, NamedTuple
 import torch
 from numpy.typing import NDArray
 
+from paceline.base.errors import InputError
+from paceline.base.scratch_folder import scratch_folder
 from paceline.checkpoint.weights_file import WEIGHTS_FILE
 from paceline.config.job import TrainerJob
 from paceline.config.train import TrainConfig
-from paceline.errors import InputError
-from paceline.local.scratch import scratch_folder
-from paceline.recipes.evaluation import evaluate, weigh
-from paceline.recipes.load import build_model, load_recipe, seed_everything
-from paceline.recipes.recipe import Batch
-from paceline.recipes.samples import as_file
-from paceline.recipes.tables import ReadRows
-from paceline.tables.holding import Holding
-from paceline.tables.layout import lay_out
-from paceline.tables.views import view
-from paceline.wire.messages.training import Figures, Plan, Sample, Task
-from paceline_trainer.description import describe, named_tensors, sources_of
+from paceline.model.evaluation import evaluate, weigh
+from paceline.model.load import build_model, load_recipe, seed_everything
+from paceline.model.recipe import Batch
+from paceline.model.samples import as_file
+from paceline.model.sparse_tables import ReadRows
+from paceline.tables.dense.layout import lay_out
+from paceline.tables.dense.tensor_state import TensorState
+from paceline.tables.dense.views import view
+from paceline.wire.messages.training import Figures, JobPlan, Sample, Task
 from paceline_trainer.devices import Placement
+from paceline_trainer.model_description import describe, named_tensors, sources_of
 from paceline_trainer.objective import Losses, Objective
 
 Parts = Sequence[Mapping[str, NDArray[Any]]]
@@ -41,7 +41,7 @@ CHANGES_PARAMETERS = (
 )
 
 
-class Micro(NamedTuple):
+class MicroBatch(NamedTuple):
     batch: Batch
     weight: float
 
@@ -80,21 +80,21 @@ class Replica:
     def forget_first_values(self) -> None:
         self._has_first_values = False
 
-    def hold(self, plan: Plan | None = None) -> Holding:
+    def hold(self, plan: JobPlan | None = None) -> TensorState:
         """The whole model, with the plan's optimizers if there is one."""
         specs = plan.optimizer.configure(self.description.tensors) if plan else self.description.tensors
         tensors = named_tensors(self.model)
         pieces = ((piece, tensors[piece.tensor.name]) for piece in lay_out(specs).pieces)
-        return Holding(plan.optimizer.name if plan else None, pieces)
+        return TensorState(plan.optimizer.name if plan else None, pieces)
 
     def begin(self, task: Task, offset: int, read: ReadRows | None) -> None:
         """Before each of a task's batches."""
         self.open(read, training=task.kind == "train")
         seed_everything(batch_seed(self._seed, task.kind, task.number + offset))
 
-    def micro_batches(self, parts: Parts) -> list[Micro]:
+    def micro_batches(self, parts: Parts) -> list[MicroBatch]:
         batches = ({name: torch.from_numpy(array) for name, array in part.items()} for part in parts)
-        return [Micro(batch, weigh(self.recipe, batch)) for batch in batches]
+        return [MicroBatch(batch, weigh(self.recipe, batch)) for batch in batches]
 
     def learn(self, parts: Parts, before_last: Callable[[], None] = lambda: None) -> Figures:
         """Add the gradient of a batch's mean loss to the parameters'."""
@@ -151,7 +151,7 @@ class Replica:
             module.training = mode
 
 
-def figures_of(micros: Sequence[Micro], losses: Sequence[Losses]) -> Figures:
+def figures_of(micros: Sequence[MicroBatch], losses: Sequence[Losses]) -> Figures:
     """A training batch's, from the losses of those of its micro-batches that have a weight."""
     total, values = sum(micro.weight for micro in micros), {"loss": 0.0}
     for micro, named in zip((each for each in micros if each.weight), losses, strict=True):

@@ -6,26 +6,26 @@
 from importlib import import_module
 from typing import TYPE_CHECKING
 
-from paceline.errors import InputError, JobError, PacelineError
+from paceline.base.errors import InputError, JobError, PacelineError
 
 if TYPE_CHECKING:
-    from paceline.backends.run import Run, dry_run, submit
-    from paceline.backends.status import Status
-    from paceline.channel.deliveries import Delivery
     from paceline.channel.peers import PeerLost
     from paceline.channel.receiver import Receiver
     from paceline.channel.sender import Sender
-    from paceline.client.dataset import Dataset
-    from paceline.client.embedding import Embedding, EmbeddingBag
+    from paceline.channel.tensor_packing import Delivery
     from paceline.client.embedding_optimizer import EmbeddingOptimizer
-    from paceline.client.loader import Loader
-    from paceline.client.params import ParamClient
-    from paceline.client.servers.errors import BarrierBroken, ShardRestarted, ShardUnreachable, TableLost
+    from paceline.client.loader.dataset import Dataset
+    from paceline.client.loader.loader import Loader
+    from paceline.client.params.client import ParamClient
+    from paceline.client.params.errors import BarrierBroken, ShardRestarted, ShardUnreachable, TableLost
     from paceline.data.source import Source
     from paceline.data.table.keys import key
-    from paceline.local.cluster import LocalCluster
-    from paceline.recipes.lm import LanguageModel
-    from paceline.recipes.recipe import Auc, Perplexity, Recipe
+    from paceline.launch.local_cluster import LocalCluster
+    from paceline.launch.run import Run, dry_run, submit
+    from paceline.launch.status import Status
+    from paceline.model.embedding import Embedding, EmbeddingBag
+    from paceline.model.lm.recipe import LanguageModel
+    from paceline.model.recipe import Auc, Perplexity, Recipe
     from paceline.tables.sparse.rule import Rule
 
 __all__ = [
@@ -61,32 +61,32 @@ __all__ = [
 ]
 
 _HOMES = {
-    "Auc": "paceline.recipes.recipe",
-    "BarrierBroken": "paceline.client.servers.errors",
-    "Dataset": "paceline.client.dataset",
-    "Delivery": "paceline.channel.deliveries",
-    "Embedding": "paceline.client.embedding",
-    "EmbeddingBag": "paceline.client.embedding",
+    "Auc": "paceline.model.recipe",
+    "BarrierBroken": "paceline.client.params.errors",
+    "Dataset": "paceline.client.loader.dataset",
+    "Delivery": "paceline.channel.tensor_packing",
+    "Embedding": "paceline.model.embedding",
+    "EmbeddingBag": "paceline.model.embedding",
     "EmbeddingOptimizer": "paceline.client.embedding_optimizer",
-    "LanguageModel": "paceline.recipes.lm",
-    "Loader": "paceline.client.loader",
-    "LocalCluster": "paceline.local.cluster",
-    "ParamClient": "paceline.client.params",
+    "LanguageModel": "paceline.model.lm.recipe",
+    "Loader": "paceline.client.loader.loader",
+    "LocalCluster": "paceline.launch.local_cluster",
+    "ParamClient": "paceline.client.params.client",
     "PeerLost": "paceline.channel.peers",
-    "Perplexity": "paceline.recipes.recipe",
+    "Perplexity": "paceline.model.recipe",
     "Receiver": "paceline.channel.receiver",
-    "Recipe": "paceline.recipes.recipe",
+    "Recipe": "paceline.model.recipe",
     "Rule": "paceline.tables.sparse.rule",
-    "Run": "paceline.backends.run",
+    "Run": "paceline.launch.run",
     "Sender": "paceline.channel.sender",
-    "ShardRestarted": "paceline.client.servers.errors",
-    "ShardUnreachable": "paceline.client.servers.errors",
+    "ShardRestarted": "paceline.client.params.errors",
+    "ShardUnreachable": "paceline.client.params.errors",
     "Source": "paceline.data.source",
-    "Status": "paceline.backends.status",
-    "TableLost": "paceline.client.servers.errors",
-    "dry_run": "paceline.backends.run",
+    "Status": "paceline.launch.status",
+    "TableLost": "paceline.client.params.errors",
+    "dry_run": "paceline.launch.run",
     "key": "paceline.data.table.keys",
-    "submit": "paceline.backends.run",
+    "submit": "paceline.launch.run",
 }
 
 

@@ -99,7 +99,7 @@ async def host_trainers(file, count):
     from paceline.service.discovery import find_access
     from paceline.service.options import ServeOptions
     from paceline.service.service import Service
-    from paceline_trainer import server
+    from paceline_trainer import service as server
 
     options, job = ServeOptions(), load_trainer_job(file)
     access = find_access(options.job_id, file)

@@ -12,7 +12,7 @@ import time
 from itertools import pairwise
 from statistics import median
 
-from paceline.local.redis_binary import cache_folder
+from paceline.launch.redis_binary import cache_folder
 from tests.benchmarks.peers import isolated
 from tests.benchmarks.workload import plain_parts
 

@@ -8,7 +8,7 @@ import venv
 
 def own_python(name, packages):
     """The interpreter of a virtual environment that holds these packages, made at the first call."""
-    from paceline.local.redis_binary import cache_folder  # Peers import this module, and have no Paceline.
+    from paceline.launch.redis_binary import cache_folder  # Peers import this module, and have no Paceline.
 
     home = cache_folder() / f"bench-{name}"
     python, installed = home / "bin" / "python", home / "installed.json"

@@ -90,9 +90,9 @@ def scale(small, large, megabytes, rounds):
 
 def real_lines(folder):
     from paceline.config.data import DataConfig
-    from paceline.data.census import read_in_order
+    from paceline.data.counting import read_in_order
     from paceline.data.listing import list_files
-    from paceline.data.shuffle import permutation
+    from paceline.data.order.shuffle import permutation
 
     found = (path for pattern in ("*.txt", "*.jsonl") for path in folder.rglob(pattern))
     paths = sorted(path for path in found if not path.name.startswith(("README", "LICENSE")))
@@ -217,7 +217,7 @@ def through_services(path):
     import tomli_w
 
     from paceline import Loader
-    from paceline.local.redis_server import PrivateRedis, private_folder
+    from paceline.launch.redis_server import PrivateRedis, private_folder
 
     with ExitStack() as stack:
         folder = private_folder()

@@ -21,9 +21,9 @@ from urllib.request import urlopen
 import psutil
 
 from paceline.checkpoint.run_folder import RunFolder
-from paceline.local.redis_server import PrivateRedis
+from paceline.dashboard.overview import read_overview
+from paceline.launch.redis_server import PrivateRedis
 from paceline.service.spans import span
-from paceline.watch.overview import read_overview
 from tests.benchmarks.workload import write_job
 from tests.system.harness import Results, StepWatch, running, wait_until
 from tests.watch.browser import CHROMIUM, MISSING, chromium, opened, traces
@@ -36,7 +36,8 @@ SERVICES = ("coordinator", "loader", "tokenizer", "params", "trainer", "trainer"
 
 SWITCHED_COORDINATOR = """
 import asyncio, os, sys
-from paceline_coordinator import cli, monitor
+from paceline_coordinator.monitor import monitor
+from paceline_coordinator import cli
 
 switch, tick = sys.argv.pop(1), monitor.Monitor._tick
 monitor.Monitor._tick = lambda self: asyncio.sleep(0) if os.path.exists(switch) else tick(self)

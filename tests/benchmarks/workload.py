@@ -41,7 +41,7 @@ def plain_parts(path, rank, steps):
 
     from paceline import Loader
     from paceline.config.load import load_job
-    from paceline.recipes.load import build_model, load_recipe
+    from paceline.model.load import build_model, load_recipe
 
     torch.set_num_threads(1)
     recipe = load_recipe(load_job(path))

@@ -12,7 +12,7 @@ import trustme
 from redis.backoff import NoBackoff
 from redis.retry import Retry
 
-from paceline.local.redis_binary import find_server
+from paceline.launch.redis_binary import find_server
 from tests.system.harness import wait_until
 
 ACL_RULES = "~paceline:* +@read +@write +@scripting +@connection -@dangerous +time +info"

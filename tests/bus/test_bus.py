@@ -3,10 +3,10 @@ import shutil
 
 import pytest
 
+from paceline.base.errors import InputError
 from paceline.bus import keys
-from paceline.bus.bus import Bus, Delivery
-from paceline.errors import InputError
-from paceline.local.redis_server import PrivateRedis, private_folder
+from paceline.bus.bus import Bus, Envelope
+from paceline.launch.redis_server import PrivateRedis, private_folder
 from paceline.wire.messages.errors import Failed
 from paceline.wire.messages.members import Notice, Stop
 
@@ -37,7 +37,7 @@ async def test_consumed_messages_are_deleted_and_every_key_expires(bus):
 
 async def test_a_reply_to_a_key_that_is_no_stream_is_refused(bus):
     await bus.identity()
-    await bus.reply(Delivery(Stop(), reply_to=keys.BUS_ID), Stop())
+    await bus.reply(Envelope(Stop(), reply_to=keys.BUS_ID), Stop())
     assert bus.refused == 1
 
 

@@ -9,13 +9,13 @@ from pathlib import Path
 import pytest
 import redis
 
-from paceline.bus import lease
+from paceline.base.address import Address
+from paceline.base.errors import InputError
+from paceline.bus import leader_lease as lease
 from paceline.bus.bus import Bus
 from paceline.bus.queue import WorkQueue
-from paceline.bus.server import Server
+from paceline.bus.server_info import ServerInfo
 from paceline.bus.url import RedisUrl
-from paceline.errors import InputError
-from paceline.service.address import Address
 from paceline.wire.messages.members import Stop
 from tests.bus.servers import ACL_RULES, PRIMARY, Servers, write_certificates
 from tests.system.harness import wait_until
@@ -73,7 +73,7 @@ async def test_a_user_without_info_is_told_what_was_not_checked(servers, caplog)
 
 
 def test_versions():
-    old = Server.from_info({"redis_version": "6.2.14", "maxmemory_policy": "noeviction"})
+    old = ServerInfo.from_info({"redis_version": "6.2.14", "maxmemory_policy": "noeviction"})
     assert "too old: version 6.2.14" in old.refusal
     assert not replace(old, version="7.0.0").refusal and not replace(old, version="10.1.0").refusal
 

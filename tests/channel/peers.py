@@ -7,7 +7,8 @@ import traceback
 
 import torch
 
-from paceline.channel import inlet, outlet
+from paceline.channel import incoming_connection as inlet
+from paceline.channel import outgoing_connection as outlet
 from paceline.channel.peers import PeerLost
 from paceline.channel.receiver import Receiver
 from paceline.channel.sender import Sender

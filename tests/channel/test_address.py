@@ -2,7 +2,7 @@ import socket
 
 import psutil
 
-from paceline.service.address import Address
+from paceline.base.address import Address
 
 
 def test_a_listener_on_every_interface_advertises_one_that_this_machine_has():

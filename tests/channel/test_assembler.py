@@ -4,12 +4,12 @@ import random
 import msgpack
 import pytest
 
-from paceline.channel.assembler import Assembler
-from paceline.channel.deliveries import unpack
+from paceline.base.errors import MessageError
 from paceline.channel.frames import frame_head
 from paceline.channel.inbox import Inbox
-from paceline.errors import MessageError
-from paceline.wire.array import ITEM_SIZES
+from paceline.channel.message_assembler import Assembler
+from paceline.channel.tensor_packing import unpack
+from paceline.config.tensor_spec import ITEM_SIZES
 from paceline.wire.messages.channel import CloseChannel, Parcel, ParcelPiece, PieceCopied
 
 LIMIT = 1000

@@ -7,8 +7,9 @@ import pytest
 import torch
 
 from paceline import InputError
-from paceline.channel import dialing, listener
+from paceline.channel import connecting as dialing
 from paceline.channel import receiver as receiver_module
+from paceline.channel import receiver_thread as listener
 from paceline.channel.frames import LENGTHS
 from paceline.channel.peers import parse_address
 from paceline.channel.receiver import Receiver

@@ -3,8 +3,8 @@ import tracemalloc
 
 import pytest
 
+from paceline.base.errors import MessageError
 from paceline.channel.frames import LENGTHS, Frame, FrameParser, frame_head, pour
-from paceline.errors import MessageError
 from paceline.wire.codec import encode
 from paceline.wire.messages.parameters import Accepted, Challenge, Pull
 

@@ -2,9 +2,9 @@ import socket
 
 import pytest
 
-from paceline.channel import lookout
-from paceline.channel.lookout import AWAKE_SECONDS, Lookout
-from paceline.channel.waiting import run_blocking
+from paceline.channel import busy_wait as lookout
+from paceline.channel.blocking_or_async import run_blocking
+from paceline.channel.busy_wait import AWAKE_SECONDS, Lookout
 
 
 class Scene:

@@ -15,15 +15,16 @@ import pytest
 import torch
 
 from paceline import InputError
-from paceline.channel import inlet, outlet
+from paceline.channel import incoming_connection as inlet
+from paceline.channel import outgoing_connection as outlet
 from paceline.channel.connection import Connection
 from paceline.channel.frames import frame_head
 from paceline.channel.handshake import introduce
 from paceline.channel.peers import RECEIVER, PeerLost, parse_address
-from paceline.channel.pump import Pump
+from paceline.channel.receive_loop import Pump
 from paceline.channel.receiver import Receiver
-from paceline.channel.ring import SLOTS
 from paceline.channel.sender import Sender
+from paceline.channel.shared_ring import SLOTS
 from paceline.wire.messages.channel import (
     ChannelClosed,
     ChannelOpened,

@@ -4,7 +4,7 @@ import sys
 import pytest
 import torch
 
-from paceline.channel.recycler import Recycler
+from paceline.channel.receive_buffers import Recycler
 
 SIZE = 1 << 20
 
@@ -32,7 +32,7 @@ def test_a_held_buffer_is_not_reused_while_python_exits():
     script = f"""
 import atexit
 atexit.register(lambda: print(recycler.take({SIZE})[0]))
-from paceline.channel.recycler import Recycler
+from paceline.channel.receive_buffers import Recycler
 recycler = Recycler({SIZE})
 held = recycler.take({SIZE})
 held[0] = 1

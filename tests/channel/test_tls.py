@@ -9,14 +9,14 @@ import pytest
 import torch
 import trustme
 
+from paceline.base.errors import InputError
+from paceline.base.tasks import first, together
 from paceline.channel.connection import Connection
 from paceline.channel.handshake import WrongSecret, introduce
 from paceline.channel.peers import RECEIVER, parse_address
 from paceline.channel.receiver import Receiver
 from paceline.channel.sender import Sender
 from paceline.channel.tls import caller_context, listener_identity
-from paceline.errors import InputError
-from paceline.tasks import first, together
 from paceline.wire.messages.channel import StartTls
 from tests.bus.servers import write_certificates
 

@@ -14,7 +14,7 @@ from dataclasses import dataclass
 
 import psutil
 
-from paceline.local.redis_binary import find_server
+from paceline.launch.redis_binary import find_server
 from tests.chaos.faults import OUTAGE_SECONDS, Fault, signal_one
 from tests.system.harness import is_running, wait_until
 

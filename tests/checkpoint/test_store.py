@@ -4,11 +4,11 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from paceline.checkpoint.holder import Holder
-from paceline.checkpoint.launch import live_launch
+from paceline.base.errors import InputError
+from paceline.checkpoint.folder_lease import FolderLease
+from paceline.checkpoint.launch_record import live_launch
 from paceline.checkpoint.run_folder import PINS, Generation, RunFolder
 from paceline.checkpoint.store import CheckpointId, Manifest
-from paceline.errors import InputError
 from paceline.wire.messages.shards import Position
 
 
@@ -61,7 +61,7 @@ def test_what_a_power_cut_leaves_of_a_hold_does_not_keep_a_run_from_resuming(fol
 
 
 def test_a_hold_is_live_again_once_it_is_renewed_after_the_clock_was_set():
-    holder = Holder.of_this_process()
+    holder = FolderLease.of_this_process()
     before_the_step = holder.model_copy(update={"started": holder.started - 3600})
     assert (before_the_step.is_live(), before_the_step.renew().is_live()) == (False, True)
     stranger = holder.model_copy(update={"pid": os.getppid(), "started": 1.0})

@@ -6,7 +6,7 @@ import pytest
 from torch.utils.data import DataLoader
 
 from paceline import Dataset, InputError, Loader
-from paceline.data import pages
+from paceline.data import random_access as pages
 from tests.data import own_sources
 from tests.data.image import samples as images
 from tests.data.samples import as_csv, as_json, as_jsonl, as_parquet, as_text, documents, plain, write

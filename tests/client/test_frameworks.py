@@ -6,17 +6,25 @@ import socket
 import subprocess
 import sys
 from functools import partial
+from unittest import mock
 
 import pytest
 import torch
 from torch.utils.data import DataLoader
 
-from paceline.errors import InputError
+from paceline.base.errors import InputError
 from tests.client import frameworks
 from tests.client.frameworks import Noting, accelerate_steps, names_in, new_loader
 from tests.data.samples import as_jsonl, write
 
 NAMES = [f"r{number}" for number in range(18)]
+
+
+@pytest.fixture(autouse=True)
+def own_environment():
+    """These frameworks set variables as they load, which would make every later start cold."""
+    with mock.patch.dict(os.environ):
+        yield
 
 
 @pytest.fixture

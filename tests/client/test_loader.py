@@ -12,7 +12,7 @@ import torch
 from paceline import InputError, JobError, Loader
 from paceline.checkpoint.run_folder import Pins, RunFolder
 from paceline.config.load import load_job
-from paceline.data import census
+from paceline.data import counting as census
 from paceline.data.listing import list_files
 from paceline.wire.messages.model import Described, ModelIdentity
 from tests.data.samples import as_jsonl, as_parquet, as_text, documents, plain, texts_in, write, write_job
@@ -33,7 +33,7 @@ def epoch(loader, count=None):
 
 def workers_alive():
     return [
-        child for child in psutil.Process().children() if "paceline.client.loader_worker" in child.cmdline()
+        child for child in psutil.Process().children() if "paceline.client.loader.worker" in child.cmdline()
     ]
 
 

@@ -4,13 +4,13 @@ import re
 
 import pytest
 
+from paceline.base.errors import InputError
 from paceline.config.job import Job, Replicas
 from paceline.config.load import dump_job, load_data, load_job
 from paceline.config.optimizer import CLASSES, OptimizerConfig
 from paceline.config.resolve import resolve
+from paceline.config.tensor_spec import TensorSpec
 from paceline.config.train import TrainConfig
-from paceline.errors import InputError
-from paceline.wire.messages.model import TensorSpec
 
 MINIMAL = '[data]\npath = "é.txt"\n[model]\nrecipe = "lm"\n[train]\nsteps = 10\n'
 

@@ -1,11 +1,11 @@
 import pytest
 
-from paceline.bus.roster import Roster
-from paceline.errors import JobError
+from paceline.base.errors import JobError
+from paceline.bus.membership import Membership
 from paceline.wire.messages.members import Heartbeat, Left
 from paceline.wire.messages.shards import Endpoint
-from paceline.wire.messages.training import Done, Plan, Task
-from paceline_coordinator.dealer import MOST_DEATHS, Dealer
+from paceline.wire.messages.training import Done, JobPlan, Task
+from paceline_coordinator.protocol.dealer import MOST_DEATHS, Dealer
 from tests.protocol.simulation import IDENTITY, TRAIN, ticket
 
 
@@ -15,9 +15,9 @@ class Table:
     def __init__(self, batches, *trainers):
         shards = (Endpoint(member="", address="", token=""),)
         self.dealer = Dealer(
-            Plan(generation=1, model=IDENTITY, train=TRAIN, transport="bus", shards=shards), ""
+            JobPlan(generation=1, model=IDENTITY, train=TRAIN, transport="bus", shards=shards), ""
         )
-        self.roster, self.heard, self.now, self.serials = Roster(), list(trainers), 0.0, {}
+        self.membership, self.heard, self.now, self.serials = Membership(), list(trainers), 0.0, {}
         for index in range(batches):
             batch = ticket(index).ref
             self.dealer.add(
@@ -29,7 +29,7 @@ class Table:
         end = self.now + after
         while True:
             for member in self.heard:
-                self.roster.observe(
+                self.membership.observe(
                     Heartbeat(member=member, service="trainer", host="", pid=0, ready=True), self.now
                 )
             if self.now >= end:
@@ -37,7 +37,7 @@ class Table:
             self.now = min(self.now + 0.25, end)
         deals = {
             to: deal
-            for to, deal in self.dealer.deal(self.roster, self.now)
+            for to, deal in self.dealer.deal(self.membership, self.now)
             if self.serials.get(to) != deal.serial
         }
         self.serials |= {trainer: deal.serial for trainer, deal in deals.items()}
@@ -90,7 +90,7 @@ def test_crashes_count_against_a_batch_and_orderly_exits_do_not(crash):
     table = Table(1, *"abcdefgh")
     for _ in range(MOST_DEATHS):
         (trainer,) = table.deal()
-        table.roster.observe(Left(member=trainer, crash=crash), table.now)
+        table.membership.observe(Left(member=trainer, crash=crash), table.now)
     if crash:
         with pytest.raises(JobError, match=r"batch 0 of step 1 .* SIGSEGV"):
             table.deal()

@@ -6,7 +6,7 @@ import subprocess
 from urllib.request import urlopen
 
 from paceline.bus import keys
-from paceline.bus.presence import Presence
+from paceline.bus.heartbeats import HeartbeatSender
 from paceline.wire.messages.data import Survey
 from paceline.wire.messages.members import Finish, Heartbeat, Notice, Stop
 from tests.system.harness import write_job
@@ -26,7 +26,7 @@ async def test_it_says_what_it_waits_for_asks_a_loader_and_stops_when_told(tmp_p
     address = (await first_of(Heartbeat, bus.follow(keys.MEMBERS))).address
     assert json.load(urlopen(f"{address}/healthz"))["member"] == "leader"
 
-    loader = Presence(bus, "loader", "by-hand")
+    loader = HeartbeatSender(bus, "loader", "by-hand")
     loader.update(ready=True)
     beating, inbox = asyncio.create_task(loader.beat()), bus.consume("by-hand")
     assert (await first_of(Survey, inbox)).split == "train"

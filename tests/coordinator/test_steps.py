@@ -1,15 +1,15 @@
 import numpy as np
 import pytest
 
-from paceline.bus.roster import Roster
+from paceline.bus.membership import Membership
 from paceline.config.train import TrainConfig
 from paceline.wire.array import Array
 from paceline.wire.message import Outgoing
 from paceline.wire.messages.shards import Endpoint, Folded, Position, Save
-from paceline.wire.messages.training import Done, Figures, Plan
-from paceline_coordinator.group_dealer import GroupDealer
-from paceline_coordinator.saves import Saves
-from paceline_coordinator.steps import Steps
+from paceline.wire.messages.training import Done, Figures, JobPlan
+from paceline_coordinator.modes.group_dealer import GroupDealer
+from paceline_coordinator.protocol.checkpoint_schedule import CheckpointSchedule
+from paceline_coordinator.protocol.steps import Steps
 from tests.protocol.simulation import IDENTITY, ticket
 
 
@@ -26,8 +26,10 @@ from tests.protocol.simulation import IDENTITY, ticket
 def test_a_rank_gets_its_next_batch_with_the_update_unless_something_comes_between(settings, shards, orders):
     train = TrainConfig(**{"mode": "allreduce", "steps": 500, "batches_per_step": 1} | settings)
     endpoints = tuple(Endpoint(member=name, address="", token="") for name in shards)
-    plan = Plan(generation=1, model=IDENTITY, train=train, transport="bus", shards=endpoints, ranks=("rank",))
-    saves = Saves(
+    plan = JobPlan(
+        generation=1, model=IDENTITY, train=train, transport="bus", shards=endpoints, ranks=("rank",)
+    )
+    saves = CheckpointSchedule(
         plan.holders, lambda step: Save(generation=1, step=step, folder=""), train.checkpoint_every, 0, 0
     )
     steps = Steps(
@@ -37,7 +39,7 @@ def test_a_rank_gets_its_next_batch_with_the_update_unless_something_comes_betwe
     def advance(number):
         if steps.course.wants_batch:
             steps.course.offer(ticket(number))
-        sent = (each for each in steps.advance(Roster(), 0) if isinstance(each, Outgoing))
+        sent = (each for each in steps.advance(Membership(), 0) if isinstance(each, Outgoing))
         return [type(message).__name__ for to, message in sent if to == "rank"]
 
     assert advance(0) == ["Deal"]

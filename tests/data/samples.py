@@ -10,11 +10,11 @@ from pathlib import Path
 import tomli_w
 
 from paceline.config.data import DataConfig
-from paceline.data.census import read_in_order
-from paceline.data.inline import run_inline
+from paceline.data.counting import read_in_order
 from paceline.data.kinds import kind_of
 from paceline.data.listing import list_files
-from paceline.data.plan import Plan
+from paceline.data.order.plan import Plan
+from paceline.data.pipeline import run_inline
 from paceline.data.records import Bad
 
 WORDS = ["pace", "line", "rider", "wheel", "été", "道", 'say "go"', "a,b", "NA", "null", "x;y", "wind"]

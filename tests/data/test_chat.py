@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from paceline.data.cursor import tally_of
+from paceline.data.order.cursor import counts_at
 from paceline.data.vocabulary import load_vocabulary
 from tests.data.samples import run, settings, write
 
@@ -25,7 +25,7 @@ def first_batch(tmp_path, records, template=PROMPTING, **keys):
     path = write(tmp_path / "a.jsonl", "\n".join(map(json.dumps, records)).encode())
     config = settings(**{"path": path, "tokenizer": tmp_path / "tokenizer", "shuffle": False, **keys})
     cursor, batch = run(config)[0]
-    return batch, tally_of(cursor)
+    return batch, counts_at(cursor)
 
 
 def decoded(batch, name="bytes"):

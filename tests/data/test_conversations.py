@@ -12,8 +12,8 @@ import pytest
 from transformers import AutoTokenizer
 
 from paceline import Loader
+from paceline.base.errors import InputError
 from paceline.data.vocabulary import load_vocabulary
-from paceline.errors import InputError
 from tests.data.chat_templates import END, FAMILIES, MARKERS, each, prompting
 from tests.data.samples import write
 

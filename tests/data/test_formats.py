@@ -14,8 +14,8 @@ import pyarrow.parquet
 import pytest
 import zstandard
 
+from paceline.base.errors import InputError
 from paceline.data.listing import list_files
-from paceline.errors import InputError
 from tests.data.samples import (
     as_csv,
     as_json,

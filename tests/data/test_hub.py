@@ -6,11 +6,11 @@ import pytest
 import zstandard
 from huggingface_hub import constants
 
+from paceline.base.errors import InputError, PacelineError
 from paceline.config.data_presets import PRESETS
-from paceline.data.check import check_data
 from paceline.data.listing import list_files
+from paceline.data.preflight import check_data
 from paceline.data.vocabulary import load_vocabulary
-from paceline.errors import InputError, PacelineError
 from paceline.storage import remote
 from tests.data.samples import as_csv, as_jsonl, as_parquet, read, settings, write
 from tests.data.servers import COMMIT, FileHandler, HubHandler, serving

@@ -12,8 +12,8 @@ import pytest
 import torch
 
 from paceline import Loader
-from paceline.data.cutter import Shard
 from paceline.data.listing import list_files
+from paceline.data.order.batch_cutter import RankShare
 from tests.data import own_sources
 from tests.data.image import samples as images
 from tests.data.samples import plain, run, settings, texts_in, write, write_job
@@ -112,7 +112,7 @@ def test_every_position_restores_to_the_unbroken_sequence(sources, name):
 def test_ranks_share_an_epoch_evenly(sources, name):
     config = settings(**sources[name], **ORDER)
     whole = Counter(records_in(run(config)))
-    ranks = [run(config, shard=Shard(rank, 2)) for rank in range(2)]
+    ranks = [run(config, shard=RankShare(rank, 2)) for rank in range(2)]
     assert len(whole) >= 38 and set(whole.values()) == {1}
     assert len(ranks[0]) == len(ranks[1])
     assert Counter(records_in(ranks[0] + ranks[1])) == whole

@@ -14,9 +14,9 @@ import pyarrow.parquet
 import pytest
 
 from paceline import Loader
+from paceline.base.errors import InputError
 from paceline.data.split_names import divide_repository
 from paceline.data.vocabulary import load_vocabulary
-from paceline.errors import InputError
 from tests.data.samples import as_csv, as_jsonl, documents, read, texts_in, write
 
 TABLE = {"kind": "table", "numeric_transform": "none", "shuffle": False, "batch_size": 100}

@@ -9,14 +9,14 @@ from collections import Counter
 import pytest
 import zstandard
 
-from paceline.data.cursor import tally_of
-from paceline.data.cutter import Shard
-from paceline.data.inline import encode_chunk
+from paceline.base.errors import InputError
 from paceline.data.kinds import kind_of
-from paceline.data.lanes import Lanes
 from paceline.data.listing import list_files
-from paceline.data.plan import Plan
-from paceline.errors import InputError
+from paceline.data.order.batch_cutter import RankShare
+from paceline.data.order.cursor import counts_at
+from paceline.data.order.lanes import Lanes
+from paceline.data.order.plan import Plan
+from paceline.data.pipeline import encode_chunk
 from tests.data.samples import (
     as_csv,
     as_json,
@@ -98,7 +98,7 @@ def test_each_epoch_holds_every_record_once_in_a_new_seeded_order(tmp_path):
     assert sorted(first) == sorted(second) == sorted(texts)
     assert first != second
     assert first != texts_in(batches_of(run(config, 1, listing=listing)))
-    assert tally_of(items[-1][0]).skipped == 1
+    assert counts_at(items[-1][0]).skipped == 1
 
 
 def test_the_order_is_frozen(tmp_path):
@@ -142,7 +142,7 @@ def test_a_mix_draws_by_weight_and_reports_its_shares(tmp_path):
     ]
     items = run(settings(mix=mix, buffer_size=200))
     drawn = Counter(text[0] for text in texts_in(batches_of(items)))
-    report = tally_of(items[-1][0])
+    report = counts_at(items[-1][0])
     assert drawn["a"] == 900
     assert drawn["b"] == pytest.approx(300, abs=15)
     assert list(report.report()["mix_shares"].values()) == pytest.approx([0.75, 0.25], abs=0.01)
@@ -165,7 +165,7 @@ def test_ranks_get_equal_counts_and_no_record_twice(tmp_path, records, ranks, ba
     write(tmp_path / "a.txt", as_text(documents(3, "a")))
     write(tmp_path / "b.txt", as_text(documents(records - 3, "b")))
     config = settings(path=str(tmp_path), packing="pad", batch_size=batch_size, buffer_size=5)
-    shares = [run(config, shard=Shard(rank, ranks)) for rank in range(ranks)]
+    shares = [run(config, shard=RankShare(rank, ranks)) for rank in range(ranks)]
     seen = [text for share in shares for text in texts_in(batches_of(share))]
     assert len({json.dumps([cursor for cursor, _ in share]) for share in shares}) == 1
     assert all(1 <= len(batch["labels"]) <= batch_size for share in shares for batch in batches_of(share))
@@ -176,8 +176,8 @@ def test_a_position_restores_under_another_number_of_ranks(tmp_path):
     config = settings(
         path=write(tmp_path / "a.txt", as_text(documents(100))), packing="pad", batch_size=4, buffer_size=30
     )
-    before = [run(config, shard=Shard(rank, 2), most=5) for rank in range(2)]
-    after = [run(config, shard=Shard(rank, 3), cursor=before[0][-1][0]) for rank in range(3)]
+    before = [run(config, shard=RankShare(rank, 2), most=5) for rank in range(2)]
+    after = [run(config, shard=RankShare(rank, 3), cursor=before[0][-1][0]) for rank in range(3)]
     assert sorted(text for share in before + after for text in texts_in(batches_of(share))) == sorted(
         documents(100)
     )

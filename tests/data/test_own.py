@@ -5,8 +5,8 @@ import shutil
 import pytest
 
 from paceline import InputError, JobError, key
-from paceline.data.cursor import tally_of
 from paceline.data.listing import check_unchanged, list_files
+from paceline.data.order.cursor import counts_at
 from tests.data import own_sources
 from tests.data.image.samples import KEYS, labels_in, numbers_in, write_folders
 from tests.data.samples import plain, read, run, settings, texts_in
@@ -51,7 +51,7 @@ def test_it_feeds_images_and_only_training_ones_are_augmented(tmp_path):
 
 def test_bad_records_are_counted_with_their_places():
     cursor, _ = run(settings(path=f"{FILE}:Squares", source_options={"bad": 13}))[-1]
-    assert tally_of(cursor).faults == [{"file": f"{FILE}:Squares", "row": 14, "reason": "it is unlucky"}]
+    assert counts_at(cursor).faults == [{"file": f"{FILE}:Squares", "row": 14, "reason": "it is unlucky"}]
     first, mended, fault, last = read(f"{FILE}:Lines")
     assert (first, mended, last) == ("plain", "lone \ufffd", "last")
     assert fault["item"] == 3 and "is int, not a dict" in fault["reason"]

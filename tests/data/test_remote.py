@@ -8,8 +8,8 @@ import fsspec
 import pytest
 from fsspec.spec import AbstractBufferedFile
 
+from paceline.base.errors import InputError, JobError
 from paceline.data.listing import check_unchanged, list_files
-from paceline.errors import InputError, JobError
 from paceline.storage import remote
 from paceline.storage.folder import open_folder
 from tests.data.samples import as_csv, as_jsonl, as_parquet, documents, plain, read, run, settings, write

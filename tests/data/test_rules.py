@@ -5,11 +5,11 @@ import json
 import pytest
 
 from paceline import Loader
-from paceline.client.loader_state import pack_state
+from paceline.base.errors import InputError
+from paceline.client.loader.state import pack_state
 from paceline.data.listing import list_files
-from paceline.data.rules import under_first_rules
+from paceline.data.reading_rules import under_first_rules
 from paceline.data.vocabulary import load_vocabulary
-from paceline.errors import InputError
 from tests.data.chat_templates import FAMILIES
 from tests.data.samples import plain, write
 

@@ -7,13 +7,13 @@ import numpy as np
 import pytest
 from tokenizers import Tokenizer, models, pre_tokenizers, processors
 
+from paceline.base.errors import InputError
 from paceline.data.chunk import Chunk
 from paceline.data.kinds import kind_of
 from paceline.data.rows import Rows
 from paceline.data.text.engine import Engine
 from paceline.data.text.packing import lay_out
 from paceline.data.vocabulary import load_vocabulary
-from paceline.errors import InputError
 from tests.data.samples import documents, plain, settings
 
 GPT2 = "openai-community/gpt2"

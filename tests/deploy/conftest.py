@@ -4,7 +4,9 @@ from pathlib import Path
 
 import pytest
 
-from paceline.backends import calls, logs, scheduled
+from paceline.launch import logs
+from paceline.launch import scheduled_run as scheduled
+from paceline.launch.backends import scheduler_calls as calls
 from tests.deploy.samples import SECRET
 from tests.system.conftest import faults, job, reference  # noqa: F401
 

@@ -5,8 +5,8 @@ import asyncio
 import pytest
 
 import paceline
-from paceline.backends import local
-from paceline.checkpoint.launch import live_launch
+from paceline.checkpoint.launch_record import live_launch
+from paceline.launch.backends import local
 from tests.system.harness import Results, wait_until
 
 

@@ -12,8 +12,8 @@ import pytest
 import tomli_w
 
 import paceline
-from paceline.backends import scheduled
-from paceline.backends.dlc import STATES, Dlc
+from paceline.launch import scheduled_run as scheduled
+from paceline.launch.backends.dlc import STATES, Dlc
 from paceline.storage.folder import Folder
 from tests.deploy.dlc_server import KEY_ID, KEY_SECRET, DlcServer
 from tests.deploy.samples import (

@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 
 import paceline
-from paceline.backends.bundle import Bundle
+from paceline.launch.job_bundle import Bundle
 from tests.deploy.samples import AWKWARD, SECRET, assert_no_secret_in, write_launch
 from tests.system import harness
 

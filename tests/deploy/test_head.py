@@ -8,15 +8,15 @@ import pytest
 import yaml
 
 import paceline
-from paceline.backends.bundle import Bundle
-from paceline.backends.logs import folder_lines
-from paceline.checkpoint.launch import newest_launch
+from paceline.checkpoint.launch_record import newest_launch
 from paceline.checkpoint.run_folder import Generation, RunFolder, Summary
+from paceline.config.grace_period import GRACE_SECONDS, checkpoint_seconds
 from paceline.config.load import load_job
-from paceline.service.grace import GRACE_SECONDS, checkpoint_seconds
+from paceline.launch.job_bundle import Bundle
+from paceline.launch.logs import folder_lines
 from paceline.service.logs import log_format_in
-from paceline_launcher.crew import Crew
-from paceline_launcher.record import Record
+from paceline_launcher.joined_nodes import Crew
+from paceline_launcher.launch_recorder import LaunchRecorder
 from tests.deploy.samples import SECRET, free_port, write_launch
 from tests.system import harness
 
@@ -47,7 +47,7 @@ def test_a_new_head_waits_for_no_coordinator_that_has_ended_elsewhere(tmp_path, 
     folder.generations.claim(1, claim.model_copy(update={"host": "another"}))
     if has_ended:
         folder.write_summary(Summary(state="stopped"))
-    Record(folder, "now", tmp_path, 1)
+    LaunchRecorder(folder, "now", tmp_path, 1)
     assert (folder.read_summary(), folder.live_generation() is None) == (None, has_ended)
 
 

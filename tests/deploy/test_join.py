@@ -10,13 +10,13 @@ from contextlib import contextmanager
 import psutil
 import pytest
 
-from paceline.backends.bundle import Bundle
-from paceline.backends.invite import redis_password
+from paceline.base.errors import InputError
 from paceline.bus import keys
 from paceline.config.load import load_job
-from paceline.errors import InputError
-from paceline_launcher import node
-from paceline_launcher.crew import Crew, read_bundle, read_head
+from paceline.launch.job_bundle import Bundle
+from paceline.launch.join_info import redis_password
+from paceline_launcher.commands import join as node
+from paceline_launcher.joined_nodes import Crew, read_bundle, read_head
 from tests.deploy.samples import SECRET, assert_no_secret_in, free_port
 from tests.system.harness import PACELINE, Run, paceline, running, wait_until, write_job
 

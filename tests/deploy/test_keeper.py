@@ -5,13 +5,13 @@ import sys
 
 import pytest
 
+from paceline.base.errors import InputError
 from paceline.checkpoint.run_folder import Summary
 from paceline.config.load import load_job
-from paceline.errors import InputError
-from paceline_launcher.compose import keeper
+from paceline_launcher.compose import container_supervisor as keeper
 from paceline_launcher.compose.job import await_result, prepare
 from paceline_launcher.compose.state import State
-from paceline_launcher.slots import MOST_CRASHES
+from paceline_launcher.restart_policy import MOST_CRASHES
 
 
 @pytest.fixture

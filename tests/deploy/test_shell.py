@@ -4,9 +4,9 @@ import pytest
 import yaml
 
 import paceline
-from paceline.backends.choice import scheduler_for
-from paceline.backends.shell import warn_of_what_stays
 from paceline.config.load import load_job
+from paceline.launch.backends.selection import scheduler_for
+from paceline.launch.environment import warn_of_what_stays
 from tests.deploy.samples import write_launch
 
 

@@ -11,17 +11,18 @@ import pytest
 import yaml
 
 import paceline
-from paceline.backends import secret, slurm
-from paceline.backends.base import Report
-from paceline.backends.bundle import Bundle, as_variable
-from paceline.backends.logs import unseen
-from paceline.backends.placement import share_of
-from paceline.backends.scheduled import ending_of
 from paceline.checkpoint.run_folder import Summary
 from paceline.config.launch import LaunchConfig
 from paceline.config.load import load_job
 from paceline.config.train import TrainConfig
-from paceline_launcher.slots import spares_warning
+from paceline.launch import secret
+from paceline.launch.backends import slurm
+from paceline.launch.backends.base import SchedulerReport
+from paceline.launch.job_bundle import Bundle, as_variable
+from paceline.launch.logs import unseen
+from paceline.launch.node_placement import share_of
+from paceline.launch.scheduled_run import ending_of
+from paceline_launcher.restart_policy import spares_warning
 from tests.deploy.samples import AWKWARD, SECRET, write_launch
 
 
@@ -118,7 +119,7 @@ def test_what_kubernetes_keeps_retries_and_pulls(tmp_path):
 
 
 def test_a_node_runs_in_the_images_that_have_no_torch():
-    code = "import sys, paceline_launcher.node; print(*sys.modules)"
+    code = "import sys, paceline_launcher.commands.join; print(*sys.modules)"
     loaded = subprocess.check_output([sys.executable, "-c", code], text=True).split()
     assert not {"torch", "transformers", "numba"} & set(loaded)
 
@@ -145,7 +146,7 @@ def test_the_plain_manifests_are_what_the_code_makes(pytestconfig):
 )
 def test_the_summary_says_how_a_job_ended(scheduler, summary, is_stopping, expected):
     own = summary and Summary(state=summary, exit_status=2 * (summary == "failed"))
-    assert ending_of(scheduler and Report(scheduler), own, is_stopping)[::2] == expected
+    assert ending_of(scheduler and SchedulerReport(scheduler), own, is_stopping)[::2] == expected
 
 
 @pytest.mark.parametrize(

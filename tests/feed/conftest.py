@@ -2,13 +2,13 @@ import asyncio
 
 import pytest
 
-from paceline.bus.roster import Roster
-from paceline.tasks import cancel
+from paceline.base.tasks import cancel
+from paceline.bus.membership import Membership
 
 
 @pytest.fixture
-async def roster(bus):
-    roster = Roster()
-    watching = asyncio.create_task(roster.watch(bus))
-    yield roster
+async def membership(bus):
+    membership = Membership()
+    watching = asyncio.create_task(membership.watch(bus))
+    yield membership
     await cancel(watching)

@@ -7,13 +7,13 @@ from dataclasses import dataclass
 
 import pytest
 
-from paceline.bus.presence import announce_departure
+from paceline.base.errors import InputError
+from paceline.bus.heartbeats import announce_departure
 from paceline.config.load import load_data
+from paceline.data.feed.feed import Feed, survey, sweep_feeds
+from paceline.data.feed.fetch import BatchGone, Fetcher
+from paceline.data.feed.store import CHUNKS, FeedStore
 from paceline.data.listing import list_files
-from paceline.errors import InputError
-from paceline.feed.feed import Feed, survey, sweep_feeds
-from paceline.feed.fetch import BatchGone, Fetcher
-from paceline.feed.store import CHUNKS, FeedStore
 from paceline.wire.messages.data import ChunkEncoded
 from tests.data.samples import as_jsonl, documents, plain, run, write, write_job
 
@@ -22,7 +22,7 @@ from tests.data.samples import as_jsonl, documents, plain, run, write, write_job
 class Job:
     path: str
     bus: object
-    roster: object
+    membership: object
 
     def __post_init__(self):
         self.seed, self.config = load_data(self.path)
@@ -30,7 +30,7 @@ class Job:
         self.listing = {**list_files(self.config, "train"), "lanes": 4}
 
     def feed(self, **options):
-        return Feed(self.bus, self.roster, self.config, self.seed, "train", self.listing, **options)
+        return Feed(self.bus, self.membership, self.config, self.seed, "train", self.listing, **options)
 
     def expected(self, **options):
         return [
@@ -51,10 +51,12 @@ class Job:
 
 
 @pytest.fixture
-def job(tmp_path, bus, roster):
+def job(tmp_path, bus, membership):
     write(tmp_path / "data.jsonl", as_jsonl(documents(1500)) + b"broken\n")
     return Job(
-        write_job(tmp_path, 3, path="data.jsonl", max_length=96, batch_size=16, buffer_size=40), bus, roster
+        write_job(tmp_path, 3, path="data.jsonl", max_length=96, batch_size=16, buffer_size=40),
+        bus,
+        membership,
     )
 
 
@@ -65,7 +67,7 @@ async def feed_keys(bus):
 async def test_tickets_equal_the_plain_pipeline_and_resume_and_leave_no_keys(job, start_service):
     for name in ("loader", "loader", "tokenizer", "tokenizer"):
         start_service(name, job.path)
-    surveyed = await survey(job.bus, job.roster, job.config, job.seed, "train")
+    surveyed = await survey(job.bus, job.membership, job.config, job.seed, "train")
     assert surveyed.listing == list_files(job.config, "train")
     expected = job.expected(epochs=2)
 

@@ -1,11 +1,11 @@
-from paceline.data.plan import Task
-from paceline.feed.leases import PATIENCE_SECONDS, Leases
+from paceline.data.feed.chunk_leases import PATIENCE_SECONDS, ChunkLeases
+from paceline.data.order.plan import ChunkTask
 
 
 def leases_with_a_task_per_lane(lanes):
-    leases = Leases(lanes)
+    leases = ChunkLeases(lanes)
     for lane in range(lanes):
-        leases.add(Task(lane, 0, lane, {}))
+        leases.add(ChunkTask(lane, 0, lane, {}))
     return leases
 
 

@@ -12,10 +12,10 @@ from pathlib import Path
 import torch
 
 from paceline import Loader, LocalCluster, ParamClient
-from paceline.backends.submission import Submission
-from paceline.checkpoint.launch import Launch
+from paceline.checkpoint.launch_record import Launch
 from paceline.checkpoint.run_folder import RunFolder
 from paceline.config.launch import LaunchConfig
+from paceline.launch.submission import Submission
 from tests.system.harness import paceline
 
 HOME = "/home/example"

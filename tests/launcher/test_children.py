@@ -6,11 +6,11 @@ import uvloop
 
 from paceline.bus.access import Access
 from paceline.config.load import load_job
-from paceline.local.family import Family
-from paceline.local.redis_server import PrivateRedis
-from paceline_launcher import children as module
-from paceline_launcher.children import Children, Setup
-from paceline_launcher.slots import Slots
+from paceline.launch.child_processes import ChildProcesses
+from paceline.launch.redis_server import PrivateRedis
+from paceline_launcher import processes as module
+from paceline_launcher.processes import Children, Setup
+from paceline_launcher.restart_policy import Slots
 from tests.system.harness import write_job
 
 
@@ -38,7 +38,7 @@ def test_a_death_a_freeze_and_the_end_of_a_pause_each_end_the_wait(tmp_path, mon
 
     before = signal.getsignal(signal.SIGCHLD)
     try:
-        with Family() as family:
+        with ChildProcesses() as family:
             struck, frozen = uvloop.run(watch(family))
     finally:
         signal.signal(signal.SIGCHLD, before)

@@ -6,15 +6,15 @@ from dataclasses import replace
 
 import pytest
 
+from paceline.base.errors import InputError
+from paceline.base.tasks import first
 from paceline.config import machine as gpu_driver
-from paceline.errors import InputError
 from paceline.service.options import ServeOptions
 from paceline.service.service import Service
-from paceline.tasks import first
+from paceline.transport.listener import ShardListener
 from paceline.wire.messages.calls import SeatHeld
-from paceline_launcher.checkup import machine, network
-from paceline_launcher.doctor import doctor
-from paceline_params.listener import Listener
+from paceline_launcher.commands.doctor import doctor
+from paceline_launcher.doctor import machine, network
 from tests.bus.servers import Servers, write_certificates
 from tests.system.harness import paceline
 
@@ -83,11 +83,11 @@ async def test_shards(access, bus):
         service = Service("params", bus, ServeOptions(advertise=advertise), access.secret)
 
         async def shard(_):
-            with Listener(service) as listener:
+            with ShardListener(service) as listener:
                 await first(answer(listener), listener.accept(lambda _: asyncio.sleep(0)))
 
         async def answer(listener):
-            service.presence.update(ready=True)
+            service.heartbeats.update(ready=True)
             async for request in service.inbox():
                 await bus.reply(request, SeatHeld(endpoint=listener.endpoint, seat=None, in_job=True))
 

@@ -1,7 +1,7 @@
 import math
 import signal
 
-from paceline_launcher.slots import MOST_CRASHES, Slots
+from paceline_launcher.restart_policy import MOST_CRASHES, Slots
 
 
 def test_restarts_back_off_until_training_moves_on():

@@ -7,8 +7,8 @@ import sys
 
 import pytest
 
+from paceline.base.errors import InputError
 from paceline.config.data_presets import PRESETS
-from paceline.errors import InputError
 from paceline.wire.messages.data import ReadRecords, Records, Survey, Surveyed
 from tests.data.samples import as_csv, as_jsonl, documents, write, write_job
 

@@ -3,8 +3,8 @@
 import pytest
 
 from paceline import LocalCluster, ParamClient
-from paceline.errors import InputError
-from paceline.local.redis_binary import find_server
+from paceline.base.errors import InputError
+from paceline.launch.redis_binary import find_server
 
 
 @pytest.fixture

@@ -11,12 +11,12 @@ from contextlib import closing
 import numpy as np
 import pytest
 
-from paceline.bus.roster import Roster
+from paceline.base.address import Address
+from paceline.base.errors import InputError
+from paceline.bus.membership import Membership
 from paceline.channel.connection import Connection
 from paceline.channel.handshake import introduce
-from paceline.errors import InputError
-from paceline.service.address import Address
-from paceline.wire.messages.model import TensorSpec
+from paceline.config.tensor_spec import TensorSpec
 from paceline.wire.messages.parameters import Accepted, Pull, Pulled, Push
 from paceline.wire.messages.shards import Applied, Apply, Load, Position, ShardState
 from tests.system.harness import paceline
@@ -88,7 +88,7 @@ async def test_a_direct_connection_takes_the_secret_and_survives_junk(access, bu
         await connection.read_into((weights := np.empty(2, np.float32)).data.cast("B"))
     assert weights.tolist() == [-1, -2]
 
-    roster = Roster()
-    while [beat.refused for beat in roster.live("params")] != [4]:
+    membership = Membership()
+    while [beat.refused for beat in membership.live("params")] != [4]:
         await asyncio.sleep(0.05)
-        await roster.catch_up(bus)
+        await membership.catch_up(bus)

@@ -3,14 +3,14 @@ import random
 import numpy as np
 import pytest
 
+from paceline.base.errors import MessageError
 from paceline.channel.memory import allocate
-from paceline.errors import MessageError
-from paceline.tables.dense import DenseTable
-from paceline.tables.layout import lay_out
-from paceline.wire.messages.model import TensorSpec
+from paceline.config.tensor_spec import TensorSpec
+from paceline.tables.dense.layout import lay_out
+from paceline.tables.dense.table import DenseTable
 from paceline.wire.messages.parameters import Accepted, Declined, Push, Write
 from paceline.wire.messages.shards import Apply, Endpoint, Load, Position
-from paceline_params.shard import Shard
+from paceline_params.job.shard import Shard
 
 TENSORS = (
     TensorSpec(name="w", dtype="float32", shape=(16,), optimizer={"lr": 1.0, "weight_decay": 0.5}),

@@ -10,17 +10,18 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from paceline.bus.roster import Roster
+from paceline.bus.membership import Membership
 from paceline.channel.memory import allocate
 from paceline.config.optimizer import OptimizerConfig
+from paceline.config.tensor_spec import TensorSpec
 from paceline.config.train import TrainConfig
-from paceline.feed.ticket import Ticket
-from paceline.tables.dense import DenseTable
-from paceline.tables.layout import cut, lay_out
+from paceline.data.feed.batch_info import BatchInfo
+from paceline.tables.dense.layout import cut, lay_out
+from paceline.tables.dense.table import DenseTable
 from paceline.wire.message import Outgoing
 from paceline.wire.messages.data import BatchRef, RowRange
 from paceline.wire.messages.members import Heartbeat, Left
-from paceline.wire.messages.model import ModelIdentity, ShardFile, TensorSpec
+from paceline.wire.messages.model import ModelIdentity, ShardFile
 from paceline.wire.messages.parameters import Accepted, Push
 from paceline.wire.messages.shards import (
     Apply,
@@ -30,16 +31,16 @@ from paceline.wire.messages.shards import (
     Position,
     Save,
     Saved,
-    Seat,
+    ShardSlot,
     Snapped,
 )
-from paceline.wire.messages.training import Done, Dropped, Figures, Plan
-from paceline_coordinator.actions import Commit, Record, Validate
-from paceline_coordinator.dealer import Dealer
-from paceline_coordinator.recovery import furthest, missed_applies, survivors
-from paceline_coordinator.saves import Saves
-from paceline_coordinator.steps import Steps
-from paceline_params.shard import Shard
+from paceline.wire.messages.training import Done, Dropped, Figures, JobPlan
+from paceline_coordinator.protocol.actions import Commit, RecordMetrics, Validate
+from paceline_coordinator.protocol.checkpoint_schedule import CheckpointSchedule
+from paceline_coordinator.protocol.dealer import Dealer
+from paceline_coordinator.protocol.recovery import furthest, missed_applies, survivors
+from paceline_coordinator.protocol.steps import Steps
+from paceline_params.job.shard import Shard
 
 SIZE = 9000
 TENSORS = (TensorSpec(name="w", dtype="float32", shape=(SIZE,), optimizer={"lr": 0.1, "momentum": 0.9}),)
@@ -52,7 +53,7 @@ IDENTITY = ModelIdentity(settings="", sources={}, tensors="")
 
 
 def ticket(number):
-    return Ticket(BatchRef(feed=f"feed:{number}", ranges=(ROW,)), 0, 1, {"next": number + 1}, 0, {})
+    return BatchInfo(BatchRef(feed=f"feed:{number}", ranges=(ROW,)), 0, 1, {"next": number + 1}, 0, {})
 
 
 @dataclass
@@ -78,7 +79,7 @@ class Trainer:
 class Leader:
     name: str
     steps: Steps
-    saves: Saves
+    saves: CheckpointSchedule
     shards: list
     next_batch: int
     lines: list
@@ -95,7 +96,7 @@ class Simulation:
         self.rng, self.faults, self.shard_count = random.Random(seed), faults, shards
         self.now, self.generation, self.names = 0.0, 0, 0
         self.flight, self.leaders, self.lines = [], [], []
-        self.roster = Roster()
+        self.membership = Membership()
         self.trainers = {self.name("trainer"): Trainer() for _ in range(trainers)}
         self.shards = dict(self.new_shard() for _ in range(shards))
         self.files, self.checkpoints = {}, {}
@@ -108,7 +109,7 @@ class Simulation:
             assert self.now < 3000, "the job hangs"
             self.misbehave()
             for member in self.trainers:
-                self.roster.observe(
+                self.membership.observe(
                     Heartbeat(member=member, service="trainer", host="", pid=0, ready=True), self.now
                 )
             self.deliver()
@@ -132,7 +133,7 @@ class Simulation:
             dead = self.rng.choice(sorted(self.trainers))
             del self.trainers[dead]
             if self.rng.random() < 0.5:
-                self.roster.observe(Left(member=dead), self.now)
+                self.membership.observe(Left(member=dead), self.now)
             self.trainers[self.name("trainer")] = Trainer()
         if self.rng.random() < self.faults.shard_death:
             del self.shards[self.rng.choice(sorted(self.shards))]
@@ -180,10 +181,12 @@ class Simulation:
             position, names = self.roll_back(), sorted(self.shards)
         endpoints = tuple(self.shards[name].endpoint for name in names)
         settings = {"train": self.train, "optimizer": self.optimizer, "transport": "bus"}
-        plan = Plan(generation=self.generation, model=IDENTITY, shards=endpoints, **settings)
+        plan = JobPlan(generation=self.generation, model=IDENTITY, shards=endpoints, **settings)
         name, self.lines = f"coordinator-{self.generation}", self.lines[: position.step]
         order = Save(generation=self.generation, step=0, folder="")
-        saves = Saves(names, lambda step: order.model_copy(update={"step": step}), 3, committed, self.now)
+        saves = CheckpointSchedule(
+            names, lambda step: order.model_copy(update={"step": step}), 3, committed, self.now
+        )
         start = {"position": position, "recorded": len(self.lines), "now": self.now}
         steps = Steps(plan, Dealer(plan, name), saves, splits=["validation"], previews=False, **start)
         next_batch = (position.cursor or {"next": 0})["next"]
@@ -197,7 +200,7 @@ class Simulation:
             table = DenseTable(part, "sgd", allocate(part.size))
             if files:
                 table.restore(Snapshot(self.files[files[index].name]))
-            seat = Seat(loaded_in=self.generation, index=index, count=self.shard_count)
+            seat = ShardSlot(loaded_in=self.generation, index=index, count=self.shard_count)
             model = {"tensors": self.tensors, "optimizer": "sgd", "mode": self.train.mode}
             load = Load(generation=self.generation, seat=seat, position=position, **model)
             self.shards[name].take_seat(load, table)
@@ -212,11 +215,11 @@ class Simulation:
             if leader is self.leaders[-1]:
                 self.checkpoints[commit.position.step] = (commit.position, commit.files)
             leader.saves.finish(None, self.now)
-        for action in leader.steps.advance(self.roster, self.now):
+        for action in leader.steps.advance(self.membership, self.now):
             match action:
                 case Outgoing():
                     self.send(*action)
-                case Record():
+                case RecordMetrics():
                     leader.lines.append(action.line | {"seconds": 0})
                 case Commit():
                     leader.commits.append(action)

@@ -8,9 +8,9 @@ import transformers
 from safetensors.torch import load_file
 
 import paceline
+from paceline.base.errors import InputError
 from paceline.data.vocabulary import load_vocabulary
-from paceline.errors import InputError
-from paceline.recipes.lm import LanguageModel
+from paceline.model.lm.recipe import LanguageModel
 from tests.recipes.samples import LLAMA
 from tests.system import harness
 

@@ -5,8 +5,8 @@ import pytest
 import torch
 
 from paceline import Auc, InputError
-from paceline.figures import combine
-from paceline.recipes.evaluation import evaluate
+from paceline.model.evaluation import evaluate
+from paceline.model.metrics import combine
 
 
 def figures_of(given):

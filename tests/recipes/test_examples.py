@@ -13,7 +13,7 @@ import transformers
 from PIL import Image
 from safetensors.torch import load_file
 
-from paceline.errors import InputError, PacelineError
+from paceline.base.errors import InputError, PacelineError
 from paceline_trainer.cli import app
 from tests.recipes.samples import POSITIONS, TEMPLATE, write_chats, write_clicks, write_pictures
 from tests.system.faults import Faults

@@ -2,13 +2,13 @@ import pytest
 import torch
 
 import paceline
+from paceline.base.errors import InputError
 from paceline.config.data import DataConfig
 from paceline.config.load import load_job
 from paceline.config.optimizer import OptimizerConfig
-from paceline.errors import InputError
-from paceline.recipes.gan import Gan, Options
-from paceline_launcher.scaffold import write_job
-from paceline_trainer.offline import describe_model
+from paceline.model.gan import Gan, GanOptions
+from paceline_launcher.commands.init import write_job
+from paceline_trainer.tools.model_tools import describe_model
 from tests.data.image.samples import write_database
 
 
@@ -69,6 +69,6 @@ def test_a_prompt_is_refused():
 def test_init_writes_the_recipes_own_defaults(tmp_path):
     write_job("gan", tmp_path)
     job = load_job(tmp_path / "job.toml")
-    assert Options.of(job.model.options) == Options()
+    assert GanOptions.of(job.model.options) == GanOptions()
     assert job.optimizer == OptimizerConfig.parse(Gan().default_optimizer())
     assert describe_model(job).startswith("DCGAN with 6,")

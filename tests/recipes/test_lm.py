@@ -2,8 +2,8 @@ import pytest
 import torch
 
 import paceline
-from paceline.errors import InputError
-from paceline.recipes.lm import LanguageModel
+from paceline.base.errors import InputError
+from paceline.model.lm.recipe import LanguageModel
 from tests.recipes.samples import LLAMA
 
 GPT2 = {"model_type": "gpt2", "n_embd": 16, "n_layer": 1, "n_head": 2}

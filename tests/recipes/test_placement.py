@@ -5,7 +5,7 @@ import torch
 
 import paceline
 from paceline.config.job import TrainerJob
-from paceline.recipes.load import build_model, load_recipe
+from paceline.model.load import build_model, load_recipe
 from tests.recipes.samples import LLAMA, write_clicks, write_pictures
 from tests.system.harness import write_text
 

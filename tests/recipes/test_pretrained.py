@@ -12,11 +12,11 @@ import tomli_w
 import torch
 import transformers
 
+from paceline.base.errors import InputError
 from paceline.config.data import DataConfig
-from paceline.errors import InputError
-from paceline.recipes.lm import LanguageModel
-from paceline.recipes.lm_options import LanguageModelOptions, check_language_model
-from paceline.recipes.load import build_model
+from paceline.model.lm.options import LanguageModelOptions, check_language_model
+from paceline.model.lm.recipe import LanguageModel
+from paceline.model.load import build_model
 from tests.recipes.samples import POSITIONS, TEMPLATE
 
 

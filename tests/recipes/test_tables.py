@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import paceline
-from paceline.recipes.tables import JobTables
+from paceline.model.sparse_tables import JobTables
 
 
 @pytest.mark.parametrize(("rule", "decay"), [("sgd", 0.1), ("sum", None)])

@@ -9,9 +9,9 @@ import aiohttp
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
+from paceline.base.tasks import cancel
 from paceline.bus import keys
-from paceline.bus.presence import Presence
-from paceline.tasks import cancel
+from paceline.bus.heartbeats import HeartbeatSender
 from tests.system.harness import write_job
 
 
@@ -47,15 +47,15 @@ async def test_a_service_answers_its_probes_and_logs_json(name, tmp_path, bus, s
 
 
 async def test_a_member_is_ready_only_while_it_takes_work(bus):
-    presence = Presence(bus, "loader")
-    assert presence.why_unready() == "it has not reached Redis"
-    beating = asyncio.create_task(presence.beat())
-    while presence.why_unready() != "it is starting":
+    heartbeats = HeartbeatSender(bus, "loader")
+    assert heartbeats.why_unready() == "it has not reached Redis"
+    beating = asyncio.create_task(heartbeats.beat())
+    while heartbeats.why_unready() != "it is starting":
         await asyncio.sleep(0.01)
-    presence.update(ready=True)
-    assert presence.why_unready() is None
-    presence.update(leaving=True)
-    assert presence.why_unready() == "it is leaving"
+    heartbeats.update(ready=True)
+    assert heartbeats.why_unready() is None
+    heartbeats.update(leaving=True)
+    assert heartbeats.why_unready() == "it is leaving"
     await cancel(beating)
 
 

@@ -13,7 +13,7 @@ from pathlib import Path
 import psutil
 import tomli_w
 
-from paceline.checkpoint.launch import live_launch
+from paceline.checkpoint.launch_record import live_launch
 from paceline.checkpoint.run_folder import RunFolder
 from tests.warm.starts import is_template
 

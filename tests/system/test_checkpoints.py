@@ -12,8 +12,8 @@ from moto.server import ThreadedMotoServer
 from safetensors.torch import load_file
 
 from paceline.checkpoint.shard_file import CheckpointReader, DamagedCheckpoint, Values, write_shard_file
+from paceline.dashboard.curves import Curves
 from paceline.storage.folder import open_folder
-from paceline.watch.curves import Curves
 from paceline.wire.messages.model import Stored
 from tests.system.harness import Results, Run, paceline, write_job, write_text
 from tests.watch.runs import line_of

@@ -99,7 +99,7 @@ def test_a_detached_run_with_status_logs_and_bus(job, faults, reference):
 def assert_no_secret_shows(out, members):
     import psutil
 
-    from paceline.checkpoint.launch import live_launch
+    from paceline.checkpoint.launch_record import live_launch
 
     access = live_launch(Results(out).folder).access()
     processes = [psutil.Process(member["pid"]) for member in members]
@@ -170,7 +170,7 @@ runpy.run_module("paceline_launcher", run_name="__main__")
 """
 
 
-@pytest.mark.parametrize(("module", "status"), [("cyclopts", -2), ("paceline_launcher.scaffold", 130)])
+@pytest.mark.parametrize(("module", "status"), [("cyclopts", -2), ("paceline_launcher.commands.init", 130)])
 def test_ctrl_c_during_an_import_ends_the_command_quietly(tmp_path, module, status):
     command = [sys.executable, "-c", _INTERRUPT_AN_IMPORT, module, "init"]
     result = subprocess.run(command, capture_output=True, cwd=tmp_path, timeout=120)

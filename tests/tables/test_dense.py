@@ -5,15 +5,16 @@ import math
 import pytest
 import torch
 
+from paceline.base.errors import InputError
 from paceline.channel.memory import allocate
 from paceline.checkpoint.shard_file import CheckpointReader, write_shard_file
 from paceline.config.optimizer import CLASSES, ELEMENT_WISE, OptimizerConfig
-from paceline.errors import InputError
-from paceline.tables.dense import DenseTable
-from paceline.tables.layout import ALIGNMENT, BLOCK, cut, lay_out
-from paceline.tables.optimizers import check_optimizer
-from paceline.tables.views import view
-from paceline.wire.messages.model import Stored, TensorSpec
+from paceline.config.tensor_spec import TensorSpec
+from paceline.tables.dense.layout import ALIGNMENT, BLOCK, cut, lay_out
+from paceline.tables.dense.optimizers import check_optimizer
+from paceline.tables.dense.table import DenseTable
+from paceline.tables.dense.views import view
+from paceline.wire.messages.model import Stored
 
 OPTIMIZERS = [
     *((name, {"lr": 0.01}) for name in ELEMENT_WISE),

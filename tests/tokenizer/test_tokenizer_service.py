@@ -6,9 +6,9 @@ import sys
 
 import pytest
 
+from paceline.base.errors import JobError
+from paceline.data.feed.store import CHUNKS
 from paceline.data.vocabulary import load_vocabulary
-from paceline.errors import JobError
-from paceline.feed.store import CHUNKS
 from paceline.wire.messages.data import Encoded, EncodeRecords
 from tests.data.samples import write_job
 

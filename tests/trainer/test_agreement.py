@@ -4,7 +4,7 @@ from types import SimpleNamespace
 
 from torch import distributed
 
-from paceline_trainer.group.agreement import Agreement
+from paceline_trainer.modes.allreduce.batch_weights import BatchWeights
 
 
 def test_a_stuck_group_holds_up_no_later_one(monkeypatch):
@@ -12,7 +12,7 @@ def test_a_stuck_group_holds_up_no_later_one(monkeypatch):
     waits = iter([lambda: is_stuck.set() or thaw.wait(), lambda: None])
     monkeypatch.setattr(distributed, "all_reduce", lambda *_, **__: SimpleNamespace(wait=next(waits)))
     group = SimpleNamespace(size=lambda: 2, rank=lambda: 0)
-    old, new = Agreement(group, 4, 1), Agreement(group, 6, 2)
+    old, new = BatchWeights(group, 4, 1), BatchWeights(group, 6, 2)
     with ThreadPoolExecutor() as threads:
         try:
             threads.submit(lambda: old.mean_weight)

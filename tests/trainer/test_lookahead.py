@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from paceline_trainer.lookahead import Lookahead
+from paceline_trainer.modes.async_lookahead import Lookahead
 
 
 @pytest.mark.parametrize(

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from paceline.config.data import DataConfig
-from paceline_trainer.prediction import _every_record_in_order
+from paceline_trainer.tools.predict import _every_record_in_order
 
 CRITEO = "\t".join(["7"] * 13 + ["ab"] * 25 + [""])
 

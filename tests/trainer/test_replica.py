@@ -2,14 +2,14 @@ import numpy as np
 import pytest
 import torch
 
+from paceline.base.errors import InputError
 from paceline.channel.memory import allocate
 from paceline.config.job import TrainerJob
 from paceline.config.train import TrainConfig
-from paceline.errors import InputError
-from paceline.tables.views import view
+from paceline.tables.dense.views import view
 from paceline.wire.messages.training import Task
-from paceline_trainer.binding import Binding
 from paceline_trainer.devices import Placement
+from paceline_trainer.flat_buffers import FlatBuffers
 from paceline_trainer.replica import Replica
 
 ROWS = np.linspace(-1, 1, 250, dtype=np.float32).reshape(5, 50)
@@ -38,7 +38,7 @@ def compute(tmp_path, also="", tasks=(("train", 0),), parts=(ROWS,), recipe=RECI
     memory, gradients = allocate(replica.layout.size), allocate(replica.layout.size)
     replica.write_first_values(memory)
     replica.prepare(TrainConfig(**{"steps": 1, "device": "cpu", **train}))
-    binding = Binding(replica, views="device" not in train)
+    binding = FlatBuffers(replica, views="device" not in train)
     binding.bind(
         {piece.tensor.name: view(memory, piece) for piece in replica.layout.pieces}, memory, gradients
     )

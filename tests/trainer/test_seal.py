@@ -1,8 +1,8 @@
 import pytest
 import torch
 
-from paceline.errors import InputError
-from paceline_trainer.seal import Seal
+from paceline.base.errors import InputError
+from paceline_trainer.mutation_check import MutationCheck
 
 
 @pytest.fixture
@@ -13,7 +13,7 @@ def parameters():
 
 @pytest.fixture
 def seal(parameters):
-    (seal := Seal()).cover(parameters)
+    (seal := MutationCheck()).cover(parameters)
     return seal
 
 

@@ -8,7 +8,7 @@ from paceline.config.train import TrainConfig
 from paceline.wire.messages.model import Describe, Described
 from paceline.wire.messages.parameters import Accepted, Write
 from paceline.wire.messages.shards import Endpoint
-from paceline.wire.messages.training import Initialize, Initialized, Plan
+from paceline.wire.messages.training import Initialize, Initialized, JobPlan
 
 RECIPE = """
 import torch, paceline
@@ -37,7 +37,7 @@ async def test_it_describes_its_model_and_writes_its_first_values(tmp_path, bus,
     ]
 
     shards = (Endpoint(member="shard", address="", token=""),)
-    plan = Plan(
+    plan = JobPlan(
         generation=1, model=described.identity, train=TrainConfig(steps=1), transport="bus", shards=shards
     )
     initialized = asyncio.create_task(bus.request("trainer", Initialize(plan=plan), Initialized))

@@ -10,17 +10,17 @@ import pytest
 from paceline.config.job import TrainerJob
 from paceline.config.optimizer import OptimizerConfig
 from paceline.config.train import TrainConfig
-from paceline.feed.fetch import Fetcher
+from paceline.data.feed.fetch import Fetcher
 from paceline.tables.sparse.rule import Rules
 from paceline.wire.messages.parameters import Pull, PullChanges, PullRows, Upload
 from paceline.wire.messages.shards import Apply, Endpoint, Load, Position
-from paceline.wire.messages.training import Deal, Plan, Task
-from paceline_params.traffic import Traffic
-from paceline_params.worker import Worker
-from paceline_trainer import shards
-from paceline_trainer.host import Host
-from paceline_trainer.links import BusLink
-from paceline_trainer.modes import Modes
+from paceline.wire.messages.training import Deal, JobPlan, Task
+from paceline_params.job.shard_thread import ShardThread
+from paceline_params.job.trainer_requests import TrainerRequests
+from paceline_trainer import shard_client as shards
+from paceline_trainer.modes.selection import TrainerSelector
+from paceline_trainer.recipe_thread import RecipeThread
+from paceline_trainer.shard_links import BusLink
 from tests.protocol.simulation import ticket
 
 RECIPE = """
@@ -53,8 +53,8 @@ def join(tmp_path, monkeypatch):
         return [[{"keys": np.arange(2) + int(ref.feed.removeprefix("feed:"))}] for ref in refs]
 
     async def join(has_frozen=True, **train):
-        worker, heard = Worker(Endpoint(member="shard", address="", token=""), Rules()), []
-        traffic = Traffic(None, worker, lambda report: asyncio.sleep(0))
+        worker, heard = ShardThread(Endpoint(member="shard", address="", token=""), Rules()), []
+        traffic = TrainerRequests(None, worker, lambda report: asyncio.sleep(0))
 
         async def request(shard, message, *_, **__):
             answer = await traffic.on_bus(message)
@@ -66,9 +66,9 @@ def join(tmp_path, monkeypatch):
 
         monkeypatch.setattr(shards, "open_link", open_link)
         monkeypatch.setattr(Fetcher, "fetch_parts", fetch_parts)
-        modes = Modes(SimpleNamespace(bus=None), job, await Host.build(job))
+        modes = TrainerSelector(SimpleNamespace(bus=None), job, await RecipeThread.build(job))
         model, optimizer = modes.description, OptimizerConfig(name="sgd", lr=1.0)
-        plan = Plan(
+        plan = JobPlan(
             generation=0,
             model=model.identity,
             train=TrainConfig(steps=99, device="cpu", **train),

@@ -17,7 +17,7 @@ _LIGHT_MODULES = (
     "paceline_coordinator",
     "paceline_loader",
     "paceline_tokenizer",
-    "paceline.client.loader_worker",
+    "paceline.client.loader.worker",
 )
 _LIGHT_VERBS = ("bus", "logs", "scale", "status", "stop")
 _LEFT_OUT = re.compile(r"__main__|templates|dlc|tensorboard")

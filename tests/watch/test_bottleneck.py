@@ -5,18 +5,20 @@ from collections import Counter
 import pytest
 
 from paceline.config.job import Job
-from paceline.watch.bottleneck import find_bottleneck
-from paceline.watch.ledger import Account, Ledger
+from paceline.dashboard.bottleneck import find_bottleneck
+from paceline.dashboard.time_usage import MemberTime, TimeUsage
 from paceline.wire.messages.members import Usage
 
 
 def judge(members, transport="auto", **train):
     accounts = {
-        member: Account(member.partition("-")[0], 10.0, Counter(dict.fromkeys(spent, 10)), spent)
+        member: MemberTime(member.partition("-")[0], 10.0, Counter(dict.fromkeys(spent, 10)), spent)
         for member, spent in members.items()
     }
     job = {"out": "run", "data": {"path": "a.txt"}, "model": {"recipe": "lm"}, "transport": transport}
-    return find_bottleneck(Ledger(10.0, 10, 40, accounts), Job.parse(job | {"train": {"steps": 9, **train}}))
+    return find_bottleneck(
+        TimeUsage(10.0, 10, 40, accounts), Job.parse(job | {"train": {"steps": 9, **train}})
+    )
 
 
 STARVED = {"trainer-0": {"compute": 2}, "coordinator-0": {"data": 7.5}}
@@ -99,7 +101,7 @@ def test_the_sentence():
 
 def test_what_waits_within_a_batch_is_not_compute():
     usage = Usage(seconds=10, totals={"compute": (10, 9.0), "rows": (20, 2.0), "reduce": (10, 4.0)}, memory=1)
-    assert Account.of("trainer", usage).spent == {"compute": 3, "rows": 2, "reduce": 4}
+    assert MemberTime.of("trainer", usage).spent == {"compute": 3, "rows": 2, "reduce": 4}
 
 
 def test_nothing_is_said_before_a_trainer_has_worked():

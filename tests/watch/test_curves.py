@@ -1,8 +1,8 @@
 import numpy as np
 import pytest
 
+from paceline.dashboard.curves import Curves
 from paceline.storage.folder import open_folder
-from paceline.watch.curves import Curves
 from tests.watch.runs import dump, line_of
 
 

@@ -12,7 +12,7 @@ import pytest
 from PIL import Image
 from playwright.sync_api import expect
 
-from paceline.watch.marks import Mark, Marks
+from paceline.dashboard.events import RunEvent, RunEvents
 from tests.system.harness import Run, paceline, wait_until, write_job
 from tests.watch.browser import CHROMIUM, MISSING, chromium, opened, traces
 from tests.watch.runs import line_of, viewer, write_run
@@ -127,7 +127,9 @@ def test_finished_runs_are_compared_and_what_they_hold_stays_text(tmp_path, brow
     lines = [line_of(step, 50.0 if step == 12_345 else None) for step in range(1, 30_001)]
     one = write_run(tmp_path / "<b>one", lines, skipped_records=1, data={"bad_records": [fault]})
     one.files.write("samples/step-00000010.txt", MARKUP.encode())
-    one.files.write("marks.json", Marks(marks=[Mark(kind="kill", time=0, step=15_000, text=MARKUP)]).dump())
+    one.files.write(
+        "marks.json", RunEvents(marks=[RunEvent(kind="kill", time=0, step=15_000, text=MARKUP)]).dump()
+    )
     write_run(tmp_path / "two", [line_of(step, 2.0) for step in range(1, 101)])
     (tmp_path / "two/samples").mkdir()
     Image.new("RGB", (24, 16)).save(tmp_path / "two/samples/step-00000100.png")

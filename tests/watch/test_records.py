@@ -4,14 +4,14 @@ import time
 
 import pytest
 
-from paceline.bus.roster import Roster
+from paceline.bus.membership import Membership
+from paceline.dashboard.trace import StepEnd, Timeline, Track, to_chrome
 from paceline.service import spans, usage
 from paceline.storage.folder import open_folder
-from paceline.watch.trace import StepEnd, Timeline, Track, to_chrome
 from paceline.wire.messages.members import AskUsage, Heartbeat, Left
-from paceline_coordinator.board import Board
-from paceline_coordinator.chronicle import Chronicle
-from paceline_coordinator.timekeeper import Timekeeper
+from paceline_coordinator.monitor.event_log import EventLog
+from paceline_coordinator.monitor.tensorboard import TensorBoardWriter
+from paceline_coordinator.monitor.usage_windows import UsageWindows
 from tests.watch.runs import line_of
 
 
@@ -20,12 +20,12 @@ def beat(member):
 
 
 def test_kills_joins_and_silences_are_marked_once_but_not_the_first_gathering():
-    roster, chronicle = Roster(), Chronicle()
+    membership, chronicle = Membership(), EventLog()
 
     def hear(*messages, now, is_training=True):
         for message in messages:
-            roster.observe(message, now)
-        chronicle.observe(roster, 7, now, is_training)
+            membership.observe(message, now)
+        chronicle.observe(membership, 7, now, is_training)
 
     hear(beat("trainer-0-aaaaaa"), beat("trainer-1-bbbbbb"), now=0, is_training=False)
     crash = Left(member="trainer-0-aaaaaa", crash="was killed by SIGKILL")
@@ -46,14 +46,14 @@ def test_kills_joins_and_silences_are_marked_once_but_not_the_first_gathering():
 
 @pytest.mark.parametrize("kinds", [("kill", "warning"), ("warning", "warning", "kill")])
 def test_a_warning_that_repeats_a_mark_is_left_out(kinds):
-    chronicle = Chronicle()
+    chronicle = EventLog()
     for kind in kinds:
         chronicle.add(kind, "params-0 was killed", 5, 0.0)
     assert [mark.kind for mark in chronicle.marks] == ["kill"]
 
 
 def test_many_checkpoints_crowd_out_no_kill():
-    chronicle = Chronicle()
+    chronicle = EventLog()
     chronicle.add("kill", "gone", 0, 0.0)
     for step in range(1, 301):
         chronicle.add("checkpoint", "saved", step, step)
@@ -61,7 +61,7 @@ def test_many_checkpoints_crowd_out_no_kill():
 
 
 def test_time_is_counted_from_step_to_step_and_never_across_a_fault():
-    clock = Timekeeper()
+    clock = UsageWindows()
 
     def finish(*ends):
         for step, at in ends:
@@ -123,7 +123,7 @@ async def test_tensorboard_reads_each_step_once_after_a_rollback(tmp_path, where
 
     folder = open_folder(where.format(tmp_path / "run"))
     (tmp_path / "run").mkdir()
-    board = Board(folder)
+    board = TensorBoardWriter(folder)
     for losses in ({1: 9, 2: 8, 3: 7}, {2: 6, 3: 5, 4: 4}):
         for step, loss in losses.items():
             board.add(line_of(step, loss, validation_loss=loss + 1) | {"gradient_norm": None}, time.time())

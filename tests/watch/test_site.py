@@ -6,9 +6,9 @@ import pytest
 from aiohttp import web
 from aiohttp.test_utils import TestClient, TestServer
 
-from paceline.errors import JobError
-from paceline.watch.site import Site
-from paceline.watch.view import RunView
+from paceline.base.errors import JobError
+from paceline.dashboard.run_view import RunView
+from paceline.dashboard.web_app import Site
 from tests.watch.runs import line_of, write_run
 
 TOKEN = {"Authorization": "Bearer right"}

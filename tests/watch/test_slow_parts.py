@@ -9,10 +9,10 @@ from contextlib import suppress
 import aiohttp
 import psutil
 
+from paceline.base.tasks import first
 from paceline.bus import keys
 from paceline.checkpoint.run_folder import OVERVIEW, SUMMARY
-from paceline.tasks import first
-from paceline.watch.token import token_of
+from paceline.dashboard.token import token_of
 from tests.system.harness import DEADLINE_SECONDS, paceline, running, write_job
 
 SLOW_TOKENIZER = """

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import torch
 
-from paceline.errors import MessageError
+from paceline.base.errors import MessageError
 from paceline.wire.array import Array
 from paceline.wire.codec import decode, encode, message_types
 from paceline.wire.messages.data import Encoded

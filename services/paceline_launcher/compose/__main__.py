@@ -7,11 +7,11 @@ from typing import Annotated
 
 from cyclopts import Parameter
 
-from paceline.errors import InputError
+from paceline.base.errors import InputError
+from paceline.base.terminal import echo
+from paceline.dashboard.token import link_to
 from paceline.service.command import new_app, run_app
-from paceline.terminal import echo
-from paceline.watch.token import link_to
-from paceline_launcher.compose import keeper
+from paceline_launcher.compose import container_supervisor as keeper
 from paceline_launcher.compose.state import State
 
 Folder = Annotated[Path, Parameter(env_var="PACELINE_STATE")]

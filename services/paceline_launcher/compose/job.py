@@ -6,19 +6,19 @@ from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 
-from paceline.backends.submitting import blaming_out
-from paceline.checkpoint.holder import LAPSE_SECONDS, RENEW_SECONDS
+from paceline.base.errors import error_for
+from paceline.base.terminal import echo
+from paceline.base.url_secrets import known_secrets
+from paceline.checkpoint.folder_lease import LAPSE_SECONDS, RENEW_SECONDS
 from paceline.checkpoint.run_folder import JOB, RunFolder
-from paceline.checkpoint.verdicts import FINISHED, finished_already
+from paceline.checkpoint.start_refusals import FINISHED, finished_already
 from paceline.config.job import Job
 from paceline.config.load import dump_job, load_job, load_out
 from paceline.config.section import spell
-from paceline.errors import error_for
+from paceline.launch.submit import blaming_out
 from paceline.storage.urls import is_url
-from paceline.terminal import echo
-from paceline.url_secrets import known_secrets
+from paceline_launcher.commands.demo import write_demo
 from paceline_launcher.compose.state import POLL_SECONDS, State
-from paceline_launcher.demo import write_demo
 from paceline_launcher.preflight import check_job
 
 

@@ -10,7 +10,7 @@ Its rules:
 
 from collections import defaultdict
 
-from paceline.errors import InputError
+from paceline.base.errors import InputError
 
 Verdicts = dict[str, str | None]
 """The clients that may go on, each with the problem that it must be told, if any."""

@@ -5,20 +5,20 @@ from collections.abc import Iterator
 import numpy as np
 import torch
 
+from paceline.base.errors import MessageError
 from paceline.channel.memory import allocate
 from paceline.checkpoint.shard_file import CheckpointReader, Values
-from paceline.client.servers.arrays import check_finite
-from paceline.client.servers.express import NOTHING
-from paceline.client.servers.window import Room
+from paceline.client.params.arrays import check_finite
 from paceline.config.standalone import DenseConfig
-from paceline.errors import MessageError
-from paceline.tables.dense import DenseTable
-from paceline.tables.layout import cut, lay_out
-from paceline.tables.optimizers import check_optimizer
-from paceline.tables.sparse.accessor import Accessor
+from paceline.tables.dense.layout import cut, lay_out
+from paceline.tables.dense.optimizers import check_optimizer
+from paceline.tables.dense.table import DenseTable
 from paceline.tables.sparse.keys import Floats
+from paceline.transport.direct_connection import NOTHING
+from paceline.transport.rpc_server import Reply
+from paceline.transport.shared_window import Room
 from paceline.wire.messages.model import VALUE, ShardFile, Stored
-from paceline.wire.messages.shards import Seat
+from paceline.wire.messages.shards import ShardSlot
 from paceline.wire.messages.table_calls import (
     Measured,
     MeasureTable,
@@ -28,14 +28,14 @@ from paceline.wire.messages.table_calls import (
     SaveMode,
     TableCall,
 )
-from paceline_params.desk import Reply
-from paceline_params.reading import DONE
+from paceline.wire.row_layout import Accessor
+from paceline_params.sparse_reads import DONE
 
 
 class DenseContents:
     accessor: Accessor | None = None
 
-    def __init__(self, name: str, config: DenseConfig, seat: Seat) -> None:
+    def __init__(self, name: str, config: DenseConfig, seat: ShardSlot) -> None:
         torch.set_num_threads(1)  # As in a job, so that the number of shards changes no bit.
         self._tensor = config.tensor(name)
         check_optimizer(config.torch_optimizer, [self._tensor.optimizer])

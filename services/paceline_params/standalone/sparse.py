@@ -6,17 +6,17 @@ from functools import cache
 import numpy as np
 
 from paceline.checkpoint.shard_file import CheckpointReader, Values
-from paceline.client.servers.arrays import check_finite
-from paceline.client.servers.express import NOTHING
-from paceline.client.servers.window import Room
+from paceline.client.params.arrays import check_finite
 from paceline.config.table import TableConfig
 from paceline.tables.sparse import saving
-from paceline.tables.sparse.accessor import Accessor
 from paceline.tables.sparse.gradients import RowGradients
 from paceline.tables.sparse.rule import Rules
 from paceline.tables.sparse.table import SparseTable
+from paceline.transport.direct_connection import NOTHING
+from paceline.transport.rpc_server import Reply
+from paceline.transport.shared_window import Room
 from paceline.wire.messages.model import Stored
-from paceline.wire.messages.shards import Seat
+from paceline.wire.messages.shards import ShardSlot
 from paceline.wire.messages.table_calls import (
     Counted,
     PullGeo,
@@ -26,13 +26,13 @@ from paceline.wire.messages.table_calls import (
     ShrinkTable,
     TableCall,
 )
-from paceline_params.desk import Reply
-from paceline_params.reading import DONE, read, unpack
-from paceline_params.standalone.followers import Followers
+from paceline.wire.row_layout import Accessor
+from paceline_params.sparse_reads import DONE, read, unpack
+from paceline_params.standalone.changed_keys import Followers
 
 
 class SparseContents:
-    def __init__(self, name: str, config: TableConfig, seat: Seat, rules: Rules) -> None:
+    def __init__(self, name: str, config: TableConfig, seat: ShardSlot, rules: Rules) -> None:
         self._table = SparseTable(name, config, seat.index, seat.count, rules)
         self.accessor: Accessor | None = self._table.accessor
         self._followers = Followers()

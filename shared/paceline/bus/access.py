@@ -6,9 +6,9 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Self
 
+from paceline.base.errors import InputError
+from paceline.base.url_secrets import add_secrets, known_secrets
 from paceline.bus.bus import Bus
-from paceline.errors import InputError
-from paceline.url_secrets import add_secrets, known_secrets
 
 DEFAULT_JOB_ID = "default"
 

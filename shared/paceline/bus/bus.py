@@ -17,12 +17,12 @@ from typing import Any, Self, TypeVar
 from redis.asyncio import Redis
 from redis.exceptions import ResponseError
 
+from paceline.base.digest import digest
+from paceline.base.errors import MessageError, error_for
+from paceline.base.tasks import at_most
 from paceline.bus import keys
-from paceline.bus.connection import Connection
-from paceline.bus.round_trips import Command
-from paceline.digest import digest
-from paceline.errors import MessageError, error_for
-from paceline.tasks import at_most
+from paceline.bus.connection import RedisConnection
+from paceline.bus.pipeline import Command
 from paceline.wire.codec import decode, encode
 from paceline.wire.message import Message, Outgoing
 from paceline.wire.messages.errors import Failed
@@ -37,7 +37,7 @@ _FOLLOW_COUNT = 1024
 
 
 @dataclass(frozen=True, slots=True)
-class Delivery:
+class Envelope:
     message: Message
     id: str = ""
     """The stream entry's id: Redis's time in milliseconds, a dash, and a sequence number."""
@@ -49,7 +49,7 @@ class Bus:
     def __init__(self, url: str, job_id: str) -> None:
         self.job_id = job_id
         self._prefix = keys.prefix(job_id)
-        self.connection = Connection(url)
+        self.connection = RedisConnection(url)
         self.refused = 0
         self._replies = keys.replies()
         self._calls = itertools.count()
@@ -93,7 +93,7 @@ class Bus:
         if commands := [command for to, message in messages for command in self.append(to, message)]:
             await self.connection.run(*commands)
 
-    async def reply(self, request: Delivery, message: Message) -> None:
+    async def reply(self, request: Envelope, message: Message) -> None:
         if request.reply_to:
             await self.send(request.reply_to, message, call=request.call)
 
@@ -116,7 +116,7 @@ class Bus:
             raise error_for(reply.exit_status, reply.cause)
         raise MessageError(f"{stream} answered {type(message).__name__} with {type(reply).__name__}")
 
-    async def consume(self, stream: str) -> AsyncIterator[Delivery]:
+    async def consume(self, stream: str) -> AsyncIterator[Envelope]:
         """The messages of a stream with one reader, each deleted once the reader asks for more."""
         key = self.key(stream)
         read: Command = ("XREAD", "COUNT", _READ_COUNT, "BLOCK", BLOCK_MS, "STREAMS", key, "0")
@@ -127,7 +127,7 @@ class Bus:
             for delivery in self.unpack(stream, entries):
                 yield delivery
 
-    async def follow(self, stream: str, after: str = "0", pause: float = 0.0) -> AsyncIterator[Delivery]:
+    async def follow(self, stream: str, after: str = "0", pause: float = 0.0) -> AsyncIterator[Envelope]:
         """The messages of a stream with any number of readers, from the entry id `after` on.
 
         A `pause` between reads takes a busy stream in fewer round trips.
@@ -140,7 +140,7 @@ class Bus:
                 yield delivery
             await asyncio.sleep(pause if len(entries) < _FOLLOW_COUNT else 0)
 
-    async def history(self, stream: str, after: str = "0") -> list[Delivery]:
+    async def history(self, stream: str, after: str = "0") -> list[Envelope]:
         """What a stream holds now."""
         (entries,) = await self.connection.run(("XRANGE", self.key(stream), after, "+"))
         return self.unpack(stream, entries)
@@ -150,7 +150,7 @@ class Bus:
         ((seconds, microseconds),) = await self.connection.run(("TIME",))
         return f"{int((seconds - seconds_ago) * 1000) + microseconds // 1000}-0"
 
-    def unpack(self, stream: str, entries: Iterable[Entry]) -> list[Delivery]:
+    def unpack(self, stream: str, entries: Iterable[Entry]) -> list[Envelope]:
         """Decode stream entries. Those that hold no valid message are refused."""
         deliveries = []
         for entry_id, fields in entries:
@@ -162,7 +162,7 @@ class Bus:
             except MessageError as error:
                 self.refuse(f"{stream}: {error}")
             else:
-                deliveries.append(Delivery(message, entry_id.decode(), reply_to or None, call or None))
+                deliveries.append(Envelope(message, entry_id.decode(), reply_to or None, call or None))
         return deliveries
 
     def refuse(self, reason: str) -> None:

@@ -18,12 +18,12 @@ from redis.asyncio.retry import Retry
 from redis.asyncio.sentinel import SentinelConnectionPool
 from redis.backoff import NoBackoff
 
-from paceline.bus.round_trips import Command, RoundTrips
+from paceline.base.errors import InputError
+from paceline.base.tasks import cancel
+from paceline.bus.pipeline import Command, Pipeline
 from paceline.bus.sentinels import Sentinels
-from paceline.bus.server import Server
+from paceline.bus.server_info import ServerInfo
 from paceline.bus.url import RedisUrl
-from paceline.errors import InputError
-from paceline.tasks import cancel
 
 log = logging.getLogger(__name__)
 T = TypeVar("T")
@@ -52,7 +52,7 @@ _CLIENT: dict[str, Any] = {
 }
 
 
-class Connection:
+class RedisConnection:
     def __init__(self, url: str) -> None:
         self.url = RedisUrl.parse(url)
         self.address = self.url.address
@@ -64,17 +64,17 @@ class Connection:
         self._sentinels = Sentinels(self.url, _CLIENT) if self.url.primary else None
         self._pool = _new_pool(self.url, self._sentinels)
         self.redis = Redis.from_pool(self._pool)
-        self._round_trips = RoundTrips(self.redis)
-        self._server: Server | None = None
+        self._round_trips = Pipeline(self.redis)
+        self._server: ServerInfo | None = None
         self._follower: asyncio.Task[None] | None = None
         self._deadlines: set[asyncio.Timeout] = set()
         self._complained = 0.0
 
-    async def server(self) -> Server:
+    async def server(self) -> ServerInfo:
         """As it was at the first call. Raises InputError if no job should use it."""
         if self._server is None:
             try:
-                server = await self._persist(Server.ask)
+                server = await self._persist(ServerInfo.ask)
             except exceptions.ResponseError as error:
                 raise self._refused(error) from None
             if server.refusal:

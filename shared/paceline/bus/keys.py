@@ -7,7 +7,7 @@ A member's inbox is the stream named by its id.
 import re
 import secrets
 
-from paceline.errors import InputError
+from paceline.base.errors import InputError
 
 MEMBERS = "members"
 """Stream: heartbeats and departures. Anyone may follow it."""

@@ -10,9 +10,9 @@ from contextlib import asynccontextmanager, suppress
 
 from redis.exceptions import ResponseError
 
+from paceline.base.tasks import at_most
 from paceline.bus import keys
-from paceline.bus.bus import BLOCK_MS, Bus, Delivery, Entry, entries_of
-from paceline.tasks import at_most
+from paceline.bus.bus import BLOCK_MS, Bus, Entry, Envelope, entries_of
 from paceline.wire.message import Message
 
 GROUP = "workers"
@@ -43,7 +43,7 @@ class WorkQueue:
         await self._bus.send(self._name, message)
 
     @asynccontextmanager
-    async def take(self, worker: str) -> AsyncIterator[Delivery]:
+    async def take(self, worker: str) -> AsyncIterator[Envelope]:
         """Wait for work. It is done when the block ends, and handed back if the block raises.
 
         Each task that takes work needs a `worker` name of its own.
@@ -60,7 +60,7 @@ class WorkQueue:
         holding.cancel()
         await self._finish(delivery.id)
 
-    async def _next(self, worker: str) -> Delivery:
+    async def _next(self, worker: str) -> Envelope:
         while True:
             try:
                 entries = await self._read(worker)

@@ -6,9 +6,9 @@ from typing import Any
 from redis import exceptions
 from redis.asyncio import Redis
 
+from paceline.base.address import Address
+from paceline.base.errors import InputError
 from paceline.bus.url import RedisUrl
-from paceline.errors import InputError
-from paceline.service.address import Address
 
 _ANSWER_SECONDS = 2.0
 

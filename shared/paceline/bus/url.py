@@ -12,8 +12,8 @@ from urllib.parse import parse_qsl, unquote, urlsplit
 
 from redis.asyncio.connection import parse_url
 
-from paceline.errors import InputError, suggest
-from paceline.service.address import Address
+from paceline.base.address import Address
+from paceline.base.errors import InputError, suggest
 
 SCHEMES = ("redis", "rediss", "unix", "redis+sentinel", "rediss+sentinel")
 

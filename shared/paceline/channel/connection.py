@@ -9,10 +9,10 @@ import ssl
 from contextlib import suppress
 from typing import Self, TypeVar
 
+from paceline.base.address import Address
+from paceline.base.errors import MessageError
 from paceline.channel.frames import Frame, FrameParser, frame_head
 from paceline.channel.secure_socket import SecureSocket
-from paceline.errors import MessageError
-from paceline.service.address import Address
 from paceline.wire.codec import MAX_MESSAGE_BYTES
 from paceline.wire.message import Message
 

@@ -12,7 +12,7 @@ import struct
 from collections import deque
 from typing import NamedTuple
 
-from paceline.errors import MessageError
+from paceline.base.errors import MessageError
 from paceline.wire.codec import MAX_MESSAGE_BYTES, decode, encode
 from paceline.wire.message import Message
 

@@ -8,9 +8,9 @@ import secrets
 import ssl
 from typing import Self
 
+from paceline.base.errors import InputError, MessageError
 from paceline.channel.connection import Connection
 from paceline.channel.tls import Identity, caller_context
-from paceline.errors import InputError, MessageError
 from paceline.wire.messages.channel import StartTls
 from paceline.wire.messages.parameters import Challenge, Proof
 from paceline.wire.messages.shards import Endpoint

@@ -3,8 +3,8 @@
 import os
 from typing import Literal
 
-from paceline.errors import InputError, PacelineError
-from paceline.service.address import Address
+from paceline.base.address import Address
+from paceline.base.errors import InputError, PacelineError
 from paceline.wire.messages.channel import PeerId
 from paceline.wire.messages.shards import Endpoint
 

@@ -4,16 +4,16 @@ import asyncio
 import weakref
 from typing import Self
 
-from paceline.channel.binding import listen
-from paceline.channel.deliveries import Delivery, unpack
+from paceline.base.address import Address
+from paceline.base.errors import InputError
+from paceline.channel.blocking_or_async import BLOCKING, ON_LOOP, Deadline, Waiter, run_blocking
 from paceline.channel.inbox import Inbox
-from paceline.channel.listener import Listener
+from paceline.channel.listening_socket import listen
 from paceline.channel.peers import CONNECT_SECONDS, Carrier, find_secret, parse_address
-from paceline.channel.pump import Pump
+from paceline.channel.receive_loop import Pump
+from paceline.channel.receiver_thread import ReceiverThread
+from paceline.channel.tensor_packing import Delivery, unpack
 from paceline.channel.tls import listener_identity
-from paceline.channel.waiting import BLOCKING, ON_LOOP, Deadline, Waiter, run_blocking
-from paceline.errors import InputError
-from paceline.service.address import Address
 from paceline.wire.messages.channel import PeerId
 
 
@@ -46,7 +46,7 @@ class Receiver:
         self.address = f"tcp://{Address(*listening.getsockname()[:2]).advertised(None)}"
         self._inbox = inbox
         self._pump = Pump(inbox)
-        self._listener = Listener(listening, secret, tls, inbox, self._pump)
+        self._listener = ReceiverThread(listening, secret, tls, inbox, self._pump)
         weakref.finalize(self, self._listener.begin_stopping).atexit = False
 
     @property

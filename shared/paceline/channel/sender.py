@@ -7,11 +7,11 @@ from typing import Literal, Self
 
 import torch
 
-from paceline.channel.dialing import Dialer
-from paceline.channel.outlet import Outlet
+from paceline.base.errors import InputError, suggest
+from paceline.channel.blocking_or_async import BLOCKING, ON_LOOP, Deadline, Waiter, run_blocking
+from paceline.channel.connecting import Dialer
+from paceline.channel.outgoing_connection import Outlet
 from paceline.channel.peers import CONNECT_SECONDS, Carrier, PeerLost, find_secret, parse_address
-from paceline.channel.waiting import BLOCKING, ON_LOOP, Deadline, Waiter, run_blocking
-from paceline.errors import InputError, suggest
 from paceline.wire.messages.channel import PeerId
 
 _CARRIERS = ("auto", "tcp", "shared memory")

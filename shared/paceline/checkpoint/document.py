@@ -5,7 +5,7 @@ from typing import ClassVar, Self
 
 from pydantic import BaseModel, ConfigDict
 
-from paceline.errors import InputError
+from paceline.base.errors import InputError
 
 
 class DamagedDocument(InputError):

@@ -3,11 +3,11 @@
 job.toml        the resolved job              generations/  one file for each generation claimed
 pins.json       the files and model in use    launches/     one file for each `paceline run`
 metrics.jsonl   one line a step               checkpoints/  see `paceline.checkpoint.store`
-summary.json    how the run ended             submissions/  see `paceline.backends.submission`
+summary.json    how the run ended             submissions/  see `paceline.launch.submission`
 pinned/         copies of the user's code and of the tokenizer
 logs/  model/  samples/  tensorboard/
 
-overview.json, marks.json and spans.json are for people to look at; see `paceline.watch`.
+overview.json, marks.json and spans.json are for people to look at; see `paceline.dashboard`.
 """
 
 import tomllib
@@ -17,17 +17,17 @@ from typing import Self, TypeVar
 
 from pydantic import Field
 
+from paceline.base.errors import InputError, PacelineError
+from paceline.base.url_secrets import conceal
+from paceline.base.values import Json
 from paceline.checkpoint.document import DamagedDocument, Document
-from paceline.checkpoint.holder import Holder
+from paceline.checkpoint.folder_lease import FolderLease
 from paceline.checkpoint.store import CheckpointId, CheckpointStore
 from paceline.config.data import Split
 from paceline.config.job import Job
 from paceline.config.load import dump_job, load_out, load_run_job
-from paceline.errors import InputError, PacelineError
 from paceline.storage.folder import Folder, open_folder
 from paceline.storage.urls import anchor
-from paceline.url_secrets import conceal
-from paceline.wire.message import Json
 from paceline.wire.messages.members import Ending
 from paceline.wire.messages.model import Described
 
@@ -97,7 +97,7 @@ class Claims:
         return self._folder.create(self.file(number), content.dump())
 
 
-class Generation(Holder):
+class Generation(FolderLease):
     IS_EXPENDABLE = True
 
     job_id: str
@@ -153,7 +153,7 @@ class RunFolder:
             if kind.IS_EXPENDABLE:
                 return None
             raise
-        return None if isinstance(found, Holder) and self._is_copy_of(found.folder) else found
+        return None if isinstance(found, FolderLease) and self._is_copy_of(found.folder) else found
 
     def _is_copy_of(self, location: str | None) -> bool:
         """Other machines may know this same folder by paths that are not there on this one."""

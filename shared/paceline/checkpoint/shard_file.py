@@ -9,9 +9,9 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
-from paceline.errors import JobError
+from paceline.base.errors import JobError
+from paceline.config.tensor_spec import ITEM_SIZES
 from paceline.storage.folder import open_folder
-from paceline.wire.array import ITEM_SIZES
 from paceline.wire.messages.model import Extent, ShardFile, Stored
 
 _EXTENT_BYTES = 16 << 20

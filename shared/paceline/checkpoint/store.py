@@ -7,11 +7,12 @@ which is written last, so a kill or a full disk leaves only a folder that nobody
 import re
 from typing import NamedTuple, Self
 
+from paceline.base.digest import digest
 from paceline.checkpoint.document import DamagedDocument, Document
 from paceline.checkpoint.shard_file import DamagedCheckpoint
-from paceline.digest import digest
+from paceline.config.tensor_spec import TensorSpec
 from paceline.storage.folder import Folder
-from paceline.wire.messages.model import ShardFile, Stored, TableSpec, TensorSpec
+from paceline.wire.messages.model import ShardFile, Stored, TableSpec
 from paceline.wire.messages.shards import Position
 
 _MANIFEST = "manifest.json"

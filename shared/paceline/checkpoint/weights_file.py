@@ -4,11 +4,11 @@ import json
 import math
 from collections.abc import Iterator, Mapping
 
+from paceline.base.errors import InputError
+from paceline.base.values import Json
 from paceline.checkpoint.shard_file import CheckpointReader
-from paceline.errors import InputError
-from paceline.wire.array import ITEM_SIZES
-from paceline.wire.message import Json
-from paceline.wire.messages.model import VALUE, TensorSpec
+from paceline.config.tensor_spec import ITEM_SIZES, TensorSpec
+from paceline.wire.messages.model import VALUE
 
 WEIGHTS_FILE = "model.safetensors"
 

@@ -8,10 +8,10 @@ import numpy as np
 import torch
 from torch import distributed
 
-from paceline.client.embedding import TableModule
-from paceline.client.pending import Pending
-from paceline.errors import InputError, JobError
-from paceline.recipes.tables import JobTables
+from paceline.base.errors import InputError, JobError
+from paceline.model.embedding import TableModule
+from paceline.model.pending_gradient import Pending
+from paceline.model.sparse_tables import JobTables
 from paceline.tables.sparse.gradients import RowGradients
 
 _LEAVE_OUT = "Give the other optimizer `embedding_optimizer.other_parameters(model)`."

@@ -6,23 +6,21 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, PositiveInt, field_validator, model_validator
 
+from paceline.base.digest import digest
+from paceline.base.values import Json
 from paceline.config.data_image import ImageKeys
 from paceline.config.data_presets import PRESETS, preset_name
-from paceline.config.data_source import LOCATION_KEYS, ORIGIN_KEYS, MixEntry, Source, Split
+from paceline.config.data_source import LOCATION_KEYS, ORIGIN_KEYS, MixEntry, SourceConfig, Split
 from paceline.config.data_table import TableKeys
 from paceline.config.data_text import COLUMN_KEYS, TextKeys
-from paceline.digest import digest
 from paceline.storage.urls import anchor
 
-__all__ = ["DataConfig", "Json", "Source", "Split"]
-
-Json = dict[str, Any]
-"""Fit for JSON and msgpack alike: string keys, and integers within int64."""
+__all__ = ["DataConfig", "SourceConfig", "Split"]
 
 _NO_EFFECT_ON_BATCHES = {"cache_dir", "on_bad_record", "trust_samples", "max_bad_share"}
 
 
-class DataConfig(TextKeys, TableKeys, ImageKeys, Source):
+class DataConfig(TextKeys, TableKeys, ImageKeys, SourceConfig):
     kind: Literal["text", "table", "image"] = "text"
     mix: list[MixEntry] | None = None
     batch_size: PositiveInt = 8
@@ -39,7 +37,9 @@ class DataConfig(TextKeys, TableKeys, ImageKeys, Source):
 
     def sources(self, split: Split) -> list[MixEntry]:
         """The sources of `split`, each with the keys that it inherits from the top of the section."""
-        shared = {key: value for key in Source.model_fields if (value := getattr(self, key)) is not None}
+        shared = {
+            key: value for key in SourceConfig.model_fields if (value := getattr(self, key)) is not None
+        }
         if self.mix is None or (split != "train" and isinstance(shared.get(split), str | list)):
             return [MixEntry.model_construct(**shared)]
         entries = [_inherit(entry, shared) for entry in self.mix]

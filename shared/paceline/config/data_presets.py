@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from paceline.errors import suggest
+from paceline.base.errors import suggest
 
 
 @dataclass(frozen=True)

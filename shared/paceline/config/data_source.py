@@ -11,9 +11,9 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, PositiveFloat, PositiveInt, ValidationInfo, field_validator, model_validator
 
-from paceline.config.data_own import OwnSourceKeys
 from paceline.config.data_presets import PRESETS, preset_name
 from paceline.config.data_text import TextSourceKeys
+from paceline.config.data_user_source import OwnSourceKeys
 from paceline.storage.urls import anchor, is_url
 
 Split = Literal["train", "validation", "test"]
@@ -24,7 +24,7 @@ LOCATION_KEYS = ("path", "validation", "test")
 ORIGIN_KEYS = ("path", "preset", "dataset")
 
 
-class Source(TextSourceKeys, OwnSourceKeys):
+class SourceConfig(TextSourceKeys, OwnSourceKeys):
     path: Locations | None = None
     """Files, folders, globs or URLs: one, a list, or a comma list."""
     validation: Locations | Fraction | None = None
@@ -129,7 +129,7 @@ class Source(TextSourceKeys, OwnSourceKeys):
         return self
 
 
-class MixEntry(Source):
+class MixEntry(SourceConfig):
     weight: PositiveFloat = 1.0
     """This source's share of the records, relative to the other entries' weights."""
 

@@ -6,6 +6,9 @@ from typing import Any, Literal, Self
 
 from pydantic import ConfigDict, Field, field_validator, model_validator
 
+from paceline.base.digest import digest
+from paceline.base.errors import suggest
+from paceline.base.values import MOST_REPLICAS, Json, ReplicaCount
 from paceline.config.data import DataConfig
 from paceline.config.launch import LaunchConfig
 from paceline.config.machine import cores, gpus
@@ -14,15 +17,12 @@ from paceline.config.section import Section
 from paceline.config.table import TableName, TableSettings, is_rule_file
 from paceline.config.train import TrainConfig
 from paceline.config.watch import WatchConfig
-from paceline.digest import digest
-from paceline.errors import suggest
 from paceline.storage.urls import anchor
-from paceline.wire.message import MOST_REPLICAS, Json, ReplicaCount
 
 BUILT_IN_RECIPES = {
-    "lm": "paceline.recipes.lm:LanguageModel",
-    "ctr": "paceline.recipes.ctr:ClickThrough",
-    "gan": "paceline.recipes.gan:Gan",
+    "lm": "paceline.model.lm.recipe:LanguageModel",
+    "ctr": "paceline.model.ctr:ClickThrough",
+    "gan": "paceline.model.gan:Gan",
 }
 
 Transport = Literal["auto", "tcp", "bus"]

@@ -6,8 +6,8 @@ from typing import Annotated, Literal, NamedTuple, Self
 
 from pydantic import AfterValidator, Field, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 
+from paceline.config.grace_period import GRACE_SECONDS
 from paceline.config.section import Section
-from paceline.service.grace import GRACE_SECONDS
 from paceline.storage.urls import anchor
 
 On = Literal["local", "docker", "kubernetes", "slurm", "dlc"]

@@ -9,15 +9,15 @@ from typing import Any, TypeVar
 
 import tomli_w
 
+from paceline.base.errors import InputError
+from paceline.base.values import Json
 from paceline.config.data import DataConfig
 from paceline.config.job import DataJob, Job, TablesJob, TrainerJob
 from paceline.config.launch import LaunchConfig, LaunchJob
 from paceline.config.locations import as_seen_from
 from paceline.config.section import Section
 from paceline.config.table import anchor_rule
-from paceline.errors import InputError
 from paceline.storage.urls import anchor, is_url
-from paceline.wire.message import Json
 
 J = TypeVar("J", bound=Section)
 

@@ -8,9 +8,9 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
+from paceline.base.values import Json
 from paceline.config.data_source import LOCATION_KEYS
 from paceline.storage.urls import WITHIN
-from paceline.wire.message import Json
 
 PINNED_CODE = "pinned/code"
 PINNED_TOKENIZER = "pinned/tokenizer"

@@ -5,8 +5,8 @@ import os
 import platform
 from functools import cache
 
+from paceline.base.errors import InputError
 from paceline.config.train import Device
-from paceline.errors import InputError
 
 
 def cores() -> int:

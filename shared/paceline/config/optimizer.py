@@ -15,10 +15,10 @@ from pydantic import (
     model_validator,
 )
 
+from paceline.base.errors import InputError, suggest
+from paceline.base.values import Json
 from paceline.config.section import Section, spell
-from paceline.errors import InputError, suggest
-from paceline.wire.message import Json
-from paceline.wire.messages.model import TensorSpec
+from paceline.config.tensor_spec import TensorSpec
 
 ELEMENT_WISE = {
     name.lower(): name

@@ -4,15 +4,14 @@ import hashlib
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 
+from paceline.base.errors import InputError
+from paceline.base.values import Json
 from paceline.config.job import Job, TrainerJob
 from paceline.config.locations import PINNED_CODE
 from paceline.config.machine import cores
 from paceline.config.optimizer import OptimizerConfig
 from paceline.config.section import spell
 from paceline.config.train import TrainConfig
-from paceline.errors import InputError
-from paceline.wire.message import Json
-from paceline.wire.messages.shards import Position
 
 START_ANEW = (
     "To go on from these weights in a new run, set `out` to a new folder and `train.init_from` to this one."
@@ -93,13 +92,12 @@ def check_sources_unchanged(now: dict[str, str], started_as: dict[str, str]) -> 
         )
 
 
-def check_length(train: TrainConfig, position: Position) -> None:
-    if train.steps and train.steps < position.step:
-        raise InputError(f"train.steps is {train.steps}, but the run is already at step {position.step}")
-    if train.epochs and train.epochs <= position.epoch:
-        raise InputError(
-            f"train.epochs is {train.epochs}, but the run is already in epoch {position.epoch + 1}"
-        )
+def check_length(train: TrainConfig, step: int, epoch: int) -> None:
+    """For a run that has come this far."""
+    if train.steps and train.steps < step:
+        raise InputError(f"train.steps is {train.steps}, but the run is already at step {step}")
+    if train.epochs and train.epochs <= epoch:
+        raise InputError(f"train.epochs is {train.epochs}, but the run is already in epoch {epoch + 1}")
 
 
 def _refuse_changes(before: Job, after: Job) -> None:

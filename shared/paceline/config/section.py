@@ -14,7 +14,7 @@ from pydantic import (
 )
 from pydantic_core import ErrorDetails
 
-from paceline.errors import InputError, suggest
+from paceline.base.errors import InputError, suggest
 
 _TYPES = {
     "bool": "true or false",

@@ -5,10 +5,10 @@ from typing import Literal, Self
 
 from pydantic import Field, NonNegativeFloat, PositiveInt, field_validator, model_validator
 
+from paceline.base.values import Json
 from paceline.config.optimizer import ELEMENT_WISE, OptimizerConfig
 from paceline.config.section import Section
-from paceline.wire.message import Json
-from paceline.wire.messages.model import TensorSpec
+from paceline.config.tensor_spec import TensorSpec
 
 
 class DenseConfig(Section):

@@ -6,8 +6,8 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import AfterValidator, Field, NonNegativeFloat, PositiveInt, field_validator, model_validator
 
+from paceline.base.errors import suggest
 from paceline.config.section import Section
-from paceline.errors import suggest
 from paceline.storage.urls import anchor
 
 PARTITIONS = 256

@@ -4,9 +4,9 @@ from typing import Literal, Self
 
 from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 
+from paceline.base.errors import InputError
+from paceline.base.values import Json
 from paceline.config.section import Section
-from paceline.errors import InputError
-from paceline.wire.message import Json
 
 Mode = Literal["sync", "async", "geo", "allreduce"]
 Device = Literal["auto", "cpu", "cuda", "mps"]

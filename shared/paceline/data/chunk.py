@@ -8,9 +8,9 @@ import msgpack
 import numpy as np
 from numpy.typing import NDArray
 
-from paceline.data.origins import Origin
+from paceline.data.line_numbers import Origin
+from paceline.data.record_counts import FAULTS_KEPT, RecordCounts, count_causes
 from paceline.data.rows import pack_array, unpack_array
-from paceline.data.tally import FAULTS_KEPT, Tally, count_causes
 
 
 @dataclass(frozen=True)
@@ -22,18 +22,18 @@ class Chunk:
     files: list[Origin] = field(default_factory=list)
     places: NDArray[np.int64] = field(default_factory=lambda: np.zeros((0, 3), np.int64))
     """For each record: its index in `files`, its place there, and 1 if this is its first reading."""
-    tally: Tally = field(default_factory=Tally)
+    tally: RecordCounts = field(default_factory=RecordCounts)
     pin: str | None = None
     """The listing's digest of what the encoder depends on, such as a vocabulary."""
 
-    def refuse(self, reasons: Mapping[int, str], cache_dir: str | None = None) -> Tally:
+    def refuse(self, reasons: Mapping[int, str], cache_dir: str | None = None) -> RecordCounts:
         """The tally of the records, by index, that turned out bad."""
         if not self.files:
             faults = [{"file": "a chunk", "item": i + 1, "reason": reason} for i, reason in reasons.items()]
-            return Tally(skipped=len(faults), faults=faults[:FAULTS_KEPT])
+            return RecordCounts(skipped=len(faults), faults=faults[:FAULTS_KEPT])
         fresh = sorted((self.places[i, :2].tolist(), why) for i, why in reasons.items() if self.places[i, 2])
         faults = [self.files[file].fault(place, why, cache_dir) for (file, place), why in fresh[:FAULTS_KEPT]]
-        return Tally(skipped=len(fresh), faults=faults, causes=count_causes(why for _, why in fresh))
+        return RecordCounts(skipped=len(fresh), faults=faults, causes=count_causes(why for _, why in fresh))
 
     def pack(self) -> bytes:
         return msgpack.packb({**vars(self), "places": pack_array(self.places), "tally": self.tally.to_json()})
@@ -43,5 +43,5 @@ class Chunk:
         fields: Any = msgpack.unpackb(data)
         fields["files"] = [Origin(*file) for file in fields["files"]]
         fields["places"] = unpack_array(fields["places"])
-        fields["tally"] = Tally(**fields["tally"])
+        fields["tally"] = RecordCounts(**fields["tally"])
         return Chunk(**fields)

@@ -5,14 +5,14 @@ import re
 from contextlib import suppress
 from pathlib import PurePosixPath
 
+from paceline.base.errors import InputError
 from paceline.config.data import DataConfig, Split
 from paceline.data.formats.base import Query
 from paceline.data.formats.detect import named_format, suffix_of
 from paceline.data.formats.dispatch import FILE_TYPES
-from paceline.data.formats.own import names_own_source
+from paceline.data.formats.user_source import names_own_source
 from paceline.data.hub_splits import hub_files
 from paceline.data.split_names import plain_splits
-from paceline.errors import InputError
 from paceline.storage.files import Sizes, distinct, expand, real_paths
 from paceline.storage.urls import WITHIN, is_url
 

@@ -4,12 +4,12 @@ import re
 from collections import Counter
 from typing import Any
 
-from paceline.config.data import Source, Split
+from paceline.base.errors import InputError, suggest
+from paceline.config.data import SourceConfig, Split
 from paceline.config.data_presets import PRESETS
 from paceline.data.formats.detect import suffix_of
 from paceline.data.formats.dispatch import FILE_TYPES
 from paceline.data.split_names import divide_repository
-from paceline.errors import InputError, suggest
 from paceline.storage.files import Sizes, natural_order
 from paceline.storage.hub import Repository
 
@@ -19,7 +19,7 @@ _METADATA = re.compile(
 )
 
 
-def hub_files(source: Source, split: Split) -> Sizes:
+def hub_files(source: SourceConfig, split: Split) -> Sizes:
     if split == "train" or source.held_out(split):
         name = source.split or "train"
     else:

@@ -3,23 +3,24 @@
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Protocol
 
-from paceline.config.data import DataConfig, Json, Source, Split
+from paceline.base.values import Json
+from paceline.config.data import DataConfig, SourceConfig, Split
 from paceline.data.chunk import Chunk
 from paceline.data.formats.base import File, Query
+from paceline.data.record_counts import RecordCounts
 from paceline.data.records import Block, Cells
 from paceline.data.rows import Batch, Rows
-from paceline.data.tally import Tally
 
 if TYPE_CHECKING:
-    from paceline.data.inline import Stream
-    from paceline.data.plan import Plan
+    from paceline.data.order.plan import Plan
+    from paceline.data.pipeline import Stream
 
-RankPipeline = Callable[[DataConfig, int, Json, "Plan", int, int, list[Tally]], "Stream"]
-"""See `paceline.data.image.own_rows.run_own_rows`."""
+RankPipeline = Callable[[DataConfig, int, Json, "Plan", int, int, list[RecordCounts]], "Stream"]
+"""See `paceline.data.image.rank_pipeline.run_own_rows`."""
 
 
 class Encoder(Protocol):
-    def encode(self, chunk: Chunk) -> tuple[Rows, Tally]:
+    def encode(self, chunk: Chunk) -> tuple[Rows, RecordCounts]:
         """A pure function of the chunk. The tally adds to the chunk's; see `Chunk.refuse`."""
 
 
@@ -38,7 +39,7 @@ class Kind(Protocol):
     chunk_bytes: int
     """A chunk ends when it reaches either, unless `buffer_size` is set."""
 
-    def query(self, source: Source) -> Query:
+    def query(self, source: SourceConfig) -> Query:
         """What to read from a source's files."""
 
     def survey(self, query: Query, split: Split) -> Iterator[File]:

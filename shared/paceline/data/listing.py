@@ -10,24 +10,25 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import cast, get_args
 
-from paceline.config.data import DataConfig, Json, Source, Split
-from paceline.data.contents import hidden_change
+from paceline.base.digest import digest
+from paceline.base.errors import InputError
+from paceline.base.values import Json
+from paceline.config.data import DataConfig, SourceConfig, Split
+from paceline.data.change_detection import hidden_change
+from paceline.data.file_survey import for_each_file
+from paceline.data.fingerprints import mark_holds
 from paceline.data.formats.base import File, Query
-from paceline.data.image.album import album_change
+from paceline.data.image.image_set import album_change
 from paceline.data.kinds import Kind, kind_of
-from paceline.data.marks import mark_holds
 from paceline.data.records import Bad
-from paceline.data.survey import for_each_file
 from paceline.data.units import read_unit
 from paceline.data.unused_settings import check_heeded
-from paceline.digest import digest
-from paceline.errors import InputError
 from paceline.storage.files import size_of
 from paceline.storage.hub import is_hub_dataset
 
 VERSION = 1
 RULES = 2
-"""See `paceline.data.rules`."""
+"""See `paceline.data.reading_rules`."""
 LANE_WIDTH = 16
 """How many units a lane has open."""
 
@@ -137,7 +138,7 @@ def _change(file: File, config: DataConfig) -> str | None:
         return str(error)
 
 
-def source_name(source: Source, split: Split) -> str:
+def source_name(source: SourceConfig, split: Split) -> str:
     named = next(iter(source.locations(split)), source.preset or source.dataset or "data")
     return "/".join(named.split("/")[-2:])
 

@@ -4,10 +4,11 @@ import re
 from dataclasses import replace
 from typing import NamedTuple, Self
 
-from paceline.config.data import DataConfig, Json
+from paceline.base.values import Json
+from paceline.config.data import DataConfig
 from paceline.config.locations import file_of
 from paceline.data.formats.base import File
-from paceline.data.image.album import moved_album
+from paceline.data.image.image_set import moved_album
 from paceline.data.listing import files_of, source_name
 from paceline.storage.urls import WITHIN
 

@@ -12,8 +12,8 @@ from paceline.config.data import Split
 from paceline.data.formats.base import File, Query
 from paceline.data.formats.dispatch import FORMATS
 from paceline.data.kinds import Kind
+from paceline.data.order.shuffle import derive_seed, uniform
 from paceline.data.records import Block, Cells
-from paceline.data.shuffle import derive_seed, uniform
 
 
 def read_unit(

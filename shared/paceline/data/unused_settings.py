@@ -1,13 +1,13 @@
 """Refuses a setting that none of the data heeds, since the files are then not read as their owner thinks."""
 
-from paceline.config.data import DataConfig, Source
+from paceline.base.errors import InputError
+from paceline.config.data import DataConfig, SourceConfig
 from paceline.config.data_text import TextKeys, TextSourceKeys
 from paceline.config.section import spell
 from paceline.data.file_search import held_out_locations
 from paceline.data.formats.base import File
 from paceline.data.formats.detect import suffix_of
 from paceline.data.formats.dispatch import FILE_TYPES, FORMATS_BY_KEY
-from paceline.errors import InputError
 
 _TRUE_OF_ANY = {"text_column": "text", "encoding": "utf-8", "header": False, "quoting": False}
 _TEXT_KEYS = (TextSourceKeys.model_fields | TextKeys.model_fields).keys() - {"tokenizer"}
@@ -26,7 +26,7 @@ def check_heeded(config: DataConfig, sources: list[list[File]]) -> None:
         _check(entry, files, held_out)
 
 
-def _check(settings: Source, files: list[File], further_formats: set[str]) -> None:
+def _check(settings: SourceConfig, files: list[File], further_formats: set[str]) -> None:
     formats = {file.format for file in files} | further_formats
     if any("metadata" in shelf for file in files for shelf in file.layout.get("shelves", ())):
         formats |= {"csv", "json"}

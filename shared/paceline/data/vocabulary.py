@@ -13,9 +13,9 @@ from typing import Any
 
 from tokenizers import AddedToken, Tokenizer, decoders, models, pre_tokenizers, processors
 
-from paceline.config.data import Json
-from paceline.digest import digest
-from paceline.errors import InputError
+from paceline.base.digest import digest
+from paceline.base.errors import InputError
+from paceline.base.values import Json
 from paceline.storage.hub import ask_hub
 
 END_OF_TEXT = "<|endoftext|>"

@@ -11,10 +11,10 @@ from typing import Annotated, NoReturn
 
 from cyclopts import App, CycloptsError, Parameter
 
-from paceline.errors import InputError, PacelineError
+from paceline.base.errors import InputError, PacelineError
+from paceline.base.terminal import echo
 from paceline.service.interrupts import repeat_lost_interrupts
 from paceline.service.logs import Warnings
-from paceline.terminal import echo
 
 Overwrite = Annotated[bool, Parameter(help="Replace files that are there already.")]
 

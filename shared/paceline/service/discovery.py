@@ -4,7 +4,7 @@ import os
 from pathlib import Path
 
 from paceline.bus.access import Access
-from paceline.checkpoint.launch import live_launch
+from paceline.checkpoint.launch_record import live_launch
 from paceline.checkpoint.run_folder import RunFolder
 from paceline.config.load import load_out
 

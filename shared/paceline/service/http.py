@@ -5,8 +5,8 @@ import socket
 from collections.abc import Callable
 from typing import TYPE_CHECKING, NoReturn
 
-from paceline.errors import InputError
-from paceline.service.address import Address
+from paceline.base.address import Address
+from paceline.base.errors import InputError
 
 if TYPE_CHECKING:
     from aiohttp.web import Application

@@ -7,10 +7,10 @@ from datetime import UTC, datetime
 from pathlib import Path
 from typing import Literal
 
-from paceline.errors import InputError
+from paceline.base.errors import InputError
+from paceline.base.terminal import printable
+from paceline.base.url_secrets import redact
 from paceline.service import spans
-from paceline.terminal import printable
-from paceline.url_secrets import redact
 
 LogFormat = Literal["text", "json"]
 LOG_FORMAT = "PACELINE_LOG_FORMAT"

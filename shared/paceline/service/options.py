@@ -6,7 +6,7 @@ from typing import Annotated
 
 from cyclopts import Parameter
 
-from paceline.service.grace import GRACE_SECONDS, checkpoint_seconds
+from paceline.config.grace_period import GRACE_SECONDS, checkpoint_seconds
 from paceline.service.logs import LOG_FORMAT, LogFormat
 
 

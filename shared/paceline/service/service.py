@@ -13,7 +13,7 @@ import signal
 import socket
 import sys
 import time
-from collections.abc import AsyncIterator, Callable, Coroutine, Iterable
+from collections.abc import AsyncIterator, Callable, Coroutine, Iterable, Iterator
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
@@ -21,19 +21,19 @@ from typing import TYPE_CHECKING, Any, NoReturn
 
 import uvloop
 
-from paceline.bus import lease
+from paceline.base.address import Address
+from paceline.base.errors import JobError, PacelineError
+from paceline.base.tasks import first
+from paceline.bus import leader_lease as lease
 from paceline.bus.access import Access
-from paceline.bus.bus import Bus, Delivery
-from paceline.bus.presence import Presence, announce_departure, new_member_id
-from paceline.errors import JobError, PacelineError
-from paceline.service.address import Address
+from paceline.bus.bus import Bus, Envelope
+from paceline.bus.heartbeats import HeartbeatSender, announce_departure, new_member_id
 from paceline.service.discovery import find_access
 from paceline.service.http import bind, serve_on_demand, url_of
 from paceline.service.logs import start_logging
+from paceline.service.metrics import Gauge
 from paceline.service.options import ServeOptions
-from paceline.service.readings import Reading
 from paceline.service.usage import Meter
-from paceline.tasks import first
 from paceline.wire.codec import encode
 from paceline.wire.messages.errors import Failed
 from paceline.wire.messages.members import AskUsage, Finish, TableShare
@@ -54,8 +54,8 @@ class Service:
         self.bus = bus
         self.options = options
         self.secret = secret
-        self.presence = Presence(bus, name, options.member)
-        self.member = self.presence.heartbeat.member
+        self.heartbeats = HeartbeatSender(bus, name, options.member)
+        self.member = self.heartbeats.heartbeat.member
         self.leaving = asyncio.Event()
         """Set on SIGTERM."""
         self.grace = 0.0
@@ -63,7 +63,7 @@ class Service:
         self.is_last = False
         """Whether the job is over and this member deletes its keys."""
         self.needs_coordinator = True
-        self.readings: list[Callable[[], Iterable[Reading]]] = []
+        self.gauges: list[Callable[[], Iterable[Gauge]]] = []
         """What /metrics reports beyond the figures that all services have."""
         self.tables: Callable[[], Iterable[TableShare]] = tuple
         """What a shard holds now."""
@@ -71,11 +71,11 @@ class Service:
         """Adds to the HTTP routes. It runs in a thread, when the first caller comes."""
         self.http: socket.socket | None = None
         self._meter = Meter(bus)
-        self._inbox: asyncio.Queue[Delivery] = asyncio.Queue(_INBOX_SIZE)
+        self._inbox: asyncio.Queue[Envelope] = asyncio.Queue(_INBOX_SIZE)
 
     def open_http(self) -> None:
         """Bind the HTTP port, if there is to be one. A coordinator always has one, for its dashboard."""
-        options, name = self.options, self.presence.heartbeat.service
+        options, name = self.options, self.heartbeats.heartbeat.service
         where = options.http or (None if name in _DIRECT else options.listen)
         if options.http_socket is not None:
             self.http = socket.socket(fileno=options.http_socket)
@@ -84,39 +84,52 @@ class Service:
         else:
             return
         if name in _DIRECT:
-            self.presence.update(http=url_of(self.http))
+            self.heartbeats.update(http=url_of(self.http))
         else:
             url = url_of(self.http, options.advertise)
-            self.presence.update(http=url, address=url)
-        log.info("serving HTTP at %s", self.presence.heartbeat.http)
+            self.heartbeats.update(http=url, address=url)
+        log.info("serving HTTP at %s", self.heartbeats.heartbeat.http)
+
+    def _all_gauges(self) -> Iterator[Gauge]:
+        yield Gauge("ready", "Whether /readyz answers 200.", not self.heartbeats.why_unready())
+        yield Gauge("generation", "The newest generation seen.", self.heartbeats.heartbeat.generation)
+        yield Gauge("refused_messages_total", "Malformed or unexpected messages.", self.bus.refused)
+        for table in self.tables():
+            labels = {"table": table.name or "", "shard": str(table.shard)}
+            yield Gauge("table_rows", "Rows that this shard holds.", table.rows, labels)
+            yield Gauge("table_bytes", "Memory that they take.", table.bytes, labels)
+        for source in self.gauges:
+            yield from source()
 
     def ready(self) -> None:
         gc.freeze()  # A full collection that scans torch's objects would stall a step.
         self._meter.start()
-        self.presence.update(ready=True)
+        self.heartbeats.update(ready=True)
         log.info("ready, in job %r on Redis at %s", self.bus.job_id, self.bus.connection.address)
 
     def admit(self, generation: int) -> bool:
         """Whether a message of this generation may be heeded. All older ones are refused from then on."""
-        if generation < self.presence.heartbeat.generation:
+        if generation < self.heartbeats.heartbeat.generation:
             return False
-        self.presence.update(generation=generation)
+        self.heartbeats.update(generation=generation)
         return True
 
-    async def inbox(self) -> AsyncIterator[Delivery]:
+    async def inbox(self) -> AsyncIterator[Envelope]:
         while True:
             yield await self._inbox.get()
 
-    def refuse(self, delivery: Delivery) -> None:
+    def refuse(self, delivery: Envelope) -> None:
         """Count a message that this service has no use for."""
-        self.bus.refuse(f"{type(delivery.message).__name__} is not for the {self.presence.heartbeat.service}")
+        self.bus.refuse(
+            f"{type(delivery.message).__name__} is not for the {self.heartbeats.heartbeat.service}"
+        )
 
     async def run(self, main: "Main") -> None:
         crash = None
         try:
             await first(
                 main(self),
-                self.presence.beat(),
+                self.heartbeats.beat(),
                 self._read_inbox(),
                 self._leave_when_asked(),
                 self._miss_coordinator(),
@@ -135,7 +148,7 @@ class Service:
     def _application(self) -> "Application":
         from paceline.service.probes import Probes
 
-        app = Probes(self).application()
+        app = Probes(self.bus.job_id, self.heartbeats, self._all_gauges).application()
         if self.add_pages:
             self.add_pages(app)
         return app
@@ -157,7 +170,7 @@ class Service:
         while True:
             await asyncio.sleep(pause)
             pause = min(2 * pause, 60.0)
-            if not (self.needs_coordinator and self.presence.heartbeat.ready):
+            if not (self.needs_coordinator and self.heartbeats.heartbeat.ready):
                 continue
             if await lease.holder(self.bus):
                 led_at = time.monotonic()
@@ -169,7 +182,7 @@ class Service:
     async def _leave_when_asked(self) -> None:
         await self.leaving.wait()
         log.info("asked to leave")
-        self.presence.update(leaving=True)
+        self.heartbeats.update(leaving=True)
         await asyncio.sleep(self.grace)
 
 

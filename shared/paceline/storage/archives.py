@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import IO, BinaryIO
 
-from paceline.errors import InputError, PacelineError
+from paceline.base.errors import InputError, PacelineError
 from paceline.storage.seekable import SeekableFile
 
 _DAMAGE = (zipfile.BadZipFile, tarfile.TarError, zlib.error, EOFError, OSError, RuntimeError, KeyError)
@@ -30,17 +30,17 @@ class Archive:
                 self._headers = {each.name.removeprefix("./"): each for each in tar if each.isfile()}
             self.sizes = {member: header.size for member, header in self._headers.items()}
 
-    def open(self, member: str) -> "Member":
+    def open(self, member: str) -> "ArchiveMember":
         with _explaining(self._name):
             if self._zip:
-                return Member(self._name, self._zip.open(member), self.sizes[member])
+                return ArchiveMember(self._name, self._zip.open(member), self.sizes[member])
             tar = tarfile.open(fileobj=self._open_whole())  # noqa: SIM115
             stream = tar.extractfile(self._headers[member])
             assert stream
-            return Member(self._name, stream, self.sizes[member])
+            return ArchiveMember(self._name, stream, self.sizes[member])
 
 
-class Member(SeekableFile):
+class ArchiveMember(SeekableFile):
     def __init__(self, archive: str, stream: IO[bytes], size: int) -> None:
         super().__init__(archive, size)
         self._stream = stream

@@ -11,7 +11,7 @@ import zlib
 from collections.abc import Generator, Iterator
 from typing import Any
 
-from paceline.errors import InputError
+from paceline.base.errors import InputError
 
 SUFFIXES = (".gz", ".gzip", ".zst", ".zstd", ".bz2", ".xz")
 

@@ -10,14 +10,14 @@ from functools import cache, lru_cache, partial
 from pathlib import Path
 from typing import BinaryIO, cast
 
-from paceline.errors import InputError
+from paceline.base.errors import InputError
+from paceline.base.url_secrets import reveal
 from paceline.storage.archives import Archive
 from paceline.storage.http import HttpRanges
 from paceline.storage.hub import expand_hub, hub_ranges, is_hub_dataset
 from paceline.storage.local import LocalFile
 from paceline.storage.remote import FsspecRanges, RemoteFile, call_filesystem, with_retries
 from paceline.storage.urls import WITHIN, is_url, locate
-from paceline.url_secrets import reveal
 
 Sizes = dict[str, int | None]
 """Files by location. A size is None where a server does not tell it."""

@@ -8,9 +8,9 @@ from contextlib import contextmanager, suppress
 from pathlib import Path, PurePosixPath
 from typing import BinaryIO
 
-from paceline.errors import JobError
+from paceline.base.errors import JobError
+from paceline.base.url_secrets import conceal
 from paceline.storage.urls import locate
-from paceline.url_secrets import conceal
 
 _UPLOAD_BLOCK_BYTES = 16 << 20
 _RESERVED_BYTES = 64 << 10

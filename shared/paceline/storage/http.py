@@ -13,7 +13,7 @@ from urllib.error import HTTPError
 from urllib.parse import quote, unquote_to_bytes, urlsplit
 from urllib.request import HTTPRedirectHandler, Request, build_opener
 
-from paceline.errors import InputError
+from paceline.base.errors import InputError
 from paceline.storage.remote import TransientError
 from paceline.storage.urls import with_secrets
 

@@ -11,7 +11,7 @@ from functools import partial
 from typing import Any, TypeVar
 from urllib.parse import unquote
 
-from paceline.errors import InputError
+from paceline.base.errors import InputError
 from paceline.storage.http import HttpRanges, is_passing, pause_asked_for
 from paceline.storage.remote import TransientError, with_retries
 

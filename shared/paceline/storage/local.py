@@ -6,7 +6,7 @@ open files. Opening for each read also notices at once a file that is cut or rep
 
 import os
 
-from paceline.errors import InputError
+from paceline.base.errors import InputError
 from paceline.storage.seekable import SeekableFile
 
 

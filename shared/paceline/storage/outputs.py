@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 
-from paceline.errors import InputError
+from paceline.base.errors import InputError
 from paceline.storage.folder import Folder, open_folder
 from paceline.storage.urls import anchor
 

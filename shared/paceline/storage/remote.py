@@ -5,7 +5,7 @@ import time
 from collections.abc import Callable
 from typing import Protocol, TypeVar
 
-from paceline.errors import InputError, JobError
+from paceline.base.errors import InputError, JobError
 from paceline.storage.seekable import SeekableFile
 from paceline.storage.urls import locate
 

@@ -2,7 +2,7 @@
 
 import io
 
-from paceline.errors import InputError
+from paceline.base.errors import InputError
 
 
 class SeekableFile(io.RawIOBase):

@@ -6,8 +6,8 @@ import re
 from pathlib import Path
 from typing import Any
 
-from paceline.errors import InputError
-from paceline.url_secrets import conceal, is_concealed, reveal
+from paceline.base.errors import InputError
+from paceline.base.url_secrets import conceal, is_concealed, reveal
 
 FileSystem = Any
 """An `fsspec.AbstractFileSystem`; fsspec ships no types."""

@@ -4,37 +4,18 @@ Dtypes go by their torch names.
 """
 
 import math
-from typing import Annotated, Any, Self
+from typing import Any, Self
 
 import numpy as np
 from numpy.typing import NDArray
-from pydantic import AfterValidator, NonNegativeInt, model_validator
+from pydantic import NonNegativeInt, model_validator
 
-from paceline.errors import MessageError
-from paceline.wire.message import Part
-
-_NAMES_BY_SIZE = {
-    1: "bool int8 uint8 float8_e4m3fn float8_e4m3fnuz float8_e5m2 float8_e5m2fnuz float8_e8m0fnu "
-    "float4_e2m1fn_x2 bits8 bits1x8 bits2x4 bits4x2 "
-    "int1 int2 int3 int4 int5 int6 int7 uint1 uint2 uint3 uint4 uint5 uint6 uint7",
-    2: "int16 uint16 float16 bfloat16 bits16",
-    4: "int32 uint32 float32 complex32 bcomplex32",
-    8: "int64 uint64 float64 complex64",
-    16: "complex128",
-}
-ITEM_SIZES = {name: size for size, names in _NAMES_BY_SIZE.items() for name in names.split()}
+from paceline.base.errors import MessageError
+from paceline.base.values import FrozenModel
+from paceline.config.tensor_spec import ITEM_SIZES, Dtype
 
 
-def _check_dtype(dtype: str) -> str:
-    if dtype not in ITEM_SIZES:
-        raise ValueError(f"values of {dtype} cannot be sent")
-    return dtype
-
-
-Dtype = Annotated[str, AfterValidator(_check_dtype)]
-
-
-class Array(Part):
+class Array(FrozenModel):
     dtype: Dtype
     shape: tuple[NonNegativeInt, ...]
     data: Any

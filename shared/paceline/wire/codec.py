@@ -11,9 +11,10 @@ from typing import Any
 import msgpack
 from pydantic import ValidationError
 
-from paceline.errors import MessageError, suggest
+from paceline.base.errors import MessageError, suggest
+from paceline.base.values import Json
 from paceline.wire import messages
-from paceline.wire.message import Json, Message
+from paceline.wire.message import Message
 
 PROTOCOL_VERSION = 1
 MAX_MESSAGE_BYTES = 256 << 20

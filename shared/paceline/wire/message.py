@@ -1,23 +1,15 @@
 """The base of all messages."""
 
-from typing import Annotated, Any, NamedTuple
+from typing import Annotated, NamedTuple
 
-from pydantic import BaseModel, ConfigDict, Field
+from pydantic import Field
 
-MOST_REPLICAS = 4096
+from paceline.base.values import FrozenModel
 
-Json = dict[str, Any]
 Generation = Annotated[int, Field(ge=0, lt=2**31)]
-ReplicaCount = Annotated[int, Field(ge=1, le=MOST_REPLICAS)]
 
 
-class Part(BaseModel):
-    """A typed value inside a message. Unknown fields are ignored, so a later version may add some."""
-
-    model_config = ConfigDict(frozen=True, defer_build=True)
-
-
-class Message(Part):
+class Message(FrozenModel):
     """Something that one process tells another. Its class name is its `type` on the wire."""
 
 

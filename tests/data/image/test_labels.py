@@ -5,7 +5,7 @@ import shutil
 import pytest
 
 from paceline import Loader
-from paceline.errors import InputError
+from paceline.base.errors import InputError
 from tests.data.image.samples import KEYS, labels_in, numbers_in, write_folders, write_parquet, write_shard
 from tests.data.samples import write
 

@@ -3,9 +3,9 @@
 import pytest
 
 from paceline import Loader
-from paceline.data.cutter import Shard
+from paceline.base.errors import InputError
 from paceline.data.image import encoder
-from paceline.errors import InputError
+from paceline.data.order.batch_cutter import RankShare
 from tests.data.image.samples import KEYS, undecodable, write_folders
 from tests.data.samples import plain, run, settings, write
 
@@ -26,7 +26,7 @@ def ranks(count, **options):
 def test_ranks_get_the_plain_pipelines_batches_and_one_reports_what_fails_in_decoding(data, workers):
     loaders = ranks(3, workers=workers, **data)
     for rank, loader in enumerate(loaders):
-        expected = run(settings(**data), epochs=2, shard=Shard(rank, 3))
+        expected = run(settings(**data), epochs=2, shard=RankShare(rank, 3))
         with loader:
             assert list(map(plain, [*loader, *loader])) == [plain(batch) for _, batch in expected]
     reports = sorted((loader.report() for loader in loaders), key=lambda report: report["skipped_records"])

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 from PIL import ExifTags, Image, ImageOps
 
-from paceline.data.image.picture import BadPicture, Crop, check_picture, crop_picture
+from paceline.data.image.decoding import BadPicture, Crop, check_picture, crop_picture
 from tests.data.image.samples import saved, scene
 
 SCENE = scene()

@@ -8,11 +8,11 @@ import numpy as np
 import pytest
 
 from paceline import Loader
-from paceline.data.cursor import tally_of
+from paceline.base.errors import InputError
 from paceline.data.image import lsun
 from paceline.data.image.survey import class_names
 from paceline.data.listing import check_unchanged, list_files
-from paceline.errors import InputError
+from paceline.data.order.cursor import counts_at
 from tests.data.image.samples import (
     KEYS,
     labels_in,
@@ -143,7 +143,7 @@ def test_bad_pictures_are_counted_by_name(tmp_path):
     for name, data in {**bad, "large.png": bytes(20_000)}.items():
         write(tmp_path / "a" / name, data)
     found = run(settings(path=tmp_path, max_record_bytes=10_000, **KEYS))
-    tally = tally_of(found[-1][0])
+    tally = counts_at(found[-1][0])
     assert sorted(numbers_in(batch for _, batch in found)) == list(range(12))
     assert (tally.records, tally.skipped) == (17, 5)
     reasons = dict(fault["reason"].split(": ", 1) for fault in tally.faults)

@@ -8,8 +8,8 @@ import numpy as np
 import pytest
 
 from paceline import key
-from paceline.data.cursor import tally_of
-from paceline.errors import InputError
+from paceline.base.errors import InputError
+from paceline.data.order.cursor import counts_at
 from tests.data.samples import plain, run, settings, write
 from tests.data.table.samples import KEYS, as_csv, as_jsonl, as_parquet, bags_in, table
 
@@ -26,7 +26,7 @@ def load(tmp_path):
         ((cursor, batch),) = run(
             settings(**{"kind": "table", "shuffle": False, **keys}, path=path, batch_size=999)
         )
-        return batch, tally_of(cursor)
+        return batch, counts_at(cursor)
 
     return load
 

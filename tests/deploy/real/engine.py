@@ -15,7 +15,7 @@ from pathlib import Path
 
 import psutil
 
-from paceline.local.redis_binary import find_server
+from paceline.launch.redis_binary import find_server
 from tests.deploy.real.network import Machine, Network
 from tests.deploy.real.tools import from_conda_forge
 from tests.system.harness import wait_until

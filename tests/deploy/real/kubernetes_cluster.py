@@ -14,7 +14,7 @@ from urllib.error import HTTPError
 
 import trustme
 
-from paceline.local.redis_binary import find_server
+from paceline.launch.redis_binary import find_server
 from tests.deploy.real.tools import from_conda_forge
 from tests.deploy.samples import free_port
 from tests.system.harness import running, wait_until

@@ -5,7 +5,7 @@ import shutil
 import pytest
 
 import paceline
-from paceline.local.redis_server import private_folder
+from paceline.launch.redis_server import private_folder
 from tests.deploy.real.network import Network
 from tests.deploy.real.slurm_cluster import SlurmCluster
 from tests.deploy.samples import AWKWARD, SECRET, assert_no_secret_in, split_recipe, write_launch

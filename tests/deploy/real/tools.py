@@ -4,7 +4,7 @@ import os
 import shutil
 import subprocess
 
-from paceline.local.redis_binary import cache_folder
+from paceline.launch.redis_binary import cache_folder
 
 
 def from_debian(program, package=None):

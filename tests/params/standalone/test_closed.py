@@ -8,14 +8,14 @@ import pytest
 import torch
 
 import paceline
+from paceline.base.address import Address
+from paceline.base.errors import InputError
 from paceline.bus.access import Access
-from paceline.channel.binding import listen
-from paceline.client.servers.url import url_of
-from paceline.errors import InputError
-from paceline.service.address import Address
+from paceline.channel.listening_socket import listen
+from paceline.client.params.url import url_of
 from paceline.wire.messages.model import ShardFile
-from paceline_params.standalone.bounds import Bounds
-from paceline_params.standalone.manifest import MANIFEST, read_manifest
+from paceline_params.standalone.allowed_folders import Bounds
+from paceline_params.standalone.save_manifest import MANIFEST, read_manifest
 from tests.bus.servers import Servers, write_certificates
 from tests.system.harness import running
 

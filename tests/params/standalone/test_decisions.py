@@ -3,15 +3,15 @@
 import numpy as np
 import pytest
 
-from paceline.client.servers import ledger
-from paceline.errors import MessageError
-from paceline_params.desk import Upload
+from paceline.base.errors import MessageError
+from paceline.transport import call_deduplication as ledger
+from paceline.transport.rpc_server import PartialPayload
 from paceline_params.standalone.barrier import Barrier
-from paceline_params.standalone.followers import Followers
+from paceline_params.standalone.changed_keys import Followers
 
 
 def test_a_ledger_never_takes_a_call_twice_even_after_letting_its_work_go():
-    calls = ledger.Ledger()
+    calls = ledger.CallLog()
     calls.enter("a", 1, "first", now=0)
     calls.enter("a", 3, "third", now=1)
     assert [calls.is_new("a", serial) for serial in (2, 3, 4)] == [False, False, True]
@@ -21,7 +21,7 @@ def test_a_ledger_never_takes_a_call_twice_even_after_letting_its_work_go():
 
 
 def test_an_upload_takes_repeats_and_refuses_gaps():
-    upload = Upload(6)
+    upload = PartialPayload(6)
     for _ in range(2):
         upload.write(0, b"ab")
     for wrong in (lambda: upload.finish(b"ef"), lambda: upload.write(2, b"cdefg")):

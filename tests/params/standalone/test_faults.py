@@ -13,7 +13,7 @@ import pytest
 import torch
 
 from paceline import LocalCluster, ParamClient, ShardRestarted, ShardUnreachable, TableLost
-from paceline.client.servers.shards import Shards
+from paceline.client.params.shard_group import ShardGroup
 from paceline.wire.messages.table_calls import StageTables
 from tests.params.standalone.samples import SUM, peek, some_keys
 from tests.system.harness import is_running, wait_until
@@ -165,8 +165,8 @@ def test_a_load_is_whole_although_a_shard_dies_once_it_is_ready(tmp_path, monkey
         client.push_sparse_gradient("items", KEYS, ONES)
         client.save(tmp_path)
         client.push_sparse_gradient("items", KEYS, ONES).result()
-        ask_all, victims = Shards.ask_all, [psutil.Process(cluster.pids[1])]
-        monkeypatch.setattr(Shards, "ask_all", ask_all_and_kill)
+        ask_all, victims = ShardGroup.ask_all, [psutil.Process(cluster.pids[1])]
+        monkeypatch.setattr(ShardGroup, "ask_all", ask_all_and_kill)
         client.load(tmp_path).result()
         assert not victims
         assert peek(client, "items", KEYS).unique().tolist() == [1]

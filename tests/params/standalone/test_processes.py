@@ -12,11 +12,11 @@ import psutil
 import pytest
 
 from paceline import InputError, LocalCluster, ParamClient, ShardUnreachable
+from paceline.base.address import Address
 from paceline.channel.connection import Connection
 from paceline.channel.frames import frame_head
 from paceline.channel.handshake import introduce
-from paceline.client.servers.url import access_at, url_of
-from paceline.service.address import Address
+from paceline.client.params.url import access_at, url_of
 from paceline.wire.messages.calls import MAX_PAYLOAD_BYTES, AskSeat, SeatHeld
 from paceline.wire.messages.errors import Failed
 from paceline.wire.messages.table_calls import ListTables, PullSparse

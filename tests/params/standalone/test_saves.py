@@ -12,7 +12,7 @@ from pyarrow import parquet
 from safetensors.numpy import load_file
 
 from paceline import InputError, JobError
-from paceline.client.servers.shards import Shards
+from paceline.client.params.shard_group import ShardGroup
 from paceline.wire.messages.table_calls import CommitSave
 from tests.params.standalone.samples import SUM, peek, some_floats, some_keys
 
@@ -90,8 +90,8 @@ def test_a_checkpoint_amid_a_delta_keeps_the_chain(connect, name, tmp_path, monk
             await asyncio.wait_for(other.save(tmp_path / "checkpoint", name), 60)
         return await ask(shards, index, call, expect)
 
-    client, other, ask = connect(), connect(), Shards.ask
-    monkeypatch.setattr(Shards, "ask", ask_after_a_checkpoint)
+    client, other, ask = connect(), connect(), ShardGroup.ask
+    monkeypatch.setattr(ShardGroup, "ask", ask_after_a_checkpoint)
     client.create_sparse_table(name, dim=1, **SUM)
     client.save(tmp_path / "base", name, "base")
     client.push_sparse_gradient(name, KEYS, torch.ones(3000, 1))

@@ -1,7 +1,7 @@
 import pytest
 
 from paceline.channel.memory import attach
-from paceline.client.servers.window import OwnWindow
+from paceline.transport.shared_window import OwnWindow
 
 SIZE = 1 << 16
 

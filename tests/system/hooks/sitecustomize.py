@@ -87,7 +87,7 @@ def wrap(owner, name):
 
 def hook_trainer():
     from paceline_trainer.replica import Replica
-    from paceline_trainer.shards import Shards
+    from paceline_trainer.shard_client import ShardClient
 
     @wrap(Replica, "begin")
     def begin(original, replica, task, *rest):
@@ -99,7 +99,7 @@ def hook_trainer():
             reach("mid_step", task.step + 1)
         return original(replica, task, *rest)
 
-    @wrap(Shards, "push")
+    @wrap(ShardClient, "push")
     async def push(original, shards, message, rows):
         if due("mid_push", message.step + 1):
             await shards._links[0].push(*next(shards._cut(message, rows)))
@@ -109,7 +109,7 @@ def hook_trainer():
 
 def hook_params():
     from paceline.checkpoint import saver
-    from paceline_params.worker import Worker
+    from paceline_params.job.shard_thread import ShardThread
 
     @wrap(saver, "write_shard_file")
     def write(original, folder, name, state):
@@ -120,7 +120,7 @@ def hook_params():
 
         return original(folder, name, interrupted())
 
-    @wrap(Worker, "load")
+    @wrap(ShardThread, "load")
     def load(original, worker, order):
         if order.stored:
             reach("recovery", order.position.step)
@@ -130,9 +130,9 @@ def hook_params():
 def hook_coordinator():
     from paceline.checkpoint.store import CheckpointStore
     from paceline.wire.messages.shards import Apply
-    from paceline_coordinator.training import Training
+    from paceline_coordinator.training_loop import TrainingLoop
 
-    @wrap(Training, "_perform")
+    @wrap(TrainingLoop, "_perform")
     async def perform(original, training, actions, feed):
         applies = [action for action in actions if isinstance(getattr(action, "message", None), Apply)]
         if len(applies) > 1 and due("between_updates", step := applies[0].message.position.step):

@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 import torch
 
+from paceline.base.errors import InputError
 from paceline.config.table import TableConfig
-from paceline.errors import InputError
 from paceline.tables.sparse.gradients import RowGradients
 from paceline.tables.sparse.rule import Rules
 from paceline.tables.sparse.table import SparseTable

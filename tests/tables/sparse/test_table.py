@@ -1,9 +1,9 @@
 import numpy as np
 import pytest
 
+from paceline.base.errors import InputError
 from paceline.checkpoint.shard_file import CheckpointReader, write_shard_file
 from paceline.config.table import PARTITIONS, TableConfig
-from paceline.errors import InputError
 from paceline.tables.sparse import saving
 from paceline.tables.sparse.gradients import RowGradients, summed
 from paceline.tables.sparse.keys import partitions_of, scramble, split

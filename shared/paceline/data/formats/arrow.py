@@ -11,11 +11,11 @@ from typing import Any
 
 import numpy as np
 
+from paceline.base.errors import InputError
 from paceline.data.formats.arrow_columns import cells_of, find_fields
 from paceline.data.formats.base import File, Query
 from paceline.data.formats.spans import open_seekable
 from paceline.data.records import Cells
-from paceline.errors import InputError
 from paceline.storage.urls import WITHIN, is_url
 
 FILE_MAGIC = b"ARROW1"

@@ -6,10 +6,11 @@ from dataclasses import dataclass, field
 from functools import lru_cache
 from typing import BinaryIO, Protocol
 
-from paceline.config.data import DataConfig, Json, Source
-from paceline.data.origins import Origin
+from paceline.base.errors import InputError
+from paceline.base.values import Json
+from paceline.config.data import DataConfig, SourceConfig
+from paceline.data.line_numbers import Origin
 from paceline.data.records import Bad, Cells
-from paceline.errors import InputError
 from paceline.storage.files import open_file
 from paceline.storage.urls import WITHIN, is_url
 
@@ -65,7 +66,7 @@ class Query:
     """What is wanted from the files of one source."""
 
     config: DataConfig
-    source: Source
+    source: SourceConfig
     columns: Sequence[str | int]
     """By name, or by number from 0."""
     optional: Sequence[str] = ()

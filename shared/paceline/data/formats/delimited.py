@@ -14,13 +14,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from paceline.config.data import Json
+from paceline.base.errors import InputError
+from paceline.base.values import Json
 from paceline.data.formats.base import File, Query, find_column, find_columns
 from paceline.data.formats.header import ADVICE, HEAD_ROWS, HeaderFilter, find_header
 from paceline.data.formats.quotes import find_cuts, is_well_quoted
 from paceline.data.formats.spans import NOT_UTF8, cut_into_ranges, read_lines
 from paceline.data.records import Bad, Cells
-from paceline.errors import InputError
 
 _Line = tuple[int, bytes]
 _Row = tuple[int, list[str] | Bad]

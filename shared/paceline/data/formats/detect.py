@@ -7,12 +7,12 @@ import codecs
 import re
 from dataclasses import replace
 
+from paceline.base.errors import InputError, suggest
 from paceline.data.formats.arrow import FILE_MAGIC
 from paceline.data.formats.base import File, Query
 from paceline.data.formats.dispatch import FILE_TYPES
 from paceline.data.formats.spans import error_handler, read_head
 from paceline.data.formats.token_ids import NPY_MAGIC
-from paceline.errors import InputError, suggest
 from paceline.storage.compression import SUFFIXES, detect_compression
 from paceline.storage.urls import WITHIN
 

@@ -3,16 +3,16 @@
 from paceline.data.formats.arrow import Arrow
 from paceline.data.formats.base import Format
 from paceline.data.formats.delimited import Delimited
+from paceline.data.formats.generated_text import Sentences
 from paceline.data.formats.json import JsonFormat
 from paceline.data.formats.libsvm import Libsvm
-from paceline.data.formats.own import Own
 from paceline.data.formats.parquet import Parquet
 from paceline.data.formats.plain import PlainText
-from paceline.data.formats.sentences import Sentences
 from paceline.data.formats.token_ids import TokenIds
+from paceline.data.formats.user_source import Own
 from paceline.data.formats.webdataset import WebDataset
 from paceline.data.formats.xlsx import Workbook
-from paceline.data.image.album import Album
+from paceline.data.image.image_set import Album
 
 FORMATS: dict[str, Format] = {
     "text": PlainText(),

@@ -1,7 +1,7 @@
 """Finds the row that names a table's columns, and knows it when it comes again."""
 
+from paceline.base.errors import InputError
 from paceline.data.formats.base import File, Query, find_column
-from paceline.errors import InputError
 
 HEAD_ROWS = 200
 ADVICE = ", or if the file has no header, set header = false and give the column's number"

@@ -15,11 +15,11 @@ from typing import Any
 import numpy as np
 import orjson
 
+from paceline.base.errors import InputError
 from paceline.data.formats.base import File, Query, find_column, find_columns
 from paceline.data.formats.json_stream import LENIENT, Items, mend
 from paceline.data.formats.spans import NOT_UTF8, cut_into_ranges, read_head, read_lines, read_text
 from paceline.data.records import Bad, Cells, Places
-from paceline.errors import InputError
 
 _Runs = Iterator[tuple[Places, list[Any]]]
 

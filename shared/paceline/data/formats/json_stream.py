@@ -7,10 +7,10 @@ from collections import deque
 from collections.abc import Iterator
 from typing import Any
 
+from paceline.base.errors import InputError
 from paceline.data.formats.base import File, Query
 from paceline.data.formats.spans import NOT_UTF8, read_text
 from paceline.data.records import mend_text
-from paceline.errors import InputError
 
 LENIENT = json.JSONDecoder(strict=False)
 """It also takes NaN, raw control characters and lone surrogates."""

@@ -8,10 +8,10 @@ from collections.abc import Iterator
 from itertools import islice
 from typing import Any
 
+from paceline.base.errors import InputError
 from paceline.data.formats.base import File, Query
 from paceline.data.formats.spans import NOT_UTF8, cut_into_ranges, read_lines
 from paceline.data.records import Bad, Cells
-from paceline.errors import InputError
 
 _NAMES = ("label", "qid", "features")
 _LINES_SURVEYED = 100

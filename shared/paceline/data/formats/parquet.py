@@ -7,12 +7,12 @@ from typing import Any
 
 import numpy as np
 
+from paceline.base.errors import InputError
 from paceline.data.formats.arrow_columns import cells_of, columns_holding, find_fields
 from paceline.data.formats.base import File, Query
 from paceline.data.formats.spans import open_seekable
-from paceline.data.origins import Origin
+from paceline.data.line_numbers import Origin
 from paceline.data.records import Cells
-from paceline.errors import InputError
 
 _RUN_BYTES = 1 << 17
 _FOOTERS_KEPT = 64

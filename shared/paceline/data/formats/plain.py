@@ -10,6 +10,7 @@ from itertools import starmap
 
 import numpy as np
 
+from paceline.base.errors import InputError
 from paceline.data.formats.base import File, Query
 from paceline.data.formats.spans import (
     BLANK_LINE,
@@ -22,7 +23,6 @@ from paceline.data.formats.spans import (
     read_text,
 )
 from paceline.data.records import Bad, Cells, Places
-from paceline.errors import InputError
 
 _SEPARATORS = ("<|endoftext|>", "<|end_of_text|>", "</s>", "<eos>", "<EOS>", "[EOS]", "<|eos|>")
 _SPLIT_AT_BLANK_LINES = re.compile(rb"(\n(?:[ \t\r]*\n)+)").split

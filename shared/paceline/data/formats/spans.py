@@ -17,10 +17,10 @@ from typing import BinaryIO
 
 import numpy as np
 
+from paceline.base.errors import InputError
 from paceline.data.formats.base import File, Query
 from paceline.data.records import Bad, Places
 from paceline.data.rows import Array
-from paceline.errors import InputError
 from paceline.storage.compression import decompress
 from paceline.storage.urls import WITHIN, is_url
 

@@ -11,12 +11,12 @@ from dataclasses import replace
 
 import numpy as np
 
-from paceline.config.data import Json
+from paceline.base.errors import InputError
+from paceline.base.values import Json
 from paceline.data.formats.base import File, Query
 from paceline.data.formats.spans import read_head
 from paceline.data.records import Cells
 from paceline.data.rows import Array
-from paceline.errors import InputError
 
 NPY_MAGIC = b"\x93NUMPY"
 

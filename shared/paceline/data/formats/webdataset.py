@@ -16,11 +16,11 @@ from typing import Any, NamedTuple
 import numpy as np
 import orjson
 
+from paceline.base.errors import InputError
 from paceline.data.formats.base import File, Query
 from paceline.data.formats.spans import read_text
 from paceline.data.image.columns import LABEL_COLUMNS, PICTURE_SUFFIXES
 from paceline.data.records import Bad, Cells
-from paceline.errors import InputError
 from paceline.storage.archives import StrictHeader
 from paceline.storage.urls import is_url
 

@@ -9,12 +9,12 @@ from typing import Any
 
 import numpy as np
 
-from paceline.config.data import Json
+from paceline.base.errors import InputError, PacelineError, suggest
+from paceline.base.values import Json
 from paceline.data.formats.base import File, Query, find_column, find_columns
 from paceline.data.formats.header import ADVICE, HEAD_ROWS, HeaderFilter, find_header
 from paceline.data.formats.spans import open_seekable
 from paceline.data.records import Cells
-from paceline.errors import InputError, PacelineError, suggest
 
 _RUN_ROWS = 256
 

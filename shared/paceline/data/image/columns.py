@@ -3,9 +3,9 @@
 import re
 from collections.abc import Sequence
 
+from paceline.base.errors import InputError
 from paceline.config.data import DataConfig
 from paceline.data.formats.base import find_column
-from paceline.errors import InputError
 
 PICTURE_SUFFIXES = (
     *(".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".webp", ".bmp", ".gif"),

@@ -6,12 +6,12 @@ A label is a whole number, or the name of a class. For names, a file's layout li
 from collections.abc import Iterator
 from dataclasses import replace
 
+from paceline.base.errors import InputError
 from paceline.config.data import Split
+from paceline.data.file_survey import column_names, survey_files
 from paceline.data.formats.base import File, Query
 from paceline.data.image.columns import PICTURE_COLUMNS, class_of, first_column, label_column
-from paceline.data.survey import column_names, survey_files
 from paceline.data.units import read_cells
-from paceline.errors import InputError
 
 CONTAINERS = ("parquet", "arrow", "webdataset")
 

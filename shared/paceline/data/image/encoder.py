@@ -11,10 +11,10 @@ import numpy as np
 
 from paceline.config.data import DataConfig
 from paceline.data.chunk import Chunk
-from paceline.data.image.picture import BadPicture, Crop, crop_picture
+from paceline.data.image.decoding import BadPicture, Crop, crop_picture
+from paceline.data.order.shuffle import derive_seed, uniform
+from paceline.data.record_counts import RecordCounts
 from paceline.data.rows import Array, Rows
-from paceline.data.shuffle import derive_seed, uniform
-from paceline.data.tally import Tally
 
 
 class ImageEncoder:
@@ -22,10 +22,10 @@ class ImageEncoder:
         self._config = config
         self._shape = (config.crop_size, config.crop_size, config.channels)
 
-    def encode(self, chunk: Chunk) -> tuple[Rows, Tally]:
+    def encode(self, chunk: Chunk) -> tuple[Rows, RecordCounts]:
         return self.encode_between(chunk, 0, len(chunk.records))
 
-    def encode_between(self, chunk: Chunk, start: int, stop: int) -> tuple[Rows, Tally]:
+    def encode_between(self, chunk: Chunk, start: int, stop: int) -> tuple[Rows, RecordCounts]:
         """A row depends only on its record, its index and the chunk's seed."""
         records = chunk.records[start:stop]
         draws = uniform(derive_seed(chunk.seed, "crops"), np.arange(3 * start, 3 * stop)).reshape(-1, 3)
@@ -39,7 +39,7 @@ class ImageEncoder:
                 sound[row], refused[start + row] = False, f"{record.get('name') or 'image'}: {error}"
         labels = np.array([record.get("label", 0) for record in records], np.int64)
         rows = Rows({"pixels": pixels, "labels": labels, "sound": sound}, {})
-        return rows, chunk.refuse(refused) if refused else Tally()
+        return rows, chunk.refuse(refused) if refused else RecordCounts()
 
     def _pixels(self, record: dict[str, Any], across: float, down: float, coin: float) -> Array:
         config, augment = self._config, record.get("augment", False)

@@ -6,14 +6,15 @@ import re
 from collections.abc import Collection
 from typing import Any
 
-from paceline.config.data import DataConfig, Json, Source
+from paceline.base.digest import digest
+from paceline.base.errors import InputError
+from paceline.base.values import Json
+from paceline.config.data import DataConfig, SourceConfig
 from paceline.data.image.columns import PICTURE_SUFFIXES
-from paceline.data.image.folder_listing import Contents, Entry, list_folder
+from paceline.data.image.folder_listing import Entry, FolderContents, list_folder
 from paceline.data.image.folders import group_by_folder, without_links
 from paceline.data.image.label_tables import find_tables, group_by_label
 from paceline.data.split_names import plain_splits
-from paceline.digest import digest
-from paceline.errors import InputError
 from paceline.storage.files import real_paths
 
 log = logging.getLogger(__name__)
@@ -27,7 +28,7 @@ class NoPictures(InputError):
 
 
 def survey_folder(
-    config: DataConfig, source: Source, location: str, known: Collection[str], held_out: set[str] | None
+    config: DataConfig, source: SourceConfig, location: str, known: Collection[str], held_out: set[str] | None
 ) -> list[Json]:
     """A shelf for each class: a label of a table, or else a subfolder. With neither, the folder is one class.
 
@@ -88,7 +89,7 @@ def _check_not_held_out(root: str, names: list[str], held_out: set[str]) -> None
 
 
 def _wrapped_folder(
-    config: DataConfig, location: str, contents: Contents, groups: _Groups, known: Collection[str]
+    config: DataConfig, location: str, contents: FolderContents, groups: _Groups, known: Collection[str]
 ) -> str | None:
     """The only subfolder, if the classes lie within it."""
     if len(groups.keys() - {""}) != 1 or config.labels is False or not groups.keys().isdisjoint(known):

@@ -6,8 +6,8 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
+from paceline.base.errors import InputError
 from paceline.data.image.columns import PICTURE_SUFFIXES
-from paceline.errors import InputError
 from paceline.storage.files import expand, is_loop, natural_order
 from paceline.storage.urls import WITHIN, is_url
 
@@ -20,13 +20,13 @@ class Entry(NamedTuple):
     size: int
 
 
-class Contents(NamedTuple):
+class FolderContents(NamedTuple):
     root: str
     pictures: list[Entry]
     tables: list[str]
 
 
-def list_folder(location: str, cache_dir: str | None) -> Contents:
+def list_folder(location: str, cache_dir: str | None) -> FolderContents:
     """The location of a table stands for the folder that it lies in."""
     if is_table(location):
         folder, _, name = location.rpartition("/")
@@ -39,7 +39,7 @@ def list_folder(location: str, cache_dir: str | None) -> Contents:
         root = _root_of(root, next(iter(sizes)))
         entries = [Entry(path[len(root) + 1 :], size or 0) for path, size in sizes.items()]
     pictures = [entry for entry in entries if entry.name.lower().endswith(PICTURE_SUFFIXES)]
-    return Contents(root, pictures, [entry.name for entry in entries if is_table(entry.name)])
+    return FolderContents(root, pictures, [entry.name for entry in entries if is_table(entry.name)])
 
 
 def is_table(location: str) -> bool:

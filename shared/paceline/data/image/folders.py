@@ -6,11 +6,11 @@ from typing import Any
 
 import orjson
 
-from paceline.config.data import Json
+from paceline.base.digest import digest
+from paceline.base.values import Json
 from paceline.data.formats.base import Query
 from paceline.data.image.folder_listing import Entry, list_folder
 from paceline.data.records import Bad
-from paceline.digest import digest
 from paceline.storage.files import distinct, open_file
 
 

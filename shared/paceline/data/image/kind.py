@@ -5,14 +5,14 @@ from typing import Any
 
 import numpy as np
 
-from paceline.config.data import DataConfig, Source, Split
+from paceline.base.errors import InputError
+from paceline.config.data import DataConfig, SourceConfig, Split
 from paceline.data.formats.base import File, Query
-from paceline.data.formats.own import names_own_source, survey_own
+from paceline.data.formats.user_source import names_own_source, survey_own
 from paceline.data.image.columns import class_of
 from paceline.data.kinds import Encoder, Measurer, RankPipeline
 from paceline.data.records import Bad, Block, Cells
 from paceline.data.rows import Batch, Rows
-from paceline.errors import InputError
 
 _CHUNK_PIXEL_BYTES = 8 << 20
 _OTHER_CLASS = Bad("its class is not one of the training data")
@@ -25,7 +25,7 @@ class ImageKind:
         self._config = config
         self.chunk_records = min(max(_CHUNK_PIXEL_BYTES // (config.channels * config.crop_size**2), 1), 256)
 
-    def query(self, source: Source) -> Query:
+    def query(self, source: SourceConfig) -> Query:
         return Query(self._config, source, ["image"], ["label", "name"])
 
     def survey(self, query: Query, split: Split) -> Iterator[File]:
@@ -62,7 +62,7 @@ class ImageKind:
         return ImageEncoder(self._config)
 
     def rank_pipeline(self) -> RankPipeline:
-        from paceline.data.image.own_rows import run_own_rows
+        from paceline.data.image.rank_pipeline import run_own_rows
 
         return run_own_rows
 
@@ -78,7 +78,7 @@ class ImageKind:
         return {"images": images, "labels": labels.copy()}
 
     def measurer(self) -> Measurer:
-        from paceline.data.image.showing import ImageMeasurer
+        from paceline.data.image.inspection import ImageMeasurer
 
         return ImageMeasurer(self._config)
 
@@ -111,7 +111,7 @@ def _record(query: Query, image: Any, label: Any, name: Any, split: str) -> dict
 
 
 def _fault(query: Query, image: Any, label: Any) -> str | None:
-    from paceline.data.image.picture import BadPicture, check_picture
+    from paceline.data.image.decoding import BadPicture, check_picture
 
     if isinstance(image, Bad):
         return image.reason

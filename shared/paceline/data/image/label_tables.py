@@ -5,14 +5,15 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-from paceline.config.data import DataConfig, Json, Source
+from paceline.base.errors import InputError
+from paceline.base.values import Json
+from paceline.config.data import DataConfig, SourceConfig
+from paceline.data.file_survey import column_names, survey_files
 from paceline.data.formats.base import Query
 from paceline.data.image.columns import NAME_COLUMNS, class_of, first_column, label_column
-from paceline.data.image.folder_listing import Contents, Entry, is_table
+from paceline.data.image.folder_listing import Entry, FolderContents, is_table
 from paceline.data.records import Bad
-from paceline.data.survey import column_names, survey_files
 from paceline.data.units import read_cells
-from paceline.errors import InputError
 
 _KEYS = {"encoding", "delimiter", "quoting", "escape", "header", "columns", "sheet", "records_key"}
 
@@ -24,7 +25,7 @@ class BadEntry(NamedTuple):
 
 
 def find_tables(
-    config: DataConfig, source: Source, location: str, contents: Contents, *, has_classes: bool
+    config: DataConfig, source: SourceConfig, location: str, contents: FolderContents, *, has_classes: bool
 ) -> Json | None:
     """What `group_by_label` needs, if a table names the pictures. Beside class folders, few tables count."""
     is_named = is_table(location)
@@ -54,7 +55,7 @@ def find_tables(
     return {"tables": found, "settings": settings, "is_whole": not is_named} if found else None
 
 
-def group_by_label(contents: Contents, metadata: Json, cache_dir: str | None) -> dict[str, list[Any]]:
+def group_by_label(contents: FolderContents, metadata: Json, cache_dir: str | None) -> dict[str, list[Any]]:
     """Rows and pictures that lack their other half are bad records, at the end of the first class."""
     find, labels, bad = _Finder(contents.pictures).find, dict[Entry, str | None](), []
     for table, columns in metadata["tables"].items():
@@ -105,7 +106,13 @@ class _Finder:
 
 
 def _find_columns(
-    config: DataConfig, contents: Contents, table: str, settings: Json, *, is_named: bool, has_classes: bool
+    config: DataConfig,
+    contents: FolderContents,
+    table: str,
+    settings: Json,
+    *,
+    is_named: bool,
+    has_classes: bool,
 ) -> list[str | int] | None:
     """That of the pictures' names, and that of their labels. Only a table that is named needs no labels."""
     where, find = f"{contents.root}/{table}", _Finder(contents.pictures).find
@@ -126,7 +133,7 @@ def _find_columns(
 
 
 def _query(
-    contents: Contents, table: str, settings: Json, columns: list[Any], cache_dir: str | None
+    contents: FolderContents, table: str, settings: Json, columns: list[Any], cache_dir: str | None
 ) -> Query:
     config = DataConfig.parse(
         {"kind": "image", "path": [f"{contents.root}/{table}"], "cache_dir": cache_dir, **settings}

@@ -14,10 +14,11 @@ from pathlib import Path
 from typing import Any, ClassVar
 from weakref import WeakValueDictionary
 
-from paceline.config.data import Json, Split
+from paceline.base.errors import InputError
+from paceline.base.values import Json
+from paceline.config.data import Split
 from paceline.data.formats.base import Query
 from paceline.data.records import Bad
-from paceline.errors import InputError
 from paceline.storage.files import distinct
 from paceline.storage.urls import is_url
 

@@ -8,20 +8,21 @@ from collections.abc import Collection, Iterator
 from contextlib import suppress
 from dataclasses import replace
 
-from paceline.config.data import DataConfig, Json, Source, Split
+from paceline.base.errors import InputError, suggest
+from paceline.base.values import Json
+from paceline.config.data import DataConfig, SourceConfig, Split
 from paceline.data.file_search import find_files, held_out_locations, may_overlap
 from paceline.data.formats.base import File, Query
 from paceline.data.formats.detect import suffix_of
 from paceline.data.formats.dispatch import FILE_TYPES
-from paceline.data.formats.own import names_own_source
+from paceline.data.formats.user_source import names_own_source
 from paceline.data.formats.webdataset import holds_class_folders
-from paceline.data.image.album import album_file
 from paceline.data.image.containers import CONTAINERS, class_names_in, has_class_names, survey_containers
 from paceline.data.image.folder_classes import NoPictures, survey_folder
 from paceline.data.image.folder_listing import is_table, list_folder
 from paceline.data.image.folders import FolderAlbum
+from paceline.data.image.image_set import album_file
 from paceline.data.image.lsun import find_databases, survey_databases
-from paceline.errors import InputError, suggest
 from paceline.storage.files import real_paths, size_of
 from paceline.storage.urls import WITHIN
 
@@ -99,7 +100,7 @@ def _with_labels(
     return [shelf | {"label": labels[shelf["class"]]} for shelf in shelves if shelf["class"] in labels]
 
 
-def _order(config: DataConfig, source: Source, split: Split) -> str:
+def _order(config: DataConfig, source: SourceConfig, split: Split) -> str:
     if config.balance_classes and split == "train":
         if config.shuffle is not True or source.max_samples:
             raise InputError("balance_classes needs shuffle = true, and no max_samples")
@@ -107,7 +108,7 @@ def _order(config: DataConfig, source: Source, split: Split) -> str:
     return "scattered" if config.shuffle is True and not source.max_samples else "natural"
 
 
-def _format_of(source: Source, split: Split) -> str:
+def _format_of(source: SourceConfig, split: Split) -> str:
     if source.file_type is None:
         return "lsun" if any(map(find_databases, source.locations(split))) else "folder"
     if (name := _FILE_TYPES.get(source.file_type.lower())) is None:

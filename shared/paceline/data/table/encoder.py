@@ -10,12 +10,12 @@ from typing import Any
 
 import numpy as np
 
+from paceline.base.errors import InputError
 from paceline.config.data import DataConfig
 from paceline.data.chunk import Chunk
+from paceline.data.record_counts import RecordCounts
 from paceline.data.rows import Array, Ragged, Rows, offsets_of, ranges
 from paceline.data.table.keys import keys_of
-from paceline.data.tally import Tally
-from paceline.errors import InputError
 
 
 class TableEncoder:
@@ -25,7 +25,7 @@ class TableEncoder:
         self._labelled = config.label is not None
         self._width = self._labelled + len(config.numeric) + len(self._single) + len(config.multi_valued)
 
-    def encode(self, chunk: Chunk) -> tuple[Rows, Tally]:
+    def encode(self, chunk: Chunk) -> tuple[Rows, RecordCounts]:
         count = len(chunk.records)
         if set(map(len, chunk.records)) - {self._width}:
             raise InputError(
@@ -40,7 +40,7 @@ class TableEncoder:
         dense["numeric"] = numbers.astype(np.float32)
         dense["keys"] = _side_by_side([_keys(name, next(columns)) for name in self._single], count, np.int64)
         dense["bag_sizes"], ragged = self._bags(list(columns), count)
-        return Rows(dense, ragged), Tally()
+        return Rows(dense, ragged), RecordCounts()
 
     def _bags(self, columns: list[Sequence[Any]], count: int) -> tuple[Array, dict[str, Ragged]]:
         sizes = _side_by_side([list(map(len, bags)) for bags in columns], count, np.int64)

@@ -13,14 +13,14 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from paceline.config.data import DataConfig, Source, Split
+from paceline.config.data import DataConfig, SourceConfig, Split
 from paceline.data.formats.base import File, Query
 from paceline.data.kinds import Encoder, Measurer
 from paceline.data.records import Block, Cells
 from paceline.data.rows import Batch, Rows, offsets_of
 from paceline.data.table.cells import RecordMaker
 from paceline.data.table.encoder import TableEncoder
-from paceline.data.table.showing import TableMeasurer, describe_rows
+from paceline.data.table.inspection import TableMeasurer, describe_rows
 
 
 class TableKind:
@@ -31,11 +31,11 @@ class TableKind:
         self._config = config
         self._makers = {rules: RecordMaker(config, rules) for rules in (1, 2)}
 
-    def query(self, source: Source) -> Query:
+    def query(self, source: SourceConfig) -> Query:
         return Query(self._config, source, self._makers[2].columns)
 
     def survey(self, query: Query, split: Split) -> Iterator[File]:
-        from paceline.data.survey import survey_files
+        from paceline.data.file_survey import survey_files
         from paceline.data.table.labels import check_has_positive
 
         if self._config.positive is None or query.source.held_out(split):

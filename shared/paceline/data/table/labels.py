@@ -2,14 +2,14 @@
 
 from collections import Counter
 
+from paceline.base.errors import InputError
 from paceline.config.data import Split
 from paceline.config.section import spell
 from paceline.data.formats.base import File, Query
+from paceline.data.order.shuffle import permutation
 from paceline.data.records import Bad
-from paceline.data.shuffle import permutation
 from paceline.data.table.cells import spell_label
 from paceline.data.units import read_cells
-from paceline.errors import InputError
 
 _ENOUGH_ROWS = 2_000_000
 _ENOUGH_UNITS = 32

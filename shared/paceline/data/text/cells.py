@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 import orjson
 
-from paceline.config.data import Json
+from paceline.base.values import Json
 from paceline.data.formats.base import File, Query
 from paceline.data.formats.spans import NOT_UTF8
 from paceline.data.records import Bad, Block, Cells

@@ -14,7 +14,8 @@ from typing import Any
 import numpy as np
 import orjson
 
-from paceline.config.data import Json
+from paceline.base.errors import InputError
+from paceline.base.values import Json
 from paceline.data.rows import Array
 from paceline.data.text.chat_probes import (
     MessagePart,
@@ -26,7 +27,6 @@ from paceline.data.text.chat_probes import (
 from paceline.data.text.chat_template import ChatTemplate, RenderError
 from paceline.data.text.conversation import is_target
 from paceline.data.vocabulary import Vocabulary
-from paceline.errors import InputError
 
 Labelled = tuple[Array, Array]
 """Ids, and for each whether it is a target."""

@@ -7,7 +7,7 @@ from itertools import compress, count
 from operator import ne
 from typing import Any, NamedTuple, Protocol
 
-from paceline.config.data import Json
+from paceline.base.values import Json
 
 Span = tuple[int, int]
 

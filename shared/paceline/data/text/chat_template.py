@@ -8,9 +8,9 @@ from typing import Any, NoReturn
 from jinja2 import TemplateError
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
-from paceline.config.data import Json
+from paceline.base.errors import InputError
+from paceline.base.values import Json
 from paceline.data.vocabulary import Vocabulary
-from paceline.errors import InputError
 
 _FIXED_DATE = datetime(2025, 1, 1)  # Some templates print the date, and rows must not depend on it.
 

@@ -10,7 +10,7 @@ from typing import Any
 
 import orjson
 
-from paceline.config.data import Json
+from paceline.base.values import Json
 
 BESIDE_MESSAGES = ("system", "system_prompt", "history", "tools", "functions", "chat_template_kwargs")
 """The columns that belong to a record's conversation."""

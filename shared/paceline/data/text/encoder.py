@@ -8,16 +8,16 @@ from typing import Any
 
 import numpy as np
 
+from paceline.base.errors import InputError
 from paceline.config.data import DataConfig
 from paceline.data.chunk import Chunk
+from paceline.data.order.shuffle import derive_seed
+from paceline.data.record_counts import RecordCounts
 from paceline.data.rows import Array, Ragged, Rows, offsets_of
-from paceline.data.shuffle import derive_seed
-from paceline.data.tally import Tally
 from paceline.data.text.cells import texts_of
 from paceline.data.text.engine import Engine
-from paceline.data.text.packing import Layout, lay_out
+from paceline.data.text.packing import Packing, lay_out
 from paceline.data.vocabulary import fits_pin, load_vocabulary
-from paceline.errors import InputError
 
 
 class TextEncoder:
@@ -35,7 +35,7 @@ class TextEncoder:
 
             self._chat = Chat(self._vocabulary)
 
-    def encode(self, chunk: Chunk) -> tuple[Rows, Tally]:
+    def encode(self, chunk: Chunk) -> tuple[Rows, RecordCounts]:
         config = self._config
         if chunk.pin and not fits_pin(self._vocabulary.digest, chunk.pin):
             raise InputError(
@@ -48,17 +48,17 @@ class TextEncoder:
             documents, targets, tally = (
                 self._frame(self._engine.encode(chunk.records, chunk.seed)),
                 None,
-                Tally(),
+                RecordCounts(),
             )
         lengths = documents.lengths
         if config.packing == "pad":
             over = lengths[lengths > config.max_length] - config.max_length
-            tally += Tally(counts={"cut_documents": len(over), "cut_tokens": int(over.sum())})
+            tally += RecordCounts(counts={"cut_documents": len(over), "cut_tokens": int(over.sum())})
         seed = derive_seed(chunk.seed, "rows") if config.shuffle else None
         layout = lay_out(lengths, config.packing, config.max_length, seed)
         return self._fill_rows(layout, documents.values, targets), tally
 
-    def _fill_rows(self, layout: Layout, ids: Array, targets: Array | None) -> Rows:
+    def _fill_rows(self, layout: Packing, ids: Array, targets: Array | None) -> Rows:
         """A row's padding is one more run, copied from a stretch of it that follows the chunk's tokens."""
         width = self._config.max_length
         ends = offsets_of(layout.pieces_per_row)
@@ -89,7 +89,7 @@ class TextEncoder:
         ids[inner] = texts.values
         return Ragged(ids, offsets)
 
-    def _tokenize_one_by_one(self, chunk: Chunk) -> tuple[Ragged, Array | None, Tally]:
+    def _tokenize_one_by_one(self, chunk: Chunk) -> tuple[Ragged, Array | None, RecordCounts]:
         """A conversation that does not fit in a row is left out and counted, never split."""
         texts = [text for record in chunk.records for text in _plain_texts(record)]
         encoded = self._engine.encode(texts, chunk.seed)
@@ -107,7 +107,7 @@ class TextEncoder:
                 kept += result
         ids, targets = (np.concatenate(arrays) for arrays in zip(*kept, strict=True))
         documents = Ragged.of(self._narrow(ids), np.array([len(ids) for ids, _ in kept[1:]], np.int64))
-        tally = chunk.refuse(refused, self._config.cache_dir) + Tally(
+        tally = chunk.refuse(refused, self._config.cache_dir) + RecordCounts(
             counts={"overlong_conversations": overlong}
         )
         return documents, targets if self._has_responses or not targets.all() else None, tally

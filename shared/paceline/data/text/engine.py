@@ -15,8 +15,8 @@ from typing import Any
 import numpy as np
 import orjson
 
+from paceline.data.order.shuffle import scramble
 from paceline.data.rows import Ragged
-from paceline.data.shuffle import scramble
 from paceline.data.vocabulary import Vocabulary
 
 log = logging.getLogger(__name__)

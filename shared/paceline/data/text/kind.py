@@ -11,7 +11,9 @@ from functools import cache, cached_property
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
-from paceline.config.data import DataConfig, Json, Source, Split
+from paceline.base.errors import InputError
+from paceline.base.values import Json
+from paceline.config.data import DataConfig, SourceConfig, Split
 from paceline.config.data_presets import PRESETS
 from paceline.data.formats.base import File, MissingColumn, Query
 from paceline.data.kinds import Encoder, Measurer
@@ -21,7 +23,6 @@ from paceline.data.text.cells import document_records, response_records
 from paceline.data.text.conversation import BESIDE_MESSAGES
 from paceline.data.text.pairs import format_columns, input_columns
 from paceline.data.text.token_cells import BESIDE_IDS, IDS_COLUMN, NO_LABEL
-from paceline.errors import InputError
 
 
 class TextKind:
@@ -34,7 +35,7 @@ class TextKind:
             min(1 << 14, (4 << 20) // config.max_length + 1) if config.packing == "pad" else 1 << 14
         )
 
-    def query(self, source: Source) -> Query:
+    def query(self, source: SourceConfig) -> Query:
         if source.messages_column:
             columns, beside = [source.messages_column], [*BESIDE_MESSAGES]
         elif source.prompt_column and source.completion_column:
@@ -47,7 +48,7 @@ class TextKind:
         return Query(self._config, source, columns, [name for name in beside if name not in named])
 
     def survey(self, query: Query, split: Split) -> Iterator[File]:
-        from paceline.data.survey import survey_files
+        from paceline.data.file_survey import survey_files
         from paceline.data.text.markers import check_markers
         from paceline.data.vocabulary import load_vocabulary
 
@@ -105,17 +106,17 @@ class TextKind:
         }
 
     def measurer(self) -> Measurer:
-        from paceline.data.text.measures import TextMeasurer
+        from paceline.data.text.inspection import TextMeasurer
 
         return TextMeasurer(self._config)
 
     def describe(self, batch: Batch) -> str:
-        from paceline.data.text.measures import describe_rows
+        from paceline.data.text.inspection import describe_rows
 
         return describe_rows(self._config, batch)
 
 
-def _text_column(source: Source) -> str | int:
+def _text_column(source: SourceConfig) -> str | int:
     if source.text_column is not None:
         return source.text_column
     if source.preset:

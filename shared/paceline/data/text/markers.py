@@ -9,12 +9,12 @@ from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from itertools import islice
 
+from paceline.base.errors import InputError
 from paceline.data.formats.base import File, Query
 from paceline.data.records import Block, Cells
 from paceline.data.text.cells import texts_of
 from paceline.data.units import read_cells
 from paceline.data.vocabulary import Vocabulary
-from paceline.errors import InputError
 from paceline.storage.urls import is_url
 
 _MOST_FILES = 1024

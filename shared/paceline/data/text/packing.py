@@ -11,12 +11,12 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from paceline.data.order.shuffle import permutation
 from paceline.data.rows import Array, offsets_of, ranges
-from paceline.data.shuffle import permutation
 
 
 @dataclass(frozen=True)
-class Layout:
+class Packing:
     """Pieces of the chunk's tokens, row after row."""
 
     starts: Array
@@ -24,11 +24,11 @@ class Layout:
     pieces_per_row: Array
 
 
-def lay_out(lengths: Array, packing: str, max_length: int, seed: int | None) -> Layout:
+def lay_out(lengths: Array, packing: str, max_length: int, seed: int | None) -> Packing:
     """With a `seed` the rows are shuffled, so that a long document is spread over many batches."""
     offsets = offsets_of(lengths)
     if packing == "pad":
-        return Layout(offsets[:-1], np.minimum(lengths, max_length), np.ones(len(lengths), np.int64))
+        return Packing(offsets[:-1], np.minimum(lengths, max_length), np.ones(len(lengths), np.int64))
     if packing == "concat":
         starts = np.arange(0, offsets[-1], max_length)
         sizes, rows = np.minimum(offsets[-1] - starts, max_length), np.arange(len(starts))
@@ -40,7 +40,7 @@ def lay_out(lengths: Array, packing: str, max_length: int, seed: int | None) -> 
     if seed is not None and len(rows):
         rows = permutation(seed, int(rows.max()) + 1)[rows]
     order = np.argsort(rows, kind="stable")
-    return Layout(starts[order], sizes[order], np.bincount(rows))
+    return Packing(starts[order], sizes[order], np.bincount(rows))
 
 
 def _best_fit(sizes: Array, capacity: int) -> Array:

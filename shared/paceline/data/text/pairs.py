@@ -2,7 +2,8 @@
 
 from typing import Any
 
-from paceline.config.data import Json, Source
+from paceline.base.values import Json
+from paceline.config.data import SourceConfig
 from paceline.config.data_text import PROMPT_FIELD
 from paceline.data.text.conversation import (
     BadConversation,
@@ -12,12 +13,12 @@ from paceline.data.text.conversation import (
 )
 
 
-def input_columns(source: Source) -> list[str]:
+def input_columns(source: SourceConfig) -> list[str]:
     """Those that go on with the prompt: Alpaca's `input`, and Dolly's `context`."""
     return ["input", "context"] if _is_instruction(source) else ["input"]
 
 
-def pair_record(row: Json, source: Source, *, has_template: bool) -> dict[str, str]:
+def pair_record(row: Json, source: SourceConfig, *, has_template: bool) -> dict[str, str]:
     """`row` holds the cells by column."""
     prompt, completion = (row[str(name)] for name in (source.prompt_column, source.completion_column))
     unnamed = {name: cell for name, cell in row.items() if name not in _named(source)}
@@ -45,25 +46,25 @@ def pair_record(row: Json, source: Source, *, has_template: bool) -> dict[str, s
     }
 
 
-def format_columns(source: Source) -> list[str]:
+def format_columns(source: SourceConfig) -> list[str]:
     """Those that `prompt_format` names, other than the prompt's own."""
     return [name for name in source.prompt_fields if name not in ("prompt", source.prompt_column)]
 
 
-def format_prompt(source: Source, prompt: str, further: dict[str, str]) -> str:
+def format_prompt(source: SourceConfig, prompt: str, further: dict[str, str]) -> str:
     fields = further | {"prompt": prompt, source.prompt_column: prompt}
     return PROMPT_FIELD.sub(lambda field: fields.get(field[1], ""), source.prompt_format or "{prompt}")
 
 
-def _named(source: Source) -> list[str | None]:
+def _named(source: SourceConfig) -> list[str | None]:
     return [source.prompt_column, source.completion_column, *format_columns(source)]
 
 
-def _is_instruction(source: Source) -> bool:
+def _is_instruction(source: SourceConfig) -> bool:
     return str(source.prompt_column).casefold() == "instruction"
 
 
-def _prompt(row: Json, unnamed: Json, source: Source) -> str:
+def _prompt(row: Json, unnamed: Json, source: SourceConfig) -> str:
     """A prompt that was put together beforehand may hold its input already."""
     prompt = _text(row, source.prompt_column)
     inputs = [_text(row, name) for name in input_columns(source) if unnamed.get(name) is not None]

@@ -24,8 +24,8 @@ from numba.core import cgutils
 from numba.extending import intrinsic
 
 from paceline.tables.sparse import keys as placing
-from paceline.tables.sparse.accessor import HEAD_WORDS
 from paceline.tables.sparse.keys import Floats, Indices, Keys
+from paceline.wire.row_layout import HEAD_WORDS
 
 F = TypeVar("F", bound=Callable[..., Any])
 

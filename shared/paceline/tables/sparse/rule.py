@@ -5,11 +5,11 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
+from paceline.base.errors import InputError
+from paceline.base.user_code import load_class
 from paceline.config.table import TableConfig
-from paceline.errors import InputError
-from paceline.tables.sparse.accessor import HEAD, Accessor
 from paceline.tables.sparse.keys import Floats
-from paceline.user_code import load_class
+from paceline.wire.row_layout import HEAD, Accessor
 
 
 class Rule(ABC):

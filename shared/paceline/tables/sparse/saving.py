@@ -8,9 +8,8 @@ from collections.abc import Iterator
 import numpy as np
 
 from paceline.checkpoint.shard_file import CheckpointReader, Values
-from paceline.tables.sparse.accessor import CANDIDATE, Accessor, Rows
 from paceline.tables.sparse.keys import partitions_of
-from paceline.tables.sparse.stored import (
+from paceline.tables.sparse.stored_format import (
     CANDIDATES,
     DELETED,
     ROWS,
@@ -21,6 +20,7 @@ from paceline.tables.sparse.stored import (
     to_values,
 )
 from paceline.tables.sparse.table import SparseTable
+from paceline.wire.row_layout import CANDIDATE, Accessor, Rows
 
 _KEY = np.dtype("<u8")
 

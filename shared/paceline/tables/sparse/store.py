@@ -6,13 +6,13 @@ rehashes more than a small part of the table. A removal changes the numbers of o
 
 import numpy as np
 
+from paceline.base.errors import JobError
 from paceline.config.table import PARTITIONS
-from paceline.errors import JobError
 from paceline.tables.sparse import kernels
-from paceline.tables.sparse.accessor import Accessor, Rows, scores
 from paceline.tables.sparse.arena import Arena
-from paceline.tables.sparse.crew import spread
 from paceline.tables.sparse.keys import Floats, Indices, Keys, partitions_of
+from paceline.tables.sparse.thread_pool import spread
+from paceline.wire.row_layout import Accessor, Rows, scores
 
 _FIRST_SLOTS = 16
 _MOST_LOAD = np.linspace(0.5, 0.75, PARTITIONS)

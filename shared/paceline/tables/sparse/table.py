@@ -18,17 +18,17 @@ import numpy as np
 from numpy.typing import NDArray
 from xxhash import xxh64_intdigest
 
+from paceline.base.errors import InputError
 from paceline.config.table import PARTITIONS, RULE_SETTINGS, TableConfig
-from paceline.errors import InputError
 from paceline.tables.sparse import kernels
-from paceline.tables.sparse.accessor import CANDIDATE, SHOW_SCORE, Rows, scores
-from paceline.tables.sparse.crew import spread
+from paceline.tables.sparse.delta_tracking import Publisher
 from paceline.tables.sparse.gradients import RowGradients, is_moderate
 from paceline.tables.sparse.keys import Floats, Indices, Keys, partitions_held, scramble
 from paceline.tables.sparse.merging import Chains, chain, merge
-from paceline.tables.sparse.publishing import Publisher
 from paceline.tables.sparse.rule import Rules, accessor_for
 from paceline.tables.sparse.store import INDEX_BYTES, Store, TableFull
+from paceline.tables.sparse.thread_pool import spread
+from paceline.wire.row_layout import CANDIDATE, SHOW_SCORE, Rows, scores
 
 Absent = Literal["create", "imagine", "zeros"]
 """What a pull does for a key with no row: make one, give the values that it would get, or give zeros."""

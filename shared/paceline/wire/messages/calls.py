@@ -10,7 +10,7 @@ from pydantic import Field, NonNegativeInt
 
 from paceline.wire.message import Message
 from paceline.wire.messages.parameters import SegmentRef
-from paceline.wire.messages.shards import Endpoint, Seat
+from paceline.wire.messages.shards import Endpoint, ShardSlot
 
 MAX_PAYLOAD_BYTES = 2 << 30
 """The most that one call may carry to one shard, or ask from it."""
@@ -27,7 +27,7 @@ class AskSeat(Message):
 
 class SeatHeld(Message):
     endpoint: Endpoint
-    seat: Seat | None
+    seat: ShardSlot | None
     """None in a job's spare."""
     in_job: bool
 

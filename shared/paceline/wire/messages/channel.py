@@ -4,7 +4,7 @@ from typing import Annotated
 
 from pydantic import Field, NonNegativeInt, PositiveInt
 
-from paceline.wire.array import Dtype
+from paceline.config.tensor_spec import Dtype
 from paceline.wire.message import Message
 from paceline.wire.messages.parameters import SegmentRef
 

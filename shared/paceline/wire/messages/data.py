@@ -4,15 +4,16 @@ from typing import Annotated, Any, Literal
 
 from pydantic import Field, NonNegativeInt, PositiveInt
 
+from paceline.base.values import FrozenModel, Json
 from paceline.wire.array import Array
-from paceline.wire.message import Json, Message, Part
+from paceline.wire.message import Message
 
 Split = Literal["train", "validation", "test"]
 FeedId = Annotated[str, Field(pattern=r"^(feed|guest):[0-9a-z]{1,32}$")]
 """Also the name of the feed's own key, and the start of the names of all its others."""
 
 
-class RowRange(Part):
+class RowRange(FrozenModel):
     """Rows `start` up to `stop` of a chunk, which is stored in pieces of `piece_rows` rows."""
 
     chunk: NonNegativeInt
@@ -21,7 +22,7 @@ class RowRange(Part):
     piece_rows: PositiveInt
 
 
-class BatchRef(Part):
+class BatchRef(FrozenModel):
     """Where a batch's rows lie in Redis."""
 
     feed: FeedId

@@ -2,7 +2,7 @@
 
 from typing import Self
 
-from paceline.errors import PacelineError
+from paceline.base.errors import PacelineError
 from paceline.wire.message import Message
 
 

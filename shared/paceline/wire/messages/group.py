@@ -5,7 +5,7 @@ from pydantic import NonNegativeInt, PositiveInt
 from paceline.wire.message import Message
 from paceline.wire.messages.model import Stored
 from paceline.wire.messages.shards import Position
-from paceline.wire.messages.training import Plan
+from paceline.wire.messages.training import JobPlan
 
 
 class Muster(Message):
@@ -21,7 +21,7 @@ class Mustered(Message):
 class Join(Message):
     """Leave any earlier group, and form the plan's. The answer is `Joined`."""
 
-    plan: Plan
+    plan: JobPlan
     coordinator: str
     position: Position
     stored: Stored | None

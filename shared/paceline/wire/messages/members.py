@@ -4,7 +4,8 @@ from typing import Literal
 
 from pydantic import Field
 
-from paceline.wire.message import Generation, Message, Part, ReplicaCount
+from paceline.base.values import FrozenModel, ReplicaCount
+from paceline.wire.message import Generation, Message
 
 Ending = Literal["succeeded", "failed", "stopped"]
 
@@ -74,7 +75,7 @@ class AskUsage(Message):
     """Whether to list each span."""
 
 
-class TableShare(Part):
+class TableShare(FrozenModel):
     """What one shard holds of a table. The dense parameters have no name, and count elements as rows."""
 
     name: str | None

@@ -1,45 +1,20 @@
 """What a model is made of, and how its values are stored."""
 
-import math
-from typing import Literal
-
 from pydantic import Field, NonNegativeInt
 
+from paceline.base.digest import digest
+from paceline.base.errors import InputError
+from paceline.base.values import FrozenModel, Json
 from paceline.config.table import TableConfig, TableName
-from paceline.digest import digest
-from paceline.errors import InputError
-from paceline.tables.sparse.accessor import Accessor
-from paceline.wire.array import ITEM_SIZES, Dtype
-from paceline.wire.message import Json, Message, Part
-
-Role = Literal["trained", "buffer", "frozen"]
+from paceline.config.tensor_spec import Dtype, TensorSpec
+from paceline.wire.message import Message
+from paceline.wire.row_layout import Accessor
 
 VALUE = "value"
 """The slot of a tensor's own values. The other slots are the optimizer's, under its names for them."""
 
 
-class TensorSpec(Part):
-    name: str
-    dtype: Dtype
-    shape: tuple[NonNegativeInt, ...]
-    role: Role = "trained"
-    saved_as: tuple[str, ...] = ()
-    """Its names in the state_dict: several for a tied parameter, and none for a non-persistent buffer."""
-    owner: str = ""
-    """Which of the recipe's optimizers it belongs to."""
-    optimizer: Json = Field(default_factory=dict)
-    """The optimizer's arguments for it."""
-
-    @property
-    def count(self) -> int:
-        return math.prod(self.shape)
-
-    @property
-    def item_size(self) -> int:
-        return ITEM_SIZES[self.dtype]
-
-
-class TableSpec(Part):
+class TableSpec(FrozenModel):
     """A sparse table."""
 
     name: TableName
@@ -47,7 +22,7 @@ class TableSpec(Part):
     accessor: Accessor
 
 
-class ModelIdentity(Part):
+class ModelIdentity(FrozenModel):
     """Trainers that agree in these compute the same gradients."""
 
     settings: str
@@ -96,7 +71,7 @@ class Sources(Message):
     files: dict[str, bytes]
 
 
-class Extent(Part):
+class Extent(FrozenModel):
     """Elements `start` to `stop` of one slot of a flattened tensor, as raw bytes in a shard's file."""
 
     tensor: str
@@ -110,12 +85,12 @@ class Extent(Part):
     sha256: str
 
 
-class ShardFile(Part):
+class ShardFile(FrozenModel):
     name: str
     extents: tuple[Extent, ...]
 
 
-class Stored(Part):
+class Stored(FrozenModel):
     """The files of a checkpoint."""
 
     folder: str

@@ -4,14 +4,15 @@ from typing import Literal, Self
 
 from pydantic import Field, NonNegativeInt, PositiveInt, model_validator
 
+from paceline.base.values import FrozenModel
 from paceline.wire.array import Array
-from paceline.wire.message import Generation, Message, Part
+from paceline.wire.message import Generation, Message
 
 PIECE_BYTES = (1 << 20) - 1024
 """The most data in one message on the bus. Redis moves larger values at half the speed."""
 
 
-class SegmentRef(Part):
+class SegmentRef(FrozenModel):
     """Shared memory, as a descriptor that a process holds open."""
 
     pid: int
@@ -90,7 +91,7 @@ class PulledChanges(Message):
     values: Array | None = None
 
 
-class PushedRows(Part):
+class PushedRows(FrozenModel):
     """For n keys in uint64: their gradients, shows and clicks, in float32."""
 
     keys: Array

@@ -4,18 +4,21 @@ from typing import Self
 
 from pydantic import Field, NonNegativeInt, model_validator
 
+from paceline.base.values import FrozenModel, Json, ReplicaCount
+from paceline.config.tensor_spec import TensorSpec
 from paceline.config.train import Mode
 from paceline.wire.array import Array
-from paceline.wire.message import Generation, Json, Message, Part, ReplicaCount
+from paceline.wire.cursor import Cursor
+from paceline.wire.message import Generation, Message
 from paceline.wire.messages.errors import Failed
-from paceline.wire.messages.model import ShardFile, Stored, TableSpec, TensorSpec
+from paceline.wire.messages.model import ShardFile, Stored, TableSpec
 
 
-class Position(Part):
+class Position(FrozenModel):
     """Where a run stands after an `Apply`. With the tables, it is all that a checkpoint holds."""
 
     step: NonNegativeInt = 0
-    cursor: Json | None = None
+    cursor: Cursor | None = None
     epoch: int = 0
     batches: int = 0
     tokens: int = 0
@@ -36,7 +39,7 @@ class Position(Part):
         return self.step, self.batches
 
 
-class Seat(Part):
+class ShardSlot(FrozenModel):
     """A shard's place in a job."""
 
     run: str = ""
@@ -55,7 +58,7 @@ class Seat(Part):
         return self
 
 
-class Endpoint(Part):
+class Endpoint(FrozenModel):
     member: str
     address: str
     token: str
@@ -75,7 +78,7 @@ class Fence(Order):
 class Load(Order):
     """Take a seat, with a checkpoint's values or with zeros. The answer is `ShardState` or `Damaged`."""
 
-    seat: Seat = Field(default_factory=Seat)
+    seat: ShardSlot = Field(default_factory=ShardSlot)
     tensors: tuple[TensorSpec, ...]
     tables: tuple[TableSpec, ...] = ()
     optimizer: str
@@ -118,7 +121,7 @@ class Report(Message):
 
 class ShardState(Report):
     endpoint: Endpoint
-    seat: Seat | None
+    seat: ShardSlot | None
     position: Position
     last_apply: Apply | None
 

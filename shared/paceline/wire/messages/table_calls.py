@@ -4,12 +4,12 @@ from typing import Annotated, Literal, Self
 
 from pydantic import Field, NonNegativeInt, PositiveInt, model_validator
 
+from paceline.base.values import FrozenModel
 from paceline.config.standalone import DenseConfig, Schedule
 from paceline.config.table import PARTITIONS, TableConfig, TableName
-from paceline.tables.sparse.accessor import Accessor
-from paceline.wire.message import Part
 from paceline.wire.messages.calls import Call, Outcome, Seconds
 from paceline.wire.messages.model import ShardFile
+from paceline.wire.row_layout import Accessor
 
 SaveMode = Literal["checkpoint", "base", "delta"]
 BarrierKind = Literal["send", "receive", "leave"]
@@ -19,7 +19,7 @@ Token = Annotated[str, Field(pattern=r"^[0-9a-f]{1,32}$")]
 Steps = Annotated[int, Field(ge=0, lt=2**62)]
 
 
-class Definition(Part):
+class Definition(FrozenModel):
     """What a table was created with."""
 
     name: TableName
@@ -34,7 +34,7 @@ class Definition(Part):
         return self
 
 
-class Listed(Part):
+class Listed(FrozenModel):
     definition: Definition
     accessor: Accessor | None = None
     used: bool = True
@@ -223,7 +223,7 @@ class StopProfiler(Call):
     """The answer is `Profiled`."""
 
 
-class Timing(Part):
+class Timing(FrozenModel):
     """The time that shards spent on one operation on one table, with no time for waiting or transfer."""
 
     operation: str

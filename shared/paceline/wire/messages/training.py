@@ -4,17 +4,18 @@ from typing import Literal, Self
 
 from pydantic import Field, NonNegativeInt, field_validator, model_validator
 
+from paceline.base.values import FrozenModel, Json
 from paceline.config.optimizer import OptimizerConfig
 from paceline.config.train import TrainConfig
 from paceline.wire.array import Array
-from paceline.wire.message import Generation, Json, Message, Part
+from paceline.wire.message import Generation, Message
 from paceline.wire.messages.data import BatchRef
 from paceline.wire.messages.errors import Failed
 from paceline.wire.messages.model import ModelIdentity, Stored
 from paceline.wire.messages.shards import Endpoint
 
 
-class Plan(Part):
+class JobPlan(FrozenModel):
     """All that a trainer needs to know about a generation. Every order carries it."""
 
     generation: Generation
@@ -37,14 +38,14 @@ class Plan(Part):
 class Initialize(Message):
     """Asks a trainer to write the model's first values to the shards. The answer is `Initialized`."""
 
-    plan: Plan
+    plan: JobPlan
 
 
 class Initialized(Message):
     pass
 
 
-class Task(Part):
+class Task(FrozenModel):
     """Work for one trainer, on the weights after `step` steps."""
 
     kind: Literal["train", "validate", "sample"]
@@ -78,14 +79,14 @@ class Task(Part):
 class Deal(Message):
     """Gives a trainer a task, in place of any that it has. It is repeated until `Done` or `Dropped` comes."""
 
-    plan: Plan
+    plan: JobPlan
     coordinator: str
     serial: int
     """Rises with each new deal of a generation."""
     task: Task
 
 
-class Figures(Part):
+class Figures(FrozenModel):
     """What one batch came to."""
 
     weight: float = Field(ge=0, allow_inf_nan=False)
@@ -106,7 +107,7 @@ class Figures(Part):
         return self
 
 
-class Sample(Part):
+class Sample(FrozenModel):
     suffix: Literal["txt", "png"]
     data: bytes
 
@@ -146,7 +147,7 @@ class Raised(Answer):
 class Export(Message):
     """Asks a trainer for a piece of the files that its recipe exports. The answer is `Exported`."""
 
-    plan: Plan
+    plan: JobPlan
     step: NonNegativeInt
     stored: Stored | None = None
     """The checkpoint of that step, if no shard holds the dense weights."""

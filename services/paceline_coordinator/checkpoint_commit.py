@@ -1,0 +1,62 @@
+"""Turns the shards' files into a checkpoint. It blocks, and so runs on the run folder's thread."""
+
+import logging
+from contextlib import suppress
+
+from paceline.checkpoint.run_folder import RunFolder
+from paceline.checkpoint.store import CheckpointId, Manifest
+from paceline_coordinator.context import PinnedRun
+from paceline_coordinator.metrics_log import MetricsLog
+from paceline_coordinator.protocol.actions import Commit, Regroup
+from paceline_coordinator.protocol.recovery import is_short
+
+log = logging.getLogger(__name__)
+
+
+class Committer:
+    def __init__(self, folder: RunFolder, run: PinnedRun, generation: int, metrics: MetricsLog) -> None:
+        self._folder = folder
+        self._run = run
+        self._generation = generation
+        self._metrics = metrics
+
+    def commit(self, commit: Commit | None) -> str | None:
+        """Publish the metrics, which must reach as far as any checkpoint, and then commit.
+
+        Returns what went wrong, if anything did.
+        """
+        try:
+            if self._folder.generations.newest() > self._generation:
+                raise Regroup("a later generation has been claimed")
+            self._metrics.publish()
+            if commit and not commit.problem:
+                self._write_manifest(commit)
+                return None
+            problem = commit.problem if commit else None
+        except OSError as error:
+            problem = str(error)
+        if commit:
+            with suppress(OSError):
+                self._folder.checkpoints.discard(CheckpointId(commit.position.step, self._generation))
+        return problem
+
+    def _write_manifest(self, commit: Commit) -> None:
+        store, run, position = self._folder.checkpoints, self._run, commit.position
+        manifest = Manifest(
+            position=position,
+            optimizer=run.stepper,
+            tensors=run.tensors,
+            tables=run.tables,
+            files=commit.files,
+        )
+        store.commit(CheckpointId(position.step, self._generation), manifest)
+        log.info(
+            "checkpoint of step %d committed",
+            position.step,
+            extra={"mark": "checkpoint", "step": position.step},
+        )
+        try:
+            keep = run.job.train.keep_checkpoints  # More epochs go on from the one before a short step.
+            store.prune(max(keep, 2) if is_short(position, run.job.train) else keep, self._generation)
+        except OSError as error:
+            log.warning("cannot delete older checkpoints now: %s", error)

@@ -1,0 +1,1 @@
+"""What differs between the modes of training. No I/O."""

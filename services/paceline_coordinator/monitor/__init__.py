@@ -1,0 +1,1 @@
+"""Watches the job for the dashboard. No step waits for any of it."""

@@ -1,0 +1,1 @@
+"""The coordinator's decisions, as state machines with no I/O."""

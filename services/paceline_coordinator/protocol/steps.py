@@ -1,0 +1,256 @@
+"""Training within one generation. No I/O: events go in, and `advance` says what to do.
+
+Each update of the weights passes through these phases:
+
+    CLOSING     the last update is in the weights; review them if it is due, and record its steps' lines
+    COMPUTING   the mode's `UpdatePolicy` deals batches, until it has the next update
+    APPLYING    holders step their optimizers
+
+A holder is a shard or, in `allreduce` mode, a rank.
+
+Its rules:
+- There is one `Apply` at a time, and only if the losses and the gradient are finite. No new batch is offered
+  to the dealer until every holder has applied it, unless ranks are the only holders: each waits for itself.
+- A step's line is recorded before the next `Apply`. So a successor lacks at most the lines that the shards'
+  position carries.
+- A failure halts the steps, so that they get a checkpoint, unless it is a holder's own.
+- A step that the end of the data cuts short has a checkpoint before it, from which a longer run goes on.
+- Every order is repeated until its effect is seen, and every answer may come late, twice or never.
+"""
+
+import enum
+import math
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+
+from paceline.base.errors import JobError, PacelineError, error_for
+from paceline.base.values import Json
+from paceline.bus.membership import Membership
+from paceline.config.data import Split
+from paceline.model.metrics import Combined
+from paceline.wire.message import Message, Outgoing
+from paceline.wire.messages.shards import (
+    Applied,
+    AskFolded,
+    Broken,
+    Folded,
+    Order,
+    Position,
+    Report,
+    Saved,
+    Snapped,
+)
+from paceline.wire.messages.training import Answer, Done, Dropped, JobPlan, Raised, Task
+from paceline_coordinator.modes.async_updates import AsyncUpdates
+from paceline_coordinator.modes.round_updates import RoundUpdates
+from paceline_coordinator.protocol.actions import Action, RecordMetrics, Regroup, Release
+from paceline_coordinator.protocol.checkpoint_schedule import CheckpointSchedule
+from paceline_coordinator.protocol.dealer import RESEND_SECONDS, Dealing
+from paceline_coordinator.protocol.update_policy import NOT_FINITE, Update, UpdatePolicy
+from paceline_coordinator.protocol.validation import Validation
+
+
+class Phase(enum.Enum):
+    CLOSING = enum.auto()
+    COMPUTING = enum.auto()
+    APPLYING = enum.auto()
+    FINISHED = enum.auto()
+
+
+class Steps:
+    def __init__(
+        self,
+        plan: JobPlan,
+        dealer: Dealing,
+        saves: CheckpointSchedule,
+        *,
+        position: Position,
+        recorded: int,
+        splits: Sequence[Split],
+        previews: bool,
+        now: float,
+    ) -> None:
+        """`recorded` is the last step that has its line, and `splits` are the held-out ones."""
+        self.position = position
+        self.course: UpdatePolicy = (
+            AsyncUpdates(plan, dealer, position, now, pauses=previews or "validation" in splits)
+            if plan.train.mode == "async"
+            else RoundUpdates(plan, dealer, position, now)
+        )
+        self.review: Validation | None = None
+        self.results: dict[Split, Combined] = {}
+        self.halting = False
+        """Set it to stop at the next checkpoint, which is then taken at once."""
+        self.failure: PacelineError | None = None
+        """What the job is to end with, once it has halted."""
+        self._generation, self._train, self._holders = plan.generation, plan.train, plan.holders
+        self._has_shards = bool(plan.shards)
+        self._dealer, self._saves = dealer, saves
+        self._recorded, self._splits, self._previews = recorded, splits, previews
+        self._phase = Phase.CLOSING
+        self._update: Update | None = None
+        self._applied: set[str] = set()
+        self._sent: dict[tuple[str, type], tuple[Order, float]] = {}
+        self._actions: list[Action] = []
+
+    @property
+    def is_finished(self) -> bool:
+        return self._phase is Phase.FINISHED and self._is_saved
+
+    @property
+    def is_halted(self) -> bool:
+        is_between_steps = self._phase not in (Phase.APPLYING, Phase.FINISHED)
+        return self.halting and is_between_steps and (self._is_saved or self._has_failed_at_once)
+
+    @property
+    def _has_failed_at_once(self) -> bool:
+        return self.failure is not None and not self.position.step
+
+    @property
+    def is_waiting_for_data(self) -> bool:
+        return self._phase is not Phase.APPLYING and not self.review and self.course.is_starved
+
+    def hear(self, message: Message, now: float) -> None:
+        if isinstance(message, Answer):
+            with self._failing():
+                if not self.failure and (task := self._dealer.hear(message, now)):
+                    self._hear_trainer(message, task)
+        elif isinstance(message, Report) and message.generation == self._generation:
+            self._hear_holder(message)
+
+    def advance(self, membership: Membership, now: float) -> list[Action]:
+        deals = []
+        with self._failing():
+            while self._move(now):
+                pass
+            deals = [] if self.halting else self._dealer.deal(membership, now)
+        actions, self._actions = self._actions, []
+        actions += filter(None, [self._saves.commit()])
+        return [*self._order_holders(now), *deals, *actions]
+
+    def fail(self, error: PacelineError) -> None:
+        """The first cause stands."""
+        self.failure, self.halting = self.failure or error, True
+
+    @contextmanager
+    def _failing(self) -> Iterator[None]:
+        try:
+            yield
+        except PacelineError as error:
+            self.fail(error)
+
+    @property
+    def _is_saved(self) -> bool:
+        return self._saves.committed >= self.position.step and not self._saves.is_busy
+
+    def _may_deal_ahead(self, now: float) -> bool:
+        """It spares the ranks a round trip, where they have nothing else to do between two steps."""
+        assert self._update
+        after = self._update.apply.position
+        is_save_due = self._saves.is_due(after.step, now) or self.course.is_next_step_short
+        return not (self._has_shards or self._is_review_due(after.lines) or is_save_due)
+
+    def _is_review_due(self, lines: Sequence[Json]) -> bool:
+        return any(line["step"] % self._train.validation_interval == 0 for line in lines)
+
+    def _hear_trainer(self, answer: Answer, task: Task) -> None:
+        match answer:
+            case Raised(error=error):
+                raise error_for(error.exit_status, f"in {task}, {error.cause}")
+            case Dropped(batch_gone=True):
+                raise Regroup(f"the data of {task} is no longer in Redis")
+            case Done():
+                for loss in (batch.values["loss"] for batch in answer.figures):
+                    if not math.isfinite(loss):
+                        raise JobError(f"the loss is {loss} in {task}. {NOT_FINITE}")
+                if self.review:
+                    self.review.hear(answer)
+                else:
+                    self.course.hear(task, answer)
+
+    def _hear_holder(self, report: Report) -> None:
+        match report if report.shard in self._holders else None:
+            case Broken(error=error):
+                raise error_for(error.exit_status, f"in step {self.position.step + 1}, {error.cause}")
+            case Snapped() | Saved() as news:
+                self._saves.hear(news)
+            case Folded() as folded:
+                self.course.hear_fold(folded)
+            case Applied(step=step, batches=batches):
+                if self._update and (step, batches) == self._update.apply.position.progress:
+                    self._applied.add(report.shard)
+
+    def _move(self, now: float) -> bool:
+        """Go on to the next phase if its time has come."""
+        if self._phase is Phase.APPLYING:
+            if self._may_deal_ahead(now):
+                self.course.deal()
+            return len(self._applied) == len(self._holders) and self._end_update()
+        if self._has_failed_at_once:
+            return False
+        must_save = self.halting or self.course.is_over or self.course.is_next_step_short
+        may_apply = self._saves.consider(self.position, must_save, now)
+        if self._phase is Phase.CLOSING and not self.failure:
+            return self._close()
+        if self.halting or self._phase is Phase.FINISHED:
+            return False
+        self.course.deal()
+        if may_apply and (update := self.course.next_update(now)):
+            self._update, self._phase = update, Phase.APPLYING
+        return self._phase is Phase.APPLYING
+
+    def _close(self) -> bool:
+        is_last = self.course.is_over
+        if self._train.epochs and not (is_last or self.course.has_batch):
+            return False  # Whether this was the last step is not known yet.
+        lines = [line for line in self.position.lines if line["step"] > self._recorded]
+        if is_last or (self._is_review_due(lines) and not self.position.open):
+            if (results := self._review(is_last)) is None:
+                return False
+            named = {f"{split}_{name}": value for split in results for name, value in results[split].items()}
+            lines[-1:] = [line | named for line in lines[-1:]]
+        self._recorded = max(self._recorded, self.position.step)
+        self._actions += map(RecordMetrics, lines)
+        self._phase = Phase.FINISHED if is_last else Phase.COMPUTING
+        return True
+
+    def _review(self, is_last: bool) -> dict[Split, Combined] | None:
+        """Its results, once it is complete. Only the last one looks at the test split."""
+        if self.review is None:
+            splits = [split for split in self._splits if is_last or split == "validation"]
+            self.review = Validation(
+                self._dealer, self.position.step, splits, previews=self._previews, is_last=is_last
+            )
+        self._actions += self.review.advance()
+        if not self.review.is_complete:
+            return None
+        self.results, self.review = self.review.results, None
+        return self.results
+
+    def _end_update(self) -> bool:
+        assert self._update
+        self.position, self._phase = self._update.apply.position, Phase.CLOSING
+        if self._update.spent:
+            self._actions.append(Release(self._update.spent))
+        self._update, self._applied = None, set()
+        return True
+
+    def _order_holders(self, now: float) -> list[Outgoing]:
+        """Each order goes out when it is new, and again while it is unanswered."""
+        due, sent = [], {}
+        for holder in self._holders:
+            for order in filter(None, (self._saves.order(holder), self._step_order(holder))):
+                # A holder reports its fold unasked, so the question is put only when that report is late.
+                never = now if isinstance(order, AskFolded) else -math.inf
+                last, at = self._sent.get((holder, type(order)), (order, never))
+                if last != order or now - at >= RESEND_SECONDS:
+                    due.append(Outgoing(holder, order))
+                    at = now
+                sent[holder, type(order)] = (order, at)
+        self._sent = sent
+        return due
+
+    def _step_order(self, holder: str) -> Order | None:
+        if self._update:
+            return None if holder in self._applied else self._update.apply
+        return AskFolded(generation=self._generation) if self.course.lacks_fold_of(holder) else None

@@ -1,0 +1,115 @@
+"""How batches become updates of the weights, which is where the modes differ. No I/O."""
+
+import math
+from abc import ABC, abstractmethod
+from collections import deque
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from paceline.base.errors import JobError
+from paceline.base.values import Json
+from paceline.data.feed.batch_info import BatchInfo
+from paceline.model.metrics import combine
+from paceline.wire.messages.shards import Apply, Folded, Position
+from paceline.wire.messages.training import Done, Figures, JobPlan, Task
+from paceline_coordinator.protocol.dealer import Dealing
+
+NOT_FINITE = "Lower optimizer.lr, set optimizer.clip_norm, or check the data."
+
+
+class Update(NamedTuple):
+    apply: Apply
+    spent: BatchInfo | None
+    """Once it is applied, this batch and all before it are in the weights."""
+
+
+class UpdatePolicy(ABC):
+    def __init__(self, plan: JobPlan, dealer: Dealing, position: Position, now: float) -> None:
+        self._plan, self._train, self._dealer = plan, plan.train, dealer
+        self._position, self._clock = position, now
+        """Where the last update leads."""
+        self._tickets: deque[BatchInfo] = deque()
+        self._is_used_up = False
+
+    @property
+    @abstractmethod
+    def wants_batch(self) -> bool:
+        """Data beyond the last step is not wanted, so that a bad record there fails nothing."""
+
+    @property
+    @abstractmethod
+    def is_computing(self) -> bool:
+        """Whether any batch is dealt and not yet in an update."""
+
+    @property
+    def is_starved(self) -> bool:
+        """Whether an idle trainer could work if there were data."""
+        return self.wants_batch and not self.is_computing
+
+    @property
+    def has_batch(self) -> bool:
+        return bool(self._tickets) or self.is_computing
+
+    @property
+    def is_over(self) -> bool:
+        is_long_enough = self._position.step >= (self._train.steps or math.inf)
+        return is_long_enough or (self._is_used_up and not self.has_batch)
+
+    @property
+    def is_next_step_short(self) -> bool:
+        """Whether the end of the data leaves it fewer batches than a longer run would give it."""
+        return False
+
+    def offer(self, ticket: BatchInfo | None) -> None:
+        """None says that the data is used up."""
+        if ticket:
+            self._tickets.append(ticket)
+        self._is_used_up = ticket is None
+
+    @abstractmethod
+    def deal(self) -> None:
+        """Give the dealer what may be computed on the weights that the last update leads to."""
+
+    @abstractmethod
+    def hear(self, task: Task, done: Done) -> None: ...
+
+    def hear_fold(self, report: Folded) -> None:  # noqa: B027
+        pass
+
+    def lacks_fold_of(self, holder: str) -> bool:
+        return False
+
+    @abstractmethod
+    def next_update(self, now: float) -> Update | None: ...
+
+    def _moved(self, spent: BatchInfo | None, batches: Sequence[Figures], now: float) -> Position:
+        """The position with these batches in the weights. Its step and its lines are yet to be set."""
+        before, elapsed, self._clock = self._position, now - self._clock, now
+        update: Json = {
+            "batches": before.batches + len(batches),
+            "tokens": before.tokens + sum(batch.tokens for batch in batches),
+            "seconds": before.seconds + elapsed,
+        }
+        if spent:
+            update |= {"cursor": spent.cursor, "epoch": spent.epoch}
+            update |= {"skipped_records": spent.skipped, "data_report": spent.report}
+        return before.model_copy(update=update)
+
+    def _line(self, position: Position, batches: Sequence[Figures], norm: float | None) -> Json:
+        """For the step at which `position` stands."""
+        optimizer = self._plan.optimizer
+        factor, lr = optimizer.lr_factor(position.step), (optimizer.model_extra or {}).get("lr")
+        return {
+            "step": position.step,
+            "loss": None,
+            **combine(batches),
+            "gradient_norm": norm,
+            "lr_factor": factor,
+            **({"lr": lr * factor} if lr is not None else {}),
+            **position.model_dump(include={"epoch", "batches", "tokens"}),
+            "seconds": round(position.seconds, 4),
+        }
+
+    def _check_norm(self, norm: float) -> None:
+        if not math.isfinite(norm):
+            raise JobError(f"the gradient is not finite in step {self._position.step + 1}. {NOT_FINITE}")

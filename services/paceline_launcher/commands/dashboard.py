@@ -1,0 +1,23 @@
+"""`paceline dashboard`: the page, for runs that need not be running."""
+
+import secrets
+from collections.abc import Sequence
+
+from aiohttp import web
+
+from paceline.base.address import Address
+from paceline.base.terminal import echo
+from paceline.checkpoint.run_folder import open_run
+from paceline.dashboard.run_view import RunView
+from paceline.dashboard.token import link_to, token_of
+from paceline.dashboard.web_app import Site, is_loopback
+from paceline.service.http import bind, url_of
+
+
+def serve_runs(locations: Sequence[str], http: str) -> None:
+    views = [RunView(open_run(location)) for location in locations]
+    listener, secret = bind(Address.parse(http)), secrets.token_hex(32)
+    host, app = listener.getsockname()[0], web.Application()
+    Site(views, host, token_of(secret), {}).add_to(app)
+    echo(f"dashboard: {link_to(url_of(listener), None if is_loopback(host) else secret)}", flush=True)
+    web.run_app(app, sock=listener, print=None, access_log=None, shutdown_timeout=0.2)

@@ -1,0 +1,59 @@
+"""`paceline export --tables`: a checkpoint's sparse tables, whole or as a delta. It needs no torch."""
+
+from functools import partial
+
+from paceline.base.digest import digest
+from paceline.base.errors import InputError
+from paceline.base.terminal import echo
+from paceline.checkpoint.reading import reading_checkpoint
+from paceline.checkpoint.run_folder import open_run
+from paceline.storage.folder import open_folder
+from paceline.storage.outputs import Contents, blaming_target, first_conflict, sha256_of, write_files
+from paceline.tables.sparse.export_file import StoredTable, table_contents, table_file
+from paceline.wire.messages.model import Stored
+
+
+def export_tables(
+    location: str, to: str | None, step: int | None, since: str | None, overwrite: bool
+) -> None:
+    run = open_run(location)
+    with reading_checkpoint(run, step) as (manifest, stored):
+        if not stored.accessors:
+            raise InputError(f"the model of {location} has no sparse table")
+        files, base = _deltas(stored, since) if since else (_whole(stored), "")
+        folder = open_folder(
+            to or run.files.url(f"exports/{'delta' if since else 'step'}-{manifest.position.step}")
+        )
+        with blaming_target(folder.location):
+            if since and not to and first_conflict(folder, files):
+                folder = open_folder(f"{folder.location}-since-{base}")
+            write_files(folder, files, overwrite=overwrite)
+    for name in files:
+        echo(folder.url(name))
+
+
+def _whole(stored: Stored) -> dict[str, Contents]:
+    return {table_file(name): partial(table_contents, StoredTable(stored, name)) for name in stored.accessors}
+
+
+def _deltas(later: Stored, location: str) -> tuple[dict[str, Contents], str]:
+    """With a name for their base. Each has the SHA-256 of the whole files that it leads from and to."""
+    run = open_run(location)
+    manifest, earlier = run.checkpoints.open(run.choose_checkpoint(None))
+    files: dict[str, Contents] = {}
+    bases = []
+    for name, accessor in later.accessors.items():
+        if name not in earlier.accessors or earlier.accessors[name].dim != accessor.dim:
+            raise InputError(f"--since: {location} has no table {name} of dim {accessor.dim}")
+        table, base = StoredTable(later, name), StoredTable(earlier, name)
+        bases.append(sha256_of(table_contents(base)))
+        files[table_file(name)] = partial(
+            table_contents,
+            table,
+            base,
+            base_run=run.files.location.rpartition("/")[2],
+            base_step=str(manifest.position.step),
+            base_sha256=bases[-1],
+            sha256=sha256_of(table_contents(table)),
+        )
+    return files, digest(bases)[:8]

@@ -1,0 +1,1 @@
+"""A shard that a job's coordinator directs."""

@@ -1,0 +1,127 @@
+"""A save's folder: a file from every shard, and `tables.json`, which is written last and commits them.
+
+The files are named after their save. So a folder can be saved to again, and always holds a whole one.
+"""
+
+import re
+from typing import Self
+
+from paceline.base.digest import digest
+from paceline.base.errors import InputError, JobError
+from paceline.checkpoint.document import DamagedDocument, Document
+from paceline.checkpoint.shard_file import DamagedCheckpoint
+from paceline.storage.folder import open_folder
+from paceline.wire.messages.model import ShardFile, Stored
+from paceline.wire.messages.table_calls import Definition, SaveCall, SaveMode
+from paceline.wire.row_layout import Accessor
+
+MANIFEST = "tables.json"
+
+
+class SaveManifest(Document):
+    save: str
+    mode: SaveMode
+    global_step: int
+    definitions: dict[str, Definition]
+    accessors: dict[str, Accessor]
+    follows: dict[str, str]
+    files: tuple[ShardFile, ...]
+    checksum: str = ""
+
+    def sealed(self) -> Self:
+        content = self.model_dump(mode="json", exclude={"checksum"}, exclude_defaults=True)
+        return self.model_copy(update={"checksum": digest(content)})
+
+    def stored(self, folder: str) -> Stored:
+        return Stored(folder=folder, files=self.files, accessors=self.accessors)
+
+
+def file_name(save: str, shard: int) -> str:
+    return f"{save}-shard-{shard}.bin"
+
+
+def read_manifest(folder: str) -> SaveManifest:
+    if manifest := find_manifest(folder):
+        return manifest
+    raise InputError(
+        f"there is no {folder}/{MANIFEST}; name a folder that `save` wrote, as the shards see it"
+    )
+
+
+def find_manifest(folder: str) -> SaveManifest | None:
+    where = f"{folder}/{MANIFEST}"
+    if (raw := open_folder(folder).read(MANIFEST)) is None:
+        return None
+    damaged = DamagedCheckpoint(f"{where} does not match its checksum; use another folder")
+    try:
+        manifest = SaveManifest.load(raw, where)
+    except DamagedDocument:
+        raise damaged from None
+    if manifest.sealed().checksum != manifest.checksum:
+        raise damaged
+    _check_names(manifest, folder)
+    return manifest
+
+
+def _check_names(manifest: SaveManifest, folder: str) -> None:
+    """These files are read, and deleted by the next save, so none may lie elsewhere."""
+    for file in manifest.files:
+        if not re.fullmatch(r"[0-9a-f]+-shard-[0-9]+\.bin", file.name):
+            raise InputError(f"the save in {folder} names {file.name!r}, which is no shard's file")
+
+
+def check_replaceable(call: SaveCall) -> SaveManifest | None:
+    """The save that the folder holds, if this one makes it needless."""
+    old = find_manifest(call.folder)
+    if old and (old.mode != call.mode or old.mode == "delta" or old.definitions.keys() - call.tables):
+        raise InputError(
+            f"{call.folder} holds a {old.mode} of {', '.join(old.definitions)}, which this would destroy; "
+            "save to another folder"
+        )
+    return old
+
+
+def commit(call: SaveCall, manifest: SaveManifest) -> None:
+    _check_names(manifest, call.folder)
+    folder, old = open_folder(call.folder), check_replaceable(call)
+    for file in manifest.files:
+        if not folder.exists(file.name):
+            raise JobError(f"shard 0 cannot see {folder.url(file.name)}; use a folder that all share")
+    folder.write(MANIFEST, manifest.sealed().dump())
+    for file in old.files if old else ():
+        folder.remove(file.name)
+
+
+def check_chain(name: str, saves: list[tuple[str, SaveManifest]]) -> None:
+    """The saves must be one checkpoint, or a base and its deltas with none left out."""
+    before: SaveManifest | None = None
+    for folder, manifest in saves:
+        if name not in manifest.definitions:
+            raise InputError(f"{folder} has no table {name!r}")
+        if (before is None) == (manifest.mode == "delta") or (before and before.mode == "checkpoint"):
+            raise InputError(f"{folder} is a {manifest.mode}; load one checkpoint, or a base and its deltas")
+        if before and manifest.follows.get(name, before.save) != before.save:
+            raise InputError(
+                f"{folder} does not follow the save before it, for table {name!r}; "
+                "give the base and every one of its deltas, in order"
+            )
+        before = manifest
+
+
+def check_fit(table: Definition, accessor: Accessor | None, folder: str, manifest: SaveManifest) -> None:
+    """Weights need the same shape. A checkpoint's optimizer state also needs the same rule."""
+    ours, theirs = _form(table), _form(manifest.definitions[table.name])
+    if ours[0] != theirs[0]:
+        raise InputError(f"table {table.name!r} is {ours[0]}, but {theirs[0]} in {folder}")
+    if manifest.mode == "checkpoint" and (ours, accessor) != (theirs, manifest.accessors.get(table.name)):
+        raise InputError(
+            f"table {table.name!r} has the optimizer {ours[1]}, whose state is not that of {theirs[1]} "
+            f"in {folder}; a base carries the weights alone"
+        )
+
+
+def _form(table: Definition) -> tuple[str, str]:
+    if table.sparse:
+        return f"sparse with dim {table.sparse.dim}", table.sparse.optimizer
+    assert table.dense
+    return f"dense with {table.dense.size:,} elements", table.dense.optimizer

@@ -1,1 +1,0 @@
-"""`allreduce` mode, in which trainers hold the dense parameters themselves, under torch.distributed."""

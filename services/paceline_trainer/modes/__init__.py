@@ -1,0 +1,1 @@
+"""A trainer for each mode of training."""

@@ -1,0 +1,104 @@
+"""Picks the trainer that a plan calls for. Only its orders tell a process the mode and the device."""
+
+import gc
+import logging
+from functools import partial
+from operator import attrgetter
+from weakref import WeakSet
+
+from torch import nn
+
+from paceline.base.errors import InputError, MessageError
+from paceline.config.job import TrainerJob
+from paceline.config.machine import gpus
+from paceline.config.resolve import check_sources_unchanged
+from paceline.service.service import Service
+from paceline.wire.messages.group import Join
+from paceline.wire.messages.training import JobPlan
+from paceline_trainer.devices import Placement
+from paceline_trainer.modes.allreduce.trainer import AllReduceTrainer
+from paceline_trainer.modes.asynchronous import AsyncTrainer
+from paceline_trainer.modes.base import Trainer
+from paceline_trainer.modes.geo import GeoTrainer
+from paceline_trainer.modes.synchronous import SyncTrainer
+from paceline_trainer.recipe_thread import RecipeThread
+
+log = logging.getLogger(__name__)
+
+_KINDS = {"sync": SyncTrainer, "async": AsyncTrainer, "geo": GeoTrainer, "allreduce": AllReduceTrainer}
+_fixed_in_a_replica = attrgetter("mode", "device", "threads", "precision", "compile")
+
+
+class TrainerSelector:
+    def __init__(self, service: Service, job: TrainerJob, host: RecipeThread) -> None:
+        self.description, self.sources = host.replica.description, host.replica.sources
+        self.rank: AllReduceTrainer | None = None
+        """Once it is in a group."""
+        self._service, self._job = service, job
+        self._unused: RecipeThread | None = host
+        self._current: tuple[object, Trainer] | None = None
+        self._in_use: WeakSet[nn.Module] = WeakSet()
+        self._retired: WeakSet[nn.Module] = WeakSet()
+
+    def check(self, plan: JobPlan) -> None:
+        """Refuse a job whose model is not this trainer's."""
+        own = self.description.identity
+        if own.settings != plan.model.settings:
+            raise InputError(
+                "this trainer's seed, [data], [model] or [tables] are not the job's; give it the job's file"
+            )
+        check_sources_unchanged(own.sources, plan.model.sources)
+        own.check_inputs(plan.model)
+        if own.tensors != plan.model.tensors:
+            raise InputError(
+                "this trainer builds other tensors than the run has; check its libraries' versions"
+            )
+
+    async def trainer(self, plan: JobPlan) -> Trainer:
+        settings = _fixed_in_a_replica(plan.train)
+        if self._current is None or self._current[0] != settings:
+            self._close()
+            host, self._unused = self._unused or await RecipeThread.build(self._job), None
+            host.replica.description.identity.check_inputs(plan.model)
+            await host.run(partial(host.replica.prepare, plan.train, moves=not plan.ranks))
+            _tell_device(host.replica.placement, plan)
+            self._in_use = WeakSet([host.replica.model])
+            self._current = (settings, _KINDS[plan.train.mode](self._service, self._job, host))
+        return self._current[1]
+
+    async def initialize(self, plan: JobPlan) -> None:
+        if not isinstance(trainer := await self.trainer(plan), SyncTrainer):
+            raise MessageError("ranks build their first values themselves")
+        await trainer.initialize(plan)
+
+    async def join(self, order: Join) -> AllReduceTrainer:
+        """With a new replica and a new thread, as the last may be stuck in a collective."""
+        self._close()
+        if not isinstance(rank := await self.trainer(order.plan), AllReduceTrainer):
+            raise MessageError(f"there is no group in {order.plan.train.mode} mode")
+        await rank.join(order)
+        self.rank = rank
+        self._free_retired()  # A thread that was in a collective has let go of its own by now.
+        return rank
+
+    def _close(self) -> None:
+        if self._current:
+            self._current[1].close()
+            self._current = self.rank = None
+            self._retired |= self._in_use
+            self._free_retired()
+
+    def _free_retired(self) -> None:
+        """There may be no room for two models, and their hooks form cycles."""
+        gc.collect()
+        if self._retired:  # A service's frozen objects may keep one. They take half a second to scan.
+            gc.unfreeze()
+            gc.collect()
+            gc.freeze()
+
+
+def _tell_device(placement: Placement, plan: JobPlan) -> None:
+    if plan.train.device == "auto" and not placement.is_cuda and gpus():
+        log.warning("computing on the CPU, since this build of torch cannot use the machine's GPUs")
+    else:
+        log.info("computing on %s", placement.device)

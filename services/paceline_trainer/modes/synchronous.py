@@ -1,0 +1,136 @@
+"""The trainer of `sync` mode: pull, compute, push. Those of `async` and `geo` build on it."""
+
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from paceline.channel.memory import allocate
+from paceline.config.job import TrainerJob
+from paceline.model.sparse_tables import ReadRows
+from paceline.service.service import Service
+from paceline.service.spans import span
+from paceline.tables.sparse.gradients import RowGradients
+from paceline.wire.messages.parameters import Push
+from paceline.wire.messages.training import Deal, Export, Figures, JobPlan, Task
+from paceline_trainer.flat_buffers import FlatBuffers
+from paceline_trainer.modes.base import TaskResult, Trainer
+from paceline_trainer.mutation_check import MutationCheck
+from paceline_trainer.recipe_thread import RecipeThread
+from paceline_trainer.replica import Parts
+from paceline_trainer.shard_client import ShardClient, WeightsCopy
+
+
+class Gradient(NamedTuple):
+    """Its dense part lies in the shards' `gradients`."""
+
+    figures: Figures
+    unused: tuple[str, ...]
+    rows: dict[str, RowGradients]
+
+    @property
+    def is_sound(self) -> bool:
+        return math.isfinite(self.figures.values["loss"])
+
+
+class SyncTrainer(Trainer):
+    can_view = True
+    """Whether the pulled weights stand still while a batch is computed, and the model leaves them alone."""
+
+    def __init__(self, service: Service, job: TrainerJob, host: RecipeThread) -> None:
+        super().__init__(service, job, host)
+        self._views = self.can_view and self._replica.placement.device.type == "cpu"
+        self._binding = FlatBuffers(self._replica, views=self._views)
+        self._mirror = WeightsCopy(allocate(self._replica.layout.size))
+        self._seal = MutationCheck()
+        self._is_trusted = False
+        """The first batch runs on a copy: a write to a shard's read-only memory would be a bare crash."""
+        self._loaded: int | None = None
+        """The step whose weights the model has."""
+
+    async def initialize(self, plan: JobPlan) -> None:
+        values = allocate(self._replica.layout.size)
+        await self._host.run(self._replica.write_first_values, values)
+        async with self._connected(plan, 0) as shards:
+            await shards.write(values)
+        self._disconnect()
+
+    async def _train(self, deal: Deal, batches: Sequence[Parts], shards: ShardClient) -> TaskResult:
+        task, is_on_trial = deal.task, not self._is_trusted
+        is_new = await self._pull(shards, task.step)
+
+        def compute(read: ReadRows) -> Gradient:
+            self._binding.load(parameters=is_new)
+            with self._seal.unbroken(wholly=is_on_trial):
+                return self._gradient(task, batches[0], read)
+
+        gradient = await self._run(shards, task.step, compute)
+        await self._push(deal, shards, gradient, index=task.index, count=task.count)
+        self._is_trusted = True
+        if is_on_trial and self._views:
+            if not self._mirror.has_frozen:
+                self._mirror = WeightsCopy(
+                    allocate(self._replica.layout.size)
+                )  # Shared weights need no copy.
+            self._disconnect()
+        return TaskResult((gradient.figures,))
+
+    async def _review(self, deal: Deal, batches: Sequence[Parts], shards: ShardClient) -> TaskResult:
+        task, replica = deal.task, self._replica
+        is_new = await self._pull(shards, task.step)
+
+        def review(read: ReadRows) -> TaskResult:
+            self._binding.load(parameters=is_new)
+            replica.begin(task, 0, read)
+            with replica.leaving_parameters_alone(), self._seal.unbroken():
+                if task.kind == "sample":
+                    return TaskResult(sample=replica.preview())
+                return TaskResult(
+                    tuple(replica.evaluate(each.batch) for each in replica.micro_batches(batches[0]))
+                )
+
+        return await self._run(shards, task.step, review)
+
+    async def _export(self, order: Export) -> dict[str, bytes]:
+        self._is_trusted = False  # An export may merge or convert the weights.
+        self._disconnect()
+        async with self._connected(order.plan, order.step) as shards:
+            await self._pull(shards, order.step)
+            await self._host.run(lambda: self._binding.load(parameters=True))
+            return await self._run(shards, order.step, self._replica.export)
+
+    async def _connect(self, plan: JobPlan, step: int) -> ShardClient:
+        has_frozen = plan.frozen == self._replica.description.frozen
+        in_place, self._loaded = self._views and self._is_trusted, None
+        shards = self._shards = ShardClient(
+            plan, self._replica.layout, self._mirror, in_place=in_place, wants_frozen=not has_frozen
+        )
+        await shards.connect(self._service, step)
+        await self._host.run(
+            self._binding.bind, shards.weights(), self._mirror.memory, shards.gradients.memory
+        )
+        if self.can_view:
+            shared, named = shards.shared_weights(), self._replica.model.named_parameters()
+            await self._host.run(self._seal.cover, (each for name, each in named if name not in shared))
+        return shards
+
+    async def _pull(self, shards: ShardClient, step: int) -> bool:
+        """Returns whether the weights are new."""
+        if self._loaded == step:
+            return False
+        with span("pull", step + 1):
+            await shards.pull(step)
+        self._loaded = step
+        return True
+
+    def _gradient(self, task: Task, parts: Parts, read: ReadRows) -> Gradient:
+        with span("compute", task.step + 1):
+            self._replica.begin(task, 0, read)
+            return Gradient(*self._binding.write_gradient(parts), self._replica.recipe.tables.gradients())
+
+    async def _push(self, deal: Deal, shards: ShardClient, gradient: Gradient, **fields: object) -> None:
+        if gradient.is_sound:
+            push = Push(generation=deal.plan.generation, step=deal.task.step, unused=gradient.unused)
+            with span("push", deal.task.step + 1):
+                await shards.push(
+                    push.model_copy(update={"weight": gradient.figures.weight, **fields}), gradient.rows
+                )

@@ -1,0 +1,186 @@
+"""A trainer's view of all shards in one generation.
+
+Where a shard shares its memory, the model reads the shard's own weights and nothing is pulled, except for a
+tensor that is cut across shards. Otherwise weights are pulled straight into the memory that the model reads.
+
+The gradients' memory belongs to one `ShardClient`. After any failure the trainer makes a new one, since a
+frozen shard may yet wake up and read what was pushed to it.
+"""
+
+from collections.abc import Iterator, Mapping
+from contextlib import nullcontext
+
+import torch
+
+from paceline.base.errors import InputError
+from paceline.base.tasks import together
+from paceline.channel.memory import Segment
+from paceline.service.service import Service
+from paceline.service.spans import span
+from paceline.tables.dense.half_precision import narrow
+from paceline.tables.dense.layout import Layout, cut
+from paceline.tables.dense.views import view
+from paceline.tables.sparse.gradients import RowGradients
+from paceline.tables.sparse.keys import Floats, Indices, Keys, split
+from paceline.wire.array import Array
+from paceline.wire.codec import MAX_MESSAGE_BYTES
+from paceline.wire.messages.parameters import (
+    Pull,
+    PullChanges,
+    Pulled,
+    PulledChanges,
+    PulledRows,
+    PullRows,
+    Push,
+    PushedRows,
+)
+from paceline.wire.messages.training import JobPlan
+from paceline_trainer.shard_links import Link, open_link
+
+
+class WeightsCopy:
+    """A trainer's own copy of the weights. Frozen parameters never change, so they are pulled only once."""
+
+    def __init__(self, memory: memoryview) -> None:
+        self.memory = memory
+        self.has_frozen = False
+
+    def of(self, part: Layout) -> memoryview:
+        return self.memory[part.offset : part.offset + part.size]
+
+
+class ShardClient:
+    def __init__(
+        self,
+        plan: JobPlan,
+        layout: Layout,
+        mirror: WeightsCopy,
+        *,
+        in_place: bool = False,
+        wants_frozen: bool = True,
+    ) -> None:
+        """With `in_place`, shared weights are read where they are, and cannot be written to."""
+        self.plan = plan
+        self.gradients = Segment(layout.moving_size)
+        self._pieces = layout.pieces if wants_frozen else layout.moving_pieces
+        self._wants_frozen = wants_frozen
+        self._mirror = mirror
+        self._in_place = in_place
+        self._parts = cut(layout, len(plan.shards)) if plan.shards else []
+        self._links: list[Link] = []
+
+    @property
+    def carrier(self) -> str:
+        return " and ".join(sorted({link.carrier for link in self._links}))
+
+    async def connect(self, service: Service, step: int) -> None:
+        for shard in self.plan.shards:
+            self._links.append(await open_link(service, self.plan, shard, step, self.gradients.ref))
+
+    def close(self) -> None:
+        for link in self._links:
+            link.close()
+
+    def weights(self) -> dict[str, torch.Tensor]:
+        """Flat tensors that hold the weights after each `pull`."""
+        own = {piece.tensor.name: view(self._mirror.memory, piece) for piece in self._pieces}
+        return own | self.shared_weights()
+
+    def shared_weights(self) -> dict[str, torch.Tensor]:
+        """Those of them that lie in a shard's memory."""
+        return {
+            piece.tensor.name: view(link.weights, piece)
+            for link, part in self._each()
+            if self._in_place and link.weights is not None
+            for piece in (part.pieces if self._wants_frozen else part.moving_pieces)
+            if piece.is_whole
+        }
+
+    async def pull(self, step: int) -> None:
+        await together(*(self._pull(link, part, step) for link, part in self._each()))
+
+    async def version(self) -> int:
+        """In `async` mode, how many batches are in the weights on every shard."""
+        nothing = Pull(generation=self.plan.generation, start=0, stop=0)
+        answers = await together(*(link.ask(nothing, Pulled) for link in self._links))
+        return min(answer.version for answer in answers)
+
+    async def pull_newest(self) -> int:
+        """In `async` mode. Returns the version that the weights have at least."""
+        version = await self.version()
+        await self.pull(0)
+        return version
+
+    async def pull_changes(self, step: int, table: str, since: int) -> list[tuple[Keys, Floats]] | None:
+        """Each shard's changed rows, or None if one cannot tell."""
+        request = PullChanges(generation=self.plan.generation, step=step, table=table, since=since)
+        changes = []
+        for answer in await together(*(link.ask(request, PulledChanges) for link in self._links)):
+            if answer.keys is None or answer.values is None:
+                return None
+            keys = answer.keys.checked("uint64", -1)
+            changes.append((keys, answer.values.to_numpy().copy()))
+        return changes
+
+    async def pull_rows(self, step: int, table: str, keys: Keys, training: bool, out: Floats) -> None:
+        async def pull(link: Link, places: Indices | slice) -> None:
+            if len(wanted := keys[places]):
+                _check_fits(len(wanted) * (16 + out.strides[0]))
+                request = PullRows(
+                    generation=self.plan.generation,
+                    step=step,
+                    table=table,
+                    keys=Array.from_numpy(wanted),
+                    training=training,
+                )
+                out[places] = (await link.ask(request, PulledRows)).values.checked("float32", len(wanted), -1)
+
+        with span("rows") if training else nullcontext():
+            await together(*map(pull, self._links, split(keys, len(self._links))))
+
+    async def push(self, push: Push, rows: Mapping[str, RowGradients]) -> None:
+        await together(
+            *(link.push(*pushed) for link, pushed in zip(self._links, self._cut(push, rows), strict=True))
+        )
+
+    async def write(self, values: memoryview) -> None:
+        generation = self.plan.generation
+        await together(*(link.write(generation, WeightsCopy(values).of(part)) for link, part in self._each()))
+
+    def _each(self) -> list[tuple[Link, Layout]]:
+        return list(zip(self._links, self._parts, strict=True))
+
+    def _cut(self, push: Push, rows: Mapping[str, RowGradients]) -> Iterator[tuple[Push, memoryview]]:
+        """What each shard gets."""
+        places = {table: split(each.keys, len(self._parts)) for table, each in rows.items()}
+        for shard, part in enumerate(self._parts):
+            own = {table: _pushed(each.at(places[table][shard])) for table, each in rows.items()}
+            _check_fits(sum(len(array.data) for each in own.values() for _, array in each))
+            dense = self.gradients.memory[part.offset : part.offset + part.moving_size]
+            yield (
+                push.model_copy(update={"rows": own}),
+                narrow(part, dense, push.narrow) if push.narrow else dense,
+            )
+
+    async def _pull(self, link: Link, part: Layout, step: int) -> None:
+        own = self._mirror.of(part)
+        if link.weights is not None:
+            for piece in part.pieces if self._wants_frozen else part.moving_pieces:
+                if not (self._in_place and piece.is_whole):
+                    own[piece.offset : piece.end] = link.weights[piece.offset : piece.end]
+            return
+        stop = part.moving_size if self._mirror.has_frozen or not self._wants_frozen else part.size
+        await link.pull(Pull(generation=self.plan.generation, step=step, start=0, stop=stop), own[:stop])
+        self._mirror.has_frozen |= self._wants_frozen and part is self._parts[-1]
+
+
+def _check_fits(size: int) -> None:
+    if size > MAX_MESSAGE_BYTES - (1 << 20):
+        raise InputError(
+            f"the batch has {size >> 20} MiB of sparse rows for one shard, and a message holds "
+            f"{MAX_MESSAGE_BYTES >> 20}. Raise replicas.params, or lower data.batch_size."
+        )
+
+
+def _pushed(gradients: RowGradients) -> PushedRows:
+    return PushedRows(**{name: Array.from_numpy(array) for name, array in gradients._asdict().items()})

@@ -1,0 +1,1 @@
+"""The commands that use a run's model with no running job."""

@@ -1,0 +1,110 @@
+"""`paceline eval`: a checkpoint's figures on a split or a file.
+
+A split gets the batches, seeds and threads that the job gave it, and so the very figures of the run.
+"""
+
+import json
+import sys
+from contextlib import closing
+from itertools import islice
+from pathlib import Path
+from typing import NamedTuple
+
+from paceline.base.errors import InputError
+from paceline.base.terminal import echo
+from paceline.base.values import Json
+from paceline.checkpoint.run_folder import Pins
+from paceline.config.data import DataConfig, Split
+from paceline.config.job import Job
+from paceline.config.train import Device
+from paceline.data.kinds import kind_of
+from paceline.data.listing import RULES, check_unchanged, class_labels, list_files
+from paceline.data.order.plan import Plan
+from paceline.data.pipeline import run_inline
+from paceline.data.reading_rules import rules_of
+from paceline.model.metrics import Combined, combine, spell_figure
+from paceline.wire.messages.training import Figures
+from paceline_trainer.replica import batch_seed
+from paceline_trainer.tools.restored_model import RestoredModel, restoring
+from paceline_trainer.tools.trained_run import TrainedRun
+
+_HELD_OUT: tuple[Split, ...] = ("validation", "test")
+
+
+class Subject(NamedTuple):
+    """What to evaluate on."""
+
+    name: str
+    data: DataConfig
+    listing: Json
+    most_batches: int | None
+
+
+def print_figures(
+    trained: TrainedRun, subjects: list[Subject], step: int | None, device: Device | None, *, as_json: bool
+) -> None:
+    with restoring(trained, step, device) as (restored, step):
+        results = {subject.name: _score(restored, subject) for subject in subjects}
+    if as_json:
+        echo(json.dumps({"step": step, **results}))
+        return
+    for name, figures in results.items():
+        shown = ", ".join(f"{key} {spell_figure(value)}" for key, value in figures.items())
+        echo(f"{'the exported model' if step is None else f'step {step}'}, {name}: {shown}")
+
+
+def choose_subjects(
+    trained: TrainedRun, file: str | None, split: Split | None, batches: int | None
+) -> list[Subject]:
+    run, job, pins = trained
+    if file and split:
+        raise InputError("give a file or --split, not both")
+    if file:
+        return [_file_subject(job.data, pins, file, batches)]
+    splits = list(filter(job.data.has_split, [split] if split else _HELD_OUT))
+    if not splits:
+        raise InputError(
+            f"{run.location} has no {split or 'validation or test'} data. "
+            f"Name a file, as in `paceline eval {run.location} FILE`, or give --split train."
+        )
+    return [_split_subject(job, pins, each, batches or job.train.validation_batches) for each in splits]
+
+
+def _split_subject(job: Job, pins: Pins, split: Split, batches: int | None) -> Subject:
+    check_unchanged(listing := pins.listings[split], job.data)
+    if rules_of(listing) < RULES and any(source.has_responses for source in job.data.sources(split)):
+        listing = list_files(job.data, split)  # It lacks the columns beside the messages.
+    return Subject(split, job.data, listing, batches)
+
+
+def _file_subject(data: DataConfig, pins: Pins, file: str, batches: int | None) -> Subject:
+    """It is read as a test split is, with the classes and columns of the training data."""
+    named = DataConfig.parse({"path": file}).anchored(Path.cwd()).path
+    data = data.model_copy(update={"test": named, "max_samples": None})
+    if len(labels := class_labels(pins.listings["train"])) > 1 and not data.classes:
+        # The training folders may have changed or gone.
+        own = data.model_copy(
+            update={"path": named, "mix": None, "validation": None, "balance_classes": False}
+        )
+        if extra := sorted(class_labels(list_files(own, "train")).keys() - labels.keys()):
+            raise InputError(f"{file} has the class {extra[0]!r}, which the training data lacked")
+        data = data.model_copy(update={"classes": sorted(labels, key=labels.__getitem__)})
+    return Subject("file", data, list_files(data, "test"), batches)
+
+
+def _score(restored: RestoredModel, subject: Subject) -> Combined:
+    data, listing, seed = subject.data, subject.listing, restored.job.seed
+    kind, figures = kind_of(data), list[Figures]()
+    with closing(run_inline(data, seed, listing, Plan(data, listing, epochs=1))) as batches:
+        for number, (_, rows) in enumerate(islice(batches, subject.most_batches)):
+            parts = [kind.collate(part) for part in rows.in_parts(restored.job.train.micro_batch_size)]
+            with restored.computing(batch_seed(seed, "validate", number)):
+                figures += (restored.evaluate(each.batch) for each in restored.micro_batches(parts))
+        if next(batches, None):
+            echo(
+                f"{subject.name}: only the first {subject.most_batches} batches; see --batches",
+                file=sys.stderr,
+            )
+    if not (combined := combine(figures, f"the {subject.name} data")):
+        raise InputError(f"{subject.name}: no batch has a target")
+    return combined

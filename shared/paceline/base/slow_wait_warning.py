@@ -1,0 +1,30 @@
+"""Says what a long wait is for."""
+
+import logging
+import threading
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+log = logging.getLogger(__name__)
+
+FIRST_SECONDS = 5.0
+_LATER_SECONDS = 30.0
+
+
+@contextmanager
+def warning_if_slow(awaited: str) -> Iterator[None]:
+    """From a thread, since the block may not yield."""
+    ended, began = threading.Event(), time.monotonic()
+
+    def remind() -> None:
+        pause = FIRST_SECONDS
+        while not ended.wait(pause):
+            log.warning("waiting for %s (%.0f s so far)", awaited, time.monotonic() - began)
+            pause = _LATER_SECONDS
+
+    threading.Thread(target=remind, name="reminder", daemon=True).start()
+    try:
+        yield
+    finally:
+        ended.set()

@@ -1,0 +1,80 @@
+"""A Loader's saved state: the cursor, and enough about the data to refuse it where it means nothing."""
+
+import copy
+
+from paceline.base.digest import digest
+from paceline.base.errors import InputError
+from paceline.base.values import Json
+from paceline.config.data import DataConfig
+from paceline.data.change_detection import CANNOT_COMPARE, stamps_in, with_contents
+from paceline.data.listing import listing_digest
+from paceline.data.order.cursor import check_cursor
+from paceline.data.reading_rules import rules_of, under_first_rules
+from paceline.wire.cursor import Cursor
+
+VERSION = 1
+
+_KEYS = {"settings", "files", "cursor"}
+_FREE_TO_CHANGE = ("batch_size", "drop_last")  # The cursor counts rows, not batches.
+
+
+def pack_state(config: DataConfig, seed: int, listing: Json, cursor: Cursor) -> Json:
+    return {
+        "version": VERSION,
+        "settings": _settings(config, seed, listing),
+        "files": listing_digest(listing),
+        "rules": rules_of(listing),
+        "cursor": copy.deepcopy(cursor),
+    }
+
+
+def listing_for(state: Json, listing: Json) -> Json:
+    """The listing under the rules that the state was saved under."""
+    is_earlier = isinstance(state, dict) and state.get("rules", 1) < rules_of(listing)
+    return under_first_rules(listing) if is_earlier else listing
+
+
+def unpack_state(state: Json, config: DataConfig, seed: int, listing: Json) -> Cursor:
+    """The cursor in `state`, or an InputError that shows why it does not fit."""
+    if not isinstance(state, dict) or state.get("version") != VERSION or not state.keys() >= _KEYS:
+        raise InputError(f"this is not a state that Loader.state_dict() wrote, in version {VERSION}")
+    then, now = state["settings"], _settings(config, seed, listing)
+    changed = sorted(key for key in then.keys() | now.keys() if then.get(key) != now.get(key))
+    if changed:
+        changes = "; ".join(f"{key} was {then.get(key)!r} and is {now.get(key)!r}" for key in changed)
+        raise InputError(f"the state was saved under other settings: {changes}")
+    if state["files"] != listing_digest(listing):
+        earlier = "" if "rules" in state else ", or an earlier Paceline misread them (see the changelog)"
+        raise InputError(
+            f"the state was saved for other data: files, or the tokenizer, have changed since{earlier}"
+        )
+    check_cursor(state["cursor"], listing["lanes"])
+    cursor: Cursor = copy.deepcopy(state["cursor"])
+    return cursor
+
+
+def describe_contents(listing: Json) -> Json:
+    """The part of a state that shows a change which the files' marks miss."""
+    files = [file for source in with_contents(listing)["sources"] for file in source["files"]]
+    digests = [file["digest"] for file in files if file["stamp"]]
+    if not digests:
+        return {}
+    return {
+        "stamps": digest([file["stamp"] for file in files]),
+        "contents": digest(digests) if all(digests) else None,
+    }
+
+
+def check_contents(state: Json, config: DataConfig, listing: Json) -> None:
+    if "stamps" not in state or state["stamps"] == digest(stamps_in(listing)):
+        return
+    if not state.get("contents"):
+        if not config.trust_samples:
+            raise InputError(f"the state was saved for data that {CANNOT_COMPARE}")
+    elif describe_contents(listing).get("contents") != state["contents"]:
+        raise InputError("the state was saved for other data: files have changed since")
+
+
+def _settings(config: DataConfig, seed: int, listing: Json) -> Json:
+    settings = {"seed": seed, "reading": listing["split"], **config.portable_settings()}
+    return {key: value for key, value in settings.items() if key not in _FREE_TO_CHANGE}

@@ -1,0 +1,1 @@
+"""Process groups of torch.distributed that can be formed again after a fault."""

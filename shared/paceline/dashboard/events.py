@@ -1,0 +1,28 @@
+"""marks.json: what has happened to a run, in order."""
+
+from typing import Literal
+
+from pydantic import BaseModel
+
+from paceline.checkpoint.document import Document
+from paceline.checkpoint.run_folder import MARKS, RunFolder
+
+EventKind = Literal["checkpoint", "rollback", "resume", "kill", "join", "leave", "warning"]
+
+
+class RunEvent(BaseModel):
+    kind: EventKind
+    time: float
+    step: int
+    text: str
+    member: str | None = None
+
+
+class RunEvents(Document):
+    IS_EXPENDABLE = True
+
+    marks: tuple[RunEvent, ...] = ()
+
+
+def read_marks(folder: RunFolder) -> RunEvents:
+    return folder.read(RunEvents, MARKS) or RunEvents()

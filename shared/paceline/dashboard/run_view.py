@@ -1,0 +1,85 @@
+"""One run as the dashboard sees it: through its folder. It blocks, and is for one thread at a time."""
+
+import re
+from collections.abc import Callable, Sequence
+
+from paceline.base.values import Json
+from paceline.checkpoint.launch_record import live_launch
+from paceline.checkpoint.run_folder import SAMPLES, RunFolder
+from paceline.checkpoint.shard_file import DamagedCheckpoint
+from paceline.checkpoint.store import CheckpointId
+from paceline.config.tensor_spec import ITEM_SIZES
+from paceline.dashboard.curves import Curves
+from paceline.dashboard.events import RunEvent, RunEvents, read_marks
+from paceline.dashboard.overview import Overview, read_overview
+
+_SAMPLE = re.compile(r"step-(\d+)\.(txt|png)")
+_SAMPLES_LISTED = 100
+
+
+class RunView:
+    def __init__(
+        self,
+        folder: RunFolder,
+        live: Callable[[], Overview | None] = lambda: None,
+        unpublished: Callable[[], Sequence[Json]] = tuple,
+        marks: Callable[[], Sequence[RunEvent]] = tuple,
+    ) -> None:
+        """The run's coordinator is ahead of the folder, with its `live` overview, lines and `marks`."""
+        self.folder = folder
+        self._live, self._unpublished, self._marks = live, unpublished, marks
+        self._curves = Curves(folder.files)
+        self._sizes: dict[CheckpointId, int] = {}
+
+    def overview(self) -> Json:
+        return (self._live() or self._stored_overview()).model_dump(exclude={"dashboard"})
+
+    def curves(self, first: int | None, last: int | None, points: int) -> Json:
+        self._curves.refresh(self._unpublished())
+        return self._curves.draw(first, last, points)
+
+    def marks(self) -> Json:
+        live = tuple(self._marks())
+        return (RunEvents(marks=live) if live else read_marks(self.folder)).model_dump()
+
+    def checkpoints(self) -> Json:
+        store = self.folder.checkpoints
+        found = [
+            {**each._asdict(), "location": store.url(each), "bytes": self._size(each)}
+            for each in store.committed()
+        ]
+        return {"checkpoints": found}
+
+    def samples(self) -> Json:
+        matches = filter(None, map(_SAMPLE.fullmatch, self.folder.files.names(SAMPLES)))
+        found = sorted(((int(match[1]), match[0]) for match in matches), reverse=True)
+        return {"samples": [{"step": step, "name": name} for step, name in found[:_SAMPLES_LISTED]]}
+
+    def sample(self, name: str) -> bytes | None:
+        return self.folder.files.read(f"{SAMPLES}/{name}") if _SAMPLE.fullmatch(name) else None
+
+    def _stored_overview(self) -> Overview:
+        """The file says how things stood. Whether they still do, the rest of the folder knows."""
+        overview, summary = read_overview(self.folder), self.folder.read_summary()
+        if not summary and (live_launch(self.folder) or self.folder.live_generation()):
+            return (
+                overview if overview.state == "running" else overview.model_copy(update={"state": "pending"})
+            )
+        ended: Json = {"state": "stopped", "seconds_left": None, "stalled_seconds": None, "notice": None}
+        if summary:
+            ended |= summary.model_dump(
+                include={"state", "error", "loss", "validation", "seconds", "skipped_records"}
+            )
+            ended |= {"step": summary.steps, "bad_records": tuple(summary.data.get("bad_records", ()))}
+        return overview.model_copy(update=ended)
+
+    def _size(self, checkpoint: CheckpointId) -> int | None:
+        if checkpoint not in self._sizes:
+            try:
+                files = self.folder.checkpoints.open(checkpoint)[0].files
+            except DamagedCheckpoint:
+                return None
+            extents = (extent for file in files for extent in file.extents)
+            size = sum((each.stop - each.start) * ITEM_SIZES[each.dtype] for each in extents)
+            self._sizes = {checkpoint: size, **dict(list(self._sizes.items())[:1000])}
+        return self._sizes[checkpoint]

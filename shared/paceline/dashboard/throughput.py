@@ -1,0 +1,48 @@
+"""How fast a run has gone over its last few seconds, and how long it has left."""
+
+from collections import deque
+
+from paceline.base.values import Json
+from paceline.config.train import TrainConfig
+
+_RATE_SECONDS = 15.0
+
+
+class Throughput:
+    def __init__(self, train: TrainConfig) -> None:
+        self._train = train
+        self._recent: deque[Json] = deque()
+        self._steps_per_epoch: float | None = None
+
+    @property
+    def line(self) -> Json:
+        """The newest line of the metrics, if there has been one."""
+        return self._recent[-1] if self._recent else {}
+
+    @property
+    def unit(self) -> str:
+        return "tokens" if self.line.get("tokens") else "batches"
+
+    def observe(self, line: Json) -> None:
+        if self._recent and line["step"] <= self.line["step"]:
+            self._recent.clear()
+        if self._recent and line["epoch"] > self.line["epoch"]:
+            self._steps_per_epoch = line["step"] / line["epoch"]
+        self._recent.append(line)
+        while len(self._recent) > 2 and line["seconds"] - self._recent[0]["seconds"] > _RATE_SECONDS:
+            self._recent.popleft()
+
+    def rate(self, figure: str) -> float | None:
+        """By how much a figure grows in a second."""
+        if not self._recent or (seconds := self.line["seconds"] - self._recent[0]["seconds"]) <= 0:
+            return None
+        return float((self.line[figure] - self._recent[0][figure]) / seconds)
+
+    def total_steps(self) -> int | None:
+        """With `epochs`, an estimate that is known once the first has ended."""
+        by_epochs = round((self._train.epochs or 0) * (self._steps_per_epoch or 0))
+        return min(filter(None, (self._train.steps, by_epochs)), default=None)
+
+    def seconds_left(self) -> float | None:
+        total, rate = self.total_steps(), self.rate("step")
+        return max(total - self.line["step"], 0) / rate if total and rate else None

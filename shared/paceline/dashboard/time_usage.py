@@ -1,0 +1,75 @@
+"""What the members did over some steps. No I/O."""
+
+from collections import Counter
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from typing import Self
+
+from paceline.wire.messages.members import Usage
+
+_WITHIN_COMPUTE = ("rows", "reduce")
+
+
+@dataclass
+class MemberTime:
+    """One member's time."""
+
+    service: str
+    seconds: float = 0.0
+    times: Counter[str] = field(default_factory=Counter)
+    spent: dict[str, float] = field(default_factory=dict)
+
+    @classmethod
+    def of(cls, service: str, usage: Usage) -> Self:
+        times = Counter({name: times for name, (times, _) in usage.totals.items()})
+        spent = {name: seconds for name, (_, seconds) in usage.totals.items()}
+        if "compute" in spent:
+            spent["compute"] = max(
+                spent["compute"] - sum(spent.get(name, 0.0) for name in _WITHIN_COMPUTE), 0.0
+            )
+        return cls(service, usage.seconds, times, spent)
+
+    def add(self, other: "MemberTime") -> None:
+        self.seconds += other.seconds
+        self.times.update(other.times)
+        for name, seconds in other.spent.items():
+            self.spent[name] = self.spent.get(name, 0.0) + seconds
+
+    def share(self, *names: str) -> float:
+        """The part of its time that went into these spans, or into any."""
+        spent = sum(self.spent.get(name, 0.0) for name in names or self.spent)
+        return min(spent / self.seconds, 1.0) if self.seconds else 0.0
+
+
+@dataclass
+class TimeUsage:
+    seconds: float = 0.0
+    steps: int = 0
+    batches: int = 0
+    accounts: dict[str, MemberTime] = field(default_factory=dict)
+
+    @classmethod
+    def total(cls, ledgers: Iterable["TimeUsage"]) -> Self:
+        total = cls()
+        for ledger in ledgers:
+            total.add(ledger)
+        return total
+
+    def add(self, other: "TimeUsage") -> None:
+        self.seconds += other.seconds
+        self.steps += other.steps
+        self.batches += other.batches
+        for member, account in other.accounts.items():
+            self.accounts.setdefault(member, MemberTime(account.service)).add(account)
+
+    def members(self, service: str) -> dict[str, MemberTime]:
+        return {
+            name: each for name, each in self.accounts.items() if each.service == service and each.seconds
+        }
+
+    def service(self, name: str) -> MemberTime:
+        """All of its members as one."""
+        total = MemberTime(name)
+        for account in self.members(name).values():
+            total.add(account)
+        return total

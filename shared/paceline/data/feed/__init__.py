@@ -1,0 +1,1 @@
+"""Batches through the loader and tokenizer services."""

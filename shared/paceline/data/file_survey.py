@@ -1,0 +1,125 @@
+"""Finds the files of one source and cuts them into units, from their metadata and first bytes."""
+
+import re
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from dataclasses import replace
+from typing import TypeVar
+from urllib.parse import unquote
+
+from paceline.base.values import Json
+from paceline.config.data import Split
+from paceline.data.file_search import find_files
+from paceline.data.fingerprints import take_mark
+from paceline.data.formats.base import File, MissingColumn, Query, find_column
+from paceline.data.formats.detect import detect
+from paceline.data.formats.dispatch import FORMATS
+from paceline.data.formats.generated_text import generated_file
+from paceline.data.formats.user_source import names_own_source, survey_own
+from paceline.storage.hub import is_hub_dataset
+from paceline.storage.urls import is_url
+
+F = TypeVar("F")
+T = TypeVar("T")
+
+# Many small units shuffle well; each costs a seek or a request, so their size grows with the data.
+_UNITS_WANTED = 512
+_SMALLEST_UNIT = 4 << 10
+_LARGEST_UNIT = 4 << 20
+_REQUESTS_AT_ONCE = 16
+_PARTITION = re.compile(r"/([^/=?]+)=([^/]*)(?=/)")
+_NO_PARTITION = "__HIVE_DEFAULT_PARTITION__"
+
+
+def survey_files(
+    query: Query, split: Split, instead: Callable[[Query, MissingColumn], tuple[Query, Json]] | None = None
+) -> Iterator[File]:
+    """Lazily, so that `max_samples` need not look at files that it leaves out.
+
+    For a file that lacks a column, `instead` gives another query and a note for its layout, or raises.
+    """
+    source = query.source
+    if source.preset == "dummy" and not source.locations(split):
+        yield generated_file("train" if source.held_out(split) else split)
+        return
+    if names_own_source(source, split):
+        yield from survey_own(query, split)
+        return
+    sizes = find_files(query, split)
+    total = sum(size or 0 for size in sizes.values())
+    unit_bytes = min(max(total // _UNITS_WANTED, _SMALLEST_UNIT), _LARGEST_UNIT)
+    query = replace(query, download=False)
+
+    def survey(path: str) -> File:
+        file = detect(
+            File(path, sizes[path], "", take_mark(path, sizes[path], total, query.cache_dir)), query
+        )
+        try:
+            return _survey_with_partitions(file, query, unit_bytes)
+        except MissingColumn as missing:
+            if instead is None:
+                raise
+            other, note = instead(query, missing)
+        file = _survey_with_partitions(file, other, unit_bytes)
+        return replace(file, layout=file.layout | note)
+
+    paths = list(sizes)[: query.most_hub_files if all(map(is_hub_dataset, sizes)) else None]
+    yield from map(survey, paths) if source.max_samples else for_each_file(survey, paths)
+
+
+def column_names(query: Query, split: Split) -> list[str]:
+    """Those of the first file, if it has any."""
+    source = query.source.model_copy(update={"max_samples": 1})
+    try:
+        next(survey_files(replace(query, source=source, columns=["\0"], optional=()), split), None)
+    except MissingColumn as missing:
+        return list(missing.names)
+    return []
+
+
+def for_each_file(action: Callable[[F], T], files: list[F], path_of: Callable[[F], str] = str) -> list[T]:
+    """Several at a time if they are remote."""
+    if not any(is_url(path_of(file)) for file in files):
+        return list(map(action, files))
+    with ThreadPoolExecutor(_REQUESTS_AT_ONCE) as pool:
+        return list(pool.map(action, files))
+
+
+def _survey_with_partitions(file: File, query: Query, unit_bytes: int) -> File:
+    """A column that the file lacks may be in the name of a folder, as in Hive's day=monday."""
+    try:
+        return _survey(file, query, unit_bytes)
+    except MissingColumn as missing:
+        folders = {unquote(name): unquote(value) for name, value in _PARTITION.findall(file.path)}
+        found = {
+            index: folders[list(folders)[at]]
+            for index, wanted in enumerate(query.columns)
+            if isinstance(wanted, str)
+            and find_column(wanted, missing.names) is None
+            and (at := find_column(wanted, list(folders))) is not None
+        }
+        if not found:
+            raise
+    stored = [wanted for index, wanted in enumerate(query.columns) if index not in found]
+    file = _survey(file, replace(query, columns=stored), unit_bytes)
+    partitions = [[index, None if value == _NO_PARTITION else value] for index, value in found.items()]
+    return replace(file, layout=file.layout | {"partitions": partitions})
+
+
+def _survey(file: File, query: Query, unit_bytes: int) -> File:
+    """A file that is not named as a table is one if the settings speak of its columns."""
+    source = query.source
+    if file.format == "text" and not (source.file_type or source.documents):
+        needs_columns = query.config.kind != "text" or source.has_responses
+        has_form = any(
+            getattr(source, key) is not None for key in ("delimiter", "columns", "quoting", "escape")
+        )
+        if needs_columns or (has_form and not query.config.mix):
+            return FORMATS["tsv"].survey(replace(file, format="tsv"), query, unit_bytes)
+        if has_form or source.text_column is not None or source.header is not None:
+            with suppress(MissingColumn):
+                table = FORMATS["tsv"].survey(replace(file, format="tsv"), query, unit_bytes)
+                if table.layout.get("regular"):
+                    return table
+    return FORMATS[file.format].survey(file, query, unit_bytes)

@@ -1,0 +1,98 @@
+"""The pipeline for one rank of several: it reads every picture, but decodes only those of its own batches.
+
+Each record is one row, so the cutter can place the batches before anything is decoded. Decoding then runs
+a batch at a time, on threads, since Pillow works outside the GIL. The batches equal those of `run_inline`.
+So do the cursors, but for their tally: it lacks the pictures that fail only in decoding. One rank alone
+comes to know of each, and a cursor must be the same on all, so those are tallied apart.
+"""
+
+from collections import deque
+from collections.abc import Generator
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import closing
+
+from paceline.base.errors import PacelineError
+from paceline.base.values import Json
+from paceline.config.data import DataConfig
+from paceline.data.chunk import Chunk
+from paceline.data.image.encoder import ImageEncoder
+from paceline.data.order.lanes import Lanes
+from paceline.data.order.plan import Plan
+from paceline.data.pipeline import Stream
+from paceline.data.record_counts import RecordCounts, report_faults
+from paceline.data.rows import Rows
+from paceline.wire.cursor import Cursor
+
+_Parts = list[tuple[Chunk, int, int]]
+_Batches = Generator[tuple[Cursor, _Parts], None, None]
+_Decoded = Generator[tuple[Cursor, tuple[Rows, RecordCounts]], None, None]
+
+
+def run_own_rows(
+    config: DataConfig,
+    seed: int,
+    listing: Json,
+    plan: Plan,
+    workers: int,
+    ahead: int,
+    refused: list[RecordCounts],
+) -> Stream:
+    """With `workers`, that many threads decode, and keep up to `ahead` batches each in hand.
+
+    As a batch is given, the tally of any pictures of it that failed in decoding is added to `refused`.
+    """
+    with closing(Lanes(config, seed, listing)) as lanes:
+        batches = _cut(lanes, plan)
+        if workers:
+            decoded = _decode_ahead(config, batches, workers, workers * ahead)
+        else:
+            decoded = ((cursor, _decode(config, parts)) for cursor, parts in batches)
+        with closing(decoded):
+            for cursor, (rows, tally) in decoded:
+                if tally.skipped:
+                    report_faults(tally, config.on_bad_record)
+                    refused.append(tally)
+                yield cursor, rows
+
+
+def _cut(lanes: Lanes, plan: Plan) -> _Batches:
+    chunks: dict[int, Chunk] = {}
+    while True:
+        while cut := plan.cut():
+            yield cut.cursor, [(chunks[part.chunk], part.start, part.stop) for part in cut.parts]
+            chunks = {number: chunk for number, chunk in chunks.items() if number >= cut.spent}
+        if plan.finished:
+            return
+        for task in plan.issue(window=1):
+            chunk, after = lanes.read(task.epoch, task.lane, task.state)
+            chunks[task.number] = chunk
+            plan.on_read(task.number, after)
+            plan.on_encoded(task.number, len(chunk.records), chunk.tally)
+        plan.issue(window=0)
+
+
+def _decode(config: DataConfig, parts: _Parts) -> tuple[Rows, RecordCounts]:
+    decoded = [ImageEncoder(config).encode_between(*part) for part in parts]
+    return Rows.join([rows for rows, _ in decoded]), sum((tally for _, tally in decoded), RecordCounts())
+
+
+def _decode_ahead(config: DataConfig, batches: _Batches, workers: int, window: int) -> _Decoded:
+    """An error in reading ahead waits until the batches before it have been given."""
+    pending: deque[tuple[Cursor, Future[tuple[Rows, RecordCounts]]]] = deque()
+    failure: PacelineError | None = None
+    pool = ThreadPoolExecutor(workers, "paceline-loader")
+    try:
+        while True:
+            try:
+                while len(pending) <= window and (batch := next(batches, None)):
+                    pending.append((batch[0], pool.submit(_decode, config, batch[1])))
+            except PacelineError as error:
+                failure = error
+            if not pending:
+                break
+            cursor, decoding = pending.popleft()
+            yield cursor, decoding.result()
+    finally:
+        pool.shutdown(wait=False, cancel_futures=True)
+    if failure:
+        raise failure

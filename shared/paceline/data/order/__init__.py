@@ -1,0 +1,1 @@
+"""The order of records and batches, and a position in it."""

@@ -1,0 +1,41 @@
+"""Makes and reads cursors."""
+
+from paceline.base.errors import InputError
+from paceline.base.values import Json
+from paceline.data.record_counts import RecordCounts
+from paceline.wire.cursor import Cursor
+
+VERSION = 1
+
+
+def make_cursor(epoch: int, lanes: list[Json | None], lane: int, row: int, tally: RecordCounts) -> Cursor:
+    return {
+        "version": VERSION,
+        "epoch": epoch,
+        "lanes": lanes,
+        "lane": lane,
+        "row": row,
+        "tally": tally.to_json(),
+    }
+
+
+def start_of_epoch(epoch: int, lanes: int, tally: RecordCounts | None = None) -> Cursor:
+    return make_cursor(epoch, [{} for _ in range(lanes)], 0, 0, tally or RecordCounts())
+
+
+def ends_epoch(cursor: Cursor) -> bool:
+    return all(state is None for state in cursor["lanes"])
+
+
+def counts_at(cursor: Cursor) -> RecordCounts:
+    return RecordCounts(**cursor["tally"])
+
+
+def check_cursor(cursor: Cursor, lanes: int) -> None:
+    if cursor.get("version") != VERSION:
+        raise InputError(
+            f"the saved position has version {cursor.get('version')}, and this Paceline reads {VERSION}; "
+            "use the Paceline that wrote it"
+        )
+    if len(cursor["lanes"]) != lanes:
+        raise InputError("the saved position belongs to other data; start a new run")

@@ -1,0 +1,212 @@
+"""Lanes: `read(epoch, lane, state) -> (chunk, next state)`, a pure function of the listing and the seed.
+
+Each epoch permutes every source's units and deals them out to the lanes. A lane's state is `{}` at the
+start of an epoch and None at its end. In between it is small: which units are open, and at what place.
+
+In a mix, records are drawn from the sources by weight. A training source that runs out starts again, and
+the lane ends once each has been through its units. Other splits hold every record once.
+"""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field, replace
+
+import numpy as np
+from numpy.typing import NDArray
+
+from paceline.base.errors import InputError
+from paceline.base.values import Json
+from paceline.config.data import DataConfig
+from paceline.data.chunk import Chunk
+from paceline.data.kinds import kind_of
+from paceline.data.listing import LANE_WIDTH, check_version, files_of
+from paceline.data.order.interleaving import Interleaver, SourceUnits
+from paceline.data.order.shuffle import derive_seed, permutation
+from paceline.data.record_counts import RecordCounts
+from paceline.data.records import Bad, Block
+
+_DRAWS_PER_CHUNK = 2 * LANE_WIDTH
+_LARGEST_WINDOW_BYTES = 64 << 20
+
+
+@dataclass
+class _Gathered:
+    """The blocks of a chunk so far, each with its (source, file, 1 if read for the first time)."""
+
+    blocks: list[Block] = field(default_factory=list)
+    tags: list[tuple[int, int, int]] = field(default_factory=list)
+    count: int = 0
+    size: int = 0
+
+    def add(self, block: Block, tag: tuple[int, int, int]) -> None:
+        self.blocks.append(block)
+        self.tags.append(tag)
+        self.count += len(block)
+        self.size += int(block.sizes.sum())
+
+
+class Lanes:
+    """Keeps the units of the lanes that it has read open, so that reading on is cheap. Not thread-safe."""
+
+    def __init__(self, config: DataConfig, seed: int, listing: Json) -> None:
+        check_version(listing)
+        kind, entries = kind_of(config), config.sources(listing["split"])
+        self._config, self._seed, self._listing = config, seed, listing
+        self.sources = [
+            SourceUnits(kind, kind.query(entries[source["entry"]]), listing["split"], files_of(source))
+            for source in listing["sources"]
+        ]
+        total = sum(source["weight"] for source in listing["sources"])
+        self._weights = [source["weight"] / total for source in listing["sources"]]
+        self._cycles = len(self.sources) > 1 and listing["split"] == "train"
+        self._most_records = config.buffer_size or kind.chunk_records
+        self._most_bytes = max(kind.chunk_bytes, _LARGEST_WINDOW_BYTES if config.buffer_size else 0)
+        self._draw = (-(-self._most_records // _DRAWS_PER_CHUNK), kind.chunk_bytes // _DRAWS_PER_CHUNK)
+        self._strands: dict[int, tuple[int, list[Interleaver]]] = {}
+
+    def read(self, epoch: int, lane: int, state: Json) -> tuple[Chunk, Json | None]:
+        if lane >= self._listing["lanes"]:
+            raise InputError(
+                f"there is no lane {lane}; the data has {self._listing['lanes']}, counted from 0"
+            )
+        strands = self._strands_of(epoch, lane)
+        for strand, saved in zip(strands, state.get("strands") or [None] * len(strands), strict=True):
+            strand.restore(saved)
+        gathered = _Gathered()
+        try:
+            clock = self._gather(strands, state.get("clock", 0), gathered, fresh=epoch == 0)
+        except BaseException:
+            self.close()  # A reader that has raised would seem to have reached its end.
+            raise
+        number = state.get("chunks", 0)
+        chunk = self._assemble(gathered, derive_seed(self._seed, "chunk", epoch, lane, number))
+        if _finished(strands):
+            self._close_lane(lane)
+            return chunk, None
+        return chunk, {
+            "chunks": number + 1,
+            "clock": clock,
+            "strands": [strand.state() for strand in strands],
+        }
+
+    def first_epoch(self) -> Iterator[tuple[Chunk, bool]]:
+        """The chunks in their order, each with whether it is the last."""
+        states: dict[int, Json] = {lane: {} for lane in range(self._listing["lanes"])}
+        while states:
+            lane = next(iter(states))
+            chunk, after = self.read(0, lane, states.pop(lane))
+            if after is not None:
+                states[lane] = after
+            yield chunk, not states
+
+    def close(self) -> None:
+        for lane in list(self._strands):
+            self._close_lane(lane)
+
+    def _close_lane(self, lane: int) -> None:
+        for strand in self._strands.pop(lane, (0, []))[1]:
+            strand.close()
+
+    def _strands_of(self, epoch: int, lane: int) -> list[Interleaver]:
+        if lane not in self._strands or self._strands[lane][0] != epoch:
+            self._close_lane(lane)
+            self._strands[lane] = (
+                epoch,
+                [self._deal(epoch, lane, index) for index in range(len(self.sources))],
+            )
+        return self._strands[lane][1]
+
+    def _deal(self, epoch: int, lane: int, index: int) -> Interleaver:
+        source = self.sources[index]
+        if self._config.shuffle is not True:
+            return Interleaver(source, list(range(len(source))), None, 1)
+        seed = derive_seed(self._seed, "units", epoch, index)
+        share = permutation(seed, len(source))[lane :: self._listing["lanes"]]
+        width = min(max(2 * LANE_WIDTH // len(self.sources), 2), LANE_WIDTH)  # Each open unit takes memory.
+        return Interleaver(source, share.tolist(), derive_seed(seed, lane), width)
+
+    def _gather(self, strands: list[Interleaver], clock: int, gathered: _Gathered, *, fresh: bool) -> int:
+        """Fill a chunk. By the time `clock`, a mix's source has given `clock * weight` records."""
+        while (
+            gathered.count < self._most_records
+            and gathered.size < self._most_bytes
+            and not _finished(strands)
+        ):
+            room = self._most_records - gathered.count
+            if self._cycles:
+                # Short rounds, so that a chunk, and the epoch, end close to where they should.
+                step = min(gathered.count // 16 + 1, room)
+                counts = [int((clock + step) * w + 0.5) - int(clock * w + 0.5) for w in self._weights]
+                size, clock = _LARGEST_WINDOW_BYTES, clock + step
+            else:
+                live = sum(not strand.at_end for strand in strands)
+                counts, size = (
+                    [-(-room // live)] * len(strands),
+                    -((gathered.size - self._most_bytes) // live),
+                )
+            for index, count in enumerate(counts):
+                self._draw_from(strands, index, count, size, gathered, fresh=fresh)
+        return clock
+
+    def _draw_from(
+        self,
+        strands: list[Interleaver],
+        index: int,
+        count: int,
+        size: int,
+        gathered: _Gathered,
+        *,
+        fresh: bool,
+    ) -> None:
+        strand, most_count, most_size = strands[index], gathered.count + count, gathered.size + size
+        while gathered.count < most_count and gathered.size < most_size:
+            if strand.at_end and not self._start_again(strands, index):
+                return
+            for file, block in strand.take(
+                most_count - gathered.count, most_size - gathered.size, self._draw
+            ):
+                gathered.add(block, (index, file, int(fresh and strand.passes == 0)))
+
+    def _start_again(self, strands: list[Interleaver], index: int) -> bool:
+        if not self._cycles:
+            return False
+        if strands[index].is_empty and self._listing["lanes"] == 1:
+            name = self._listing["sources"][index]["name"]
+            raise InputError(f"the mix's source {name} has no records; check its files and min_length")
+        return not _finished(strands) and strands[index].start_again()
+
+    def _assemble(self, gathered: _Gathered, seed: int) -> Chunk:
+        pin = self._listing["pin"] and self._listing["pin"]["digest"]
+        if not gathered.blocks:
+            return Chunk([], seed, pin=pin)
+        records = [record for block in gathered.blocks for record in block.records]
+        files = {file: index for index, file in enumerate(sorted({tag[:2] for tag in gathered.tags}))}
+        tags = np.array([(files[tag[:2]], 0, tag[2], tag[0]) for tag in gathered.tags], np.int64)
+        tags = np.repeat(tags, [len(block) for block in gathered.blocks], axis=0)
+        tags[:, 1] = np.concatenate([block.places for block in gathered.blocks])
+        origins = [self.sources[source].files[file].origin for source, file in files]
+        whole = Chunk(records, seed, origins, tags[:, :3], pin=pin)
+
+        bad = {index: record.reason for index, record in enumerate(records) if type(record) is Bad}
+        order = np.delete(np.arange(len(records)), list(bad))
+        if self._config.shuffle:
+            # From file order, so that data that fits in one chunk is shuffled alike however it was saved.
+            order = order[np.lexsort((tags[order, 1], tags[order, 0]))]
+            order = order[permutation(seed, len(order))]
+        tally = RecordCounts(int(tags[:, 2].sum()), counts=self._mix_counts(tags[order, 3]))
+        tally += whole.refuse(bad, self._config.cache_dir)
+        return replace(
+            whole, records=[records[i] for i in order.tolist()], places=tags[order, :3], tally=tally
+        )
+
+    def _mix_counts(self, sources: NDArray[np.int64]) -> dict[str, int]:
+        if not self._cycles:
+            return {}
+        counts = np.bincount(sources, minlength=len(self.sources)).tolist()
+        return {
+            f"mix:{source['name']}": count
+            for source, count in zip(self._listing["sources"], counts, strict=True)
+        }
+
+
+def _finished(strands: list[Interleaver]) -> bool:
+    return all(strand.passes or strand.at_end for strand in strands)

@@ -1,0 +1,118 @@
+"""What the data held: how many records, which were bad, and what else a kind counts."""
+
+import logging
+import re
+from collections import Counter
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from typing import Self
+
+from paceline.base.errors import InputError
+from paceline.base.terminal import printable
+from paceline.base.values import Json
+from paceline.config.data import DataConfig
+
+log = logging.getLogger(__name__)
+
+FAULTS_KEPT = 10
+
+_USUAL_BAD_SHARE = 0.05
+_BAD_SHARE_BY_ENCODING = 0.001
+
+
+@dataclass(frozen=True)
+class RecordCounts:
+    """A record is tallied only the first time that it is read."""
+
+    records: int = 0
+    """Bad ones included."""
+    skipped: int = 0
+    faults: list[Json] = field(default_factory=list)
+    """The first bad records: `file`, `reason`, and a place such as `line`."""
+    counts: dict[str, int] = field(default_factory=dict)
+    causes: dict[str, int] = field(default_factory=dict)
+    """The bad records by `cause_of` their reasons."""
+
+    def __add__(self, other: Self) -> "RecordCounts":
+        counts = Counter(self.counts)
+        counts.update(other.counts)
+        causes = (
+            dict((Counter(self.causes) + Counter(other.causes)).most_common(FAULTS_KEPT))
+            if other.causes
+            else self.causes
+        )
+        faults = (self.faults + other.faults)[:FAULTS_KEPT]
+        return RecordCounts(
+            self.records + other.records, self.skipped + other.skipped, faults, dict(counts), causes
+        )
+
+    @staticmethod
+    def fits(fields: Json) -> bool:
+        """Whether `RecordCounts(**fields)` is sound, for fields that came in a message."""
+        return all(
+            type(value) is type(vars(RecordCounts()).get(key)) and value is not None
+            for key, value in fields.items()
+        )
+
+    def to_json(self) -> Json:
+        return dict(vars(self))
+
+    def report(self) -> Json:
+        """The parts worth a reader's time, for summary.json."""
+        drawn = {
+            key.removeprefix("mix:"): count for key, count in self.counts.items() if key.startswith("mix:")
+        }
+        report: Json = {key: count for key, count in self.counts.items() if count and ":" not in key}
+        if total := sum(drawn.values()):
+            report["mix_shares"] = {name: round(count / total, 4) for name, count in drawn.items()}
+        if self.faults:
+            report["bad_records"] = self.faults
+        return report
+
+
+def report_faults(tally: RecordCounts, on_bad_record: str) -> None:
+    """Log the bad records, or stop at the first."""
+    if tally.faults and on_bad_record == "stop":
+        fix = 'Mend it, or set on_bad_record = "skip".'
+        raise InputError(f"bad record in {describe_fault(tally.faults[0])}. {fix}")
+    for fault in tally.faults:
+        log.warning("skipping a bad record in %s", describe_fault(fault))
+    if more := tally.skipped - len(tally.faults):
+        log.warning("skipping %d more bad records", more)
+
+
+def count_causes(reasons: Iterable[str]) -> dict[str, int]:
+    return dict(Counter(map(cause_of, reasons)).most_common(FAULTS_KEPT))
+
+
+def cause_of(reason: str) -> str:
+    """A reason less what is particular to one record: its name, its value and its numbers."""
+    general = re.split(r"(?<= holds) | \(|;", reason)[0].rpartition(": ")[2]
+    return re.sub(r"(?<= )[\d,]+", "N", general)[:80]
+
+
+def check_mostly_good(tally: RecordCounts, split: str, config: DataConfig) -> None:
+    """Damage is rare and various. Many records that are bad for one reason show a wrong setting."""
+    if 2 * tally.skipped > tally.records:
+        raise InputError(
+            f"most of the {split} records are bad ({tally.skipped:,} of {tally.records:,}), so the "
+            f"files or the settings are wrong. The first is in {describe_fault(tally.faults[0])}"
+        )
+    for cause, count in tally.causes.items():
+        # In most languages that have accents, few records have one.
+        usual = _BAD_SHARE_BY_ENCODING if "not UTF-8" in cause else _USUAL_BAD_SHARE
+        share = count / tally.records
+        is_many = count >= 10 or (count >= 3 and share > 0.25)
+        if is_many and share > (usual if config.max_bad_share is None else config.max_bad_share):
+            example = next(
+                (describe_fault(each) for each in tally.faults if cause_of(each["reason"]) == cause), cause
+            )
+            raise InputError(
+                f"{count:,} of {tally.records:,} {split} records are bad for one reason, so a setting is "
+                f"likely wrong. If they are only damaged, set max_bad_share = 0.5. The first: {example}"
+            )
+
+
+def describe_fault(fault: Json) -> str:
+    where = "".join(f", {key} {value}" for key, value in fault.items() if key not in ("file", "reason"))
+    return printable(f"{fault['file']}{where}: {fault['reason']}")

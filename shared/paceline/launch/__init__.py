@@ -1,0 +1,1 @@
+"""Starts and supervises a job's processes, here or through a scheduler."""

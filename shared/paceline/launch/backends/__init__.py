@@ -1,0 +1,1 @@
+"""Where a job can be submitted."""

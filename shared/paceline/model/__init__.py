@@ -1,0 +1,1 @@
+"""What to train: `Recipe`, and the built-in recipes."""

@@ -1,0 +1,91 @@
+"""From a job's `[model]` section to its recipe and its model."""
+
+import pkgutil
+import random
+import sys
+import traceback
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import numpy as np
+import torch
+
+from paceline.base.errors import InputError
+from paceline.base.user_code import load_class
+from paceline.config.job import BUILT_IN_RECIPES, TrainerJob
+from paceline.model.recipe import Recipe
+from paceline.model.sparse_tables import JobTables
+
+_LOADED = "_was_left_in_eval_mode"
+
+
+def load_recipe(job: TrainerJob) -> Recipe:
+    name = job.model.recipe
+    kind: type[Recipe] = (
+        pkgutil.resolve_name(BUILT_IN_RECIPES[name])
+        if name in BUILT_IN_RECIPES
+        else load_class(name, Recipe, "model.recipe")  # type: ignore[type-abstract]
+    )
+    if missing := sorted(kind.__abstractmethods__):
+        raise InputError(
+            f"model.recipe: {kind.__name__} needs a method named {' and one named '.join(missing)}"
+        )
+    seed_everything(job.seed)
+    recipe = kind(job.model.options, job.data)
+    recipe.tables = JobTables(job.tables, recipe.default_tables(), job.seed)
+    return recipe
+
+
+def build_model(recipe: Recipe, seed: int) -> torch.nn.Module:
+    """The model with its first values, on one thread, since some initializers differ with the number."""
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    try:
+        seed_everything(seed)
+        with _noting_loaded_models():
+            model = recipe.build()
+    finally:
+        torch.set_num_threads(threads)
+    if not isinstance(model, torch.nn.Module):
+        raise InputError(
+            f"{type(recipe).__name__}.build returned {type(model).__name__}, not a torch.nn.Module"
+        )
+    _train_loaded_models(model)
+    return model
+
+
+@contextmanager
+def _noting_loaded_models() -> Iterator[None]:
+    """`from_pretrained` leaves a model in eval mode, which must not pass for the recipe's own wish."""
+    plain = torch.nn.Module.train
+
+    def train(module: torch.nn.Module, mode: bool = True) -> torch.nn.Module:
+        callers = (frame.f_code.co_name for frame, _ in traceback.walk_stack(sys._getframe()))
+        vars(module)[_LOADED] = not mode and "from_pretrained" in callers  # A deep copy keeps it.
+        return plain(module, mode)
+
+    torch.nn.Module.train = train  # type: ignore[assignment]
+    try:
+        yield
+    finally:
+        torch.nn.Module.train = plain  # type: ignore[method-assign]
+
+
+def _train_loaded_models(module: torch.nn.Module, is_trained: bool | None = None) -> None:
+    """One that is frozen whole, as a teacher is, stays in eval mode."""
+    if vars(module).pop(_LOADED, False):
+        if is_trained is None:
+            is_trained = any(each.requires_grad for each in module.parameters())
+        module.training |= is_trained
+    for child in module.children():
+        _train_loaded_models(child, is_trained)
+
+
+def seed_everything(seed: int) -> None:
+    torch.default_generator.manual_seed(seed)
+    if torch.cuda.is_initialized():
+        torch.cuda.manual_seed(seed)
+    elif torch.backends.mps.is_available():
+        torch.mps.manual_seed(seed)
+    np.random.seed(seed % 2**32)
+    random.seed(seed)

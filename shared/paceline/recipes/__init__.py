@@ -1,1 +1,0 @@
-"""What to train: the `Recipe` base class, and the built-in recipes."""

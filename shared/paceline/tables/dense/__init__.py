@@ -1,0 +1,1 @@
+"""Dense parameters with their optimizers, in flat memory."""

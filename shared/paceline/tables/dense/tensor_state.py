@@ -1,0 +1,77 @@
+"""Pieces of a model in one process: their values, their optimizers, and their part of a checkpoint."""
+
+import sys
+from collections.abc import Callable, Iterable, Iterator
+
+import torch
+
+from paceline.checkpoint.shard_file import CheckpointReader, Values
+from paceline.tables.dense.layout import Piece
+from paceline.tables.dense.optimizers import build_optimizer
+from paceline.tables.dense.views import typed
+from paceline.wire.messages.model import VALUE
+from paceline.wire.tensors import bytes_of, dtype_name
+
+_SCALAR_SLOTS = ("step", "mu_product", "eta", "mu")
+_SUMMED_AXIS = {"row_var": -1, "col_var": -2}
+"""Adafactor's slots, which are the only ones that differ from their parameter in shape."""
+
+
+class TensorState:
+    def __init__(self, optimizer: str | None, pieces: Iterable[tuple[Piece, torch.Tensor]]) -> None:
+        """Each tensor is contiguous, on any device. With no `optimizer`, there are only values."""
+        self._pieces = list(pieces)
+        trained = [(values, each.tensor.optimizer) for each, values in self._pieces if each.is_trained]
+        self._optimizers = build_optimizer(optimizer, trained) if optimizer else []
+        groups = [(each, group) for each in self._optimizers for group in each.param_groups]
+        self._rates = [(group, group["lr"]) for _, group in groups]
+        self._homes = {id(values): (each, group) for each, group in groups for values in group["params"]}
+
+    @torch.no_grad()
+    def step(self, lr_factor: float, clip_scale: float) -> None:
+        """Step the tensors that have a `grad`."""
+        for _, values in self._pieces if clip_scale != 1 else ():
+            if values.grad is not None:
+                values.grad.mul_(clip_scale)
+        for group, lr in self._rates:
+            group["lr"] = lr * lr_factor
+        for optimizer in self._optimizers:
+            optimizer.step()
+
+    def state(self, is_wanted: Callable[[str], bool] = lambda name: True) -> Iterator[Values]:
+        """On the CPU these are views, valid until the next step."""
+        for piece, values in (each for each in self._pieces if is_wanted(each[0].tensor.name)):
+            for slot, tensor in {VALUE: values, **self._slots(values)}.items():
+                if tensor is not None:
+                    scalar = slot in _SCALAR_SLOTS
+                    start = 0 if scalar else piece.start
+                    yield Values(
+                        piece.tensor.name, slot, dtype_name(tensor.dtype), start, bytes_of(tensor), scalar
+                    )
+
+    @torch.no_grad()
+    def restore(self, reader: CheckpointReader) -> None:
+        for piece, values in self._pieces:
+            slot = None if id(values) in self._homes else VALUE
+            stop = sys.maxsize if piece.is_whole else piece.stop
+            for stored in reader.read(piece.tensor.name, piece.start, stop, slot):
+                source = typed(stored.data, stored.dtype)
+                at = 0 if stored.scalar else stored.start - piece.start
+                self._target(values, stored).view(-1)[at : at + len(source)].copy_(source)
+
+    def _slots(self, values: torch.Tensor) -> dict[str, torch.Tensor | None]:
+        return self._homes[id(values)][0].state[values] if id(values) in self._homes else {}
+
+    def _target(self, values: torch.Tensor, stored: Values) -> torch.Tensor:
+        if stored.slot == VALUE:
+            return values
+        slots, group = self._slots(values), self._homes[id(values)][1]
+        if (target := slots.get(stored.slot)) is None:
+            shape = [] if stored.scalar else list(values.shape)
+            if stored.slot in _SUMMED_AXIS:
+                shape[_SUMMED_AXIS[stored.slot]] = 1
+            is_on_cpu = stored.slot in ("step", "mu_product") and not group.get("fused")  # As torch has it.
+            target = slots[stored.slot] = torch.zeros(
+                shape, dtype=getattr(torch, stored.dtype), device="cpu" if is_on_cpu else values.device
+            )
+        return target

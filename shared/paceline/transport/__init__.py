@@ -1,0 +1,1 @@
+"""Calls to shards, over Redis streams, TCP or shared memory."""

@@ -1,0 +1,62 @@
+"""The socket for direct connections, each of which must first prove the secret."""
+
+import asyncio
+import logging
+import socket
+from collections.abc import Awaitable, Callable
+from contextlib import closing
+from typing import Self
+
+from paceline.base.address import Address
+from paceline.base.errors import MessageError
+from paceline.channel.connection import Connection
+from paceline.channel.handshake import admit, new_token
+from paceline.channel.listening_socket import listen
+from paceline.channel.tls import listener_identity
+from paceline.service.service import Service
+from paceline.wire.messages.shards import Endpoint
+
+log = logging.getLogger(__name__)
+
+Converse = Callable[[Connection], Awaitable[None]]
+
+_ACCEPT_PAUSE_SECONDS = 0.5
+
+
+class ShardListener:
+    def __init__(self, service: Service) -> None:
+        self._service = service
+        self._tls = listener_identity()
+        self._socket = listen(Address.parse(service.options.listen or "127.0.0.1"), service.secret)
+        self.bound = Address(*self._socket.getsockname()[:2])
+        address = str(self.bound.advertised(service.options.advertise, service.bus.connection.host))
+        log.info("taking direct connections at %s%s", address, ", with TLS" if self._tls else "")
+        service.heartbeats.update(address=address)
+        self.endpoint = Endpoint(member=service.member, address=address, token=new_token(service.secret))
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._socket.close()
+
+    async def accept(self, converse: Converse) -> None:
+        async with asyncio.TaskGroup() as connections:
+            while True:
+                try:
+                    accepted, _ = await asyncio.get_running_loop().sock_accept(self._socket)
+                except OSError as error:  # Out of files, most likely, which is no reason to lose the tables.
+                    log.warning("cannot accept a connection: %s", error)
+                    await asyncio.sleep(_ACCEPT_PAUSE_SECONDS)
+                else:
+                    connections.create_task(self._serve(accepted, converse))
+
+    async def _serve(self, accepted: socket.socket, converse: Converse) -> None:
+        try:
+            with closing(Connection(accepted)) as connection:
+                await admit(connection, self.endpoint, self._service.secret, self._tls)
+                await converse(connection)
+        except MessageError as error:
+            self._service.bus.refuse(f"direct connection: {error}")
+        except OSError as error:
+            log.debug("a direct connection ended: %s", error)
