@@ -5,10 +5,10 @@ from contextlib import suppress
 
 from paceline.checkpoint.run_folder import RunFolder
 from paceline.checkpoint.store import CheckpointId, Manifest
-from paceline_coordinator.context import PinnedRun
 from paceline_coordinator.metrics_log import MetricsLog
+from paceline_coordinator.modes.mode import MODES
 from paceline_coordinator.protocol.actions import Commit, Regroup
-from paceline_coordinator.protocol.recovery import is_short
+from paceline_coordinator.protocol.pinned_run import PinnedRun
 
 log = logging.getLogger(__name__)
 
@@ -50,13 +50,10 @@ class Committer:
             files=commit.files,
         )
         store.commit(CheckpointId(position.step, self._generation), manifest)
-        log.info(
-            "checkpoint of step %d committed",
-            position.step,
-            extra={"mark": "checkpoint", "step": position.step},
-        )
+        log.info("checkpoint of step %d committed", position.step)
         try:
             keep = run.job.train.keep_checkpoints  # More epochs go on from the one before a short step.
-            store.prune(max(keep, 2) if is_short(position, run.job.train) else keep, self._generation)
+            is_short = MODES[run.train.mode].updates.was_cut_short(position, run.job.train)
+            store.prune(max(keep, 2) if is_short else keep, self._generation)
         except OSError as error:
             log.warning("cannot delete older checkpoints now: %s", error)

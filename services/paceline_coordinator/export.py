@@ -7,24 +7,25 @@ from paceline.model.export_folder import write_model
 from paceline.storage.folder import open_folder
 from paceline.wire.messages.model import Stored
 from paceline.wire.messages.training import Export, Exported, JobPlan
-from paceline_coordinator.context import Context
+from paceline_coordinator.folder_thread import FolderThread
+from paceline_coordinator.members import Members
 
 
-async def export(context: Context, plan: JobPlan, step: int) -> str:
+async def export(members: Members, disk: FolderThread, plan: JobPlan, step: int) -> str:
     """Returns the SHA-256 of the weights."""
-    manifest, stored = await context.on_disk(_open, context.folder, step)
+    manifest, stored = await disk.run(_open, disk.folder, step)
     order = Export(plan=plan, step=step, stored=stored if plan.ranks else None)
-    files = await context.with_a_trainer(lambda trainer: _fetch(context, trainer, order))
-    return await context.on_disk(_write, context.folder, manifest, stored, files)
+    files = await members.with_a_trainer(lambda trainer: _fetch(members, trainer, order))
+    return await disk.run(_write, disk.folder, manifest, stored, files)
 
 
-async def _fetch(context: Context, trainer: str, order: Export) -> dict[str, bytes]:
+async def _fetch(members: Members, trainer: str, order: Export) -> dict[str, bytes]:
     files = {}
-    for number, (name, size) in enumerate((await context.ask(trainer, order, Exported)).files):
+    for number, (name, size) in enumerate((await members.ask(trainer, order, Exported)).files):
         data = bytearray()
         while len(data) < size:
             piece = order.model_copy(update={"file": number, "offset": len(data)})
-            data += (await context.ask(trainer, piece, Exported)).data
+            data += (await members.ask(trainer, piece, Exported)).data
         files[name] = bytes(data)
     return files
 

@@ -1,4 +1,4 @@
-"""One generation, from its claim to its end."""
+"""One generation, from its claim to its end: the I/O around `Recovery`."""
 
 import asyncio
 import logging
@@ -7,64 +7,75 @@ from contextlib import closing, suppress
 from typing import NoReturn
 
 from paceline.base.errors import InputError
-from paceline.base.tasks import first
+from paceline.base.tasks import cancel, first
 from paceline.bus.membership import MemberGone
 from paceline.checkpoint.folder_lease import RENEW_SECONDS
 from paceline.checkpoint.run_folder import SUMMARY, Generation, Summary
 from paceline.config.job import Job
+from paceline.wire.message import Message, Outgoing
 from paceline.wire.messages.members import Ending
-from paceline.wire.messages.shards import Position
-from paceline.wire.messages.training import JobPlan
-from paceline_coordinator.context import Context, PinnedRun
+from paceline.wire.messages.shards import Fence, Position
 from paceline_coordinator.export import export
-from paceline_coordinator.group_seating import GroupSeating
-from paceline_coordinator.pinning import pin
-from paceline_coordinator.protocol.actions import GroupBroken, Regroup
-from paceline_coordinator.shard_assignment import Seated, Seating
+from paceline_coordinator.folder_thread import FolderThread
+from paceline_coordinator.job_state import Controls, JobState
+from paceline_coordinator.members import Members
+from paceline_coordinator.modes.mode import MODES
+from paceline_coordinator.pinning import Pinner
+from paceline_coordinator.protocol.actions import Ask, Event, GroupBroken, Regroup
+from paceline_coordinator.protocol.pinned_run import PinnedRun
+from paceline_coordinator.protocol.recovery import Recovery, RecoveryHistory, RestoreFailed
+from paceline_coordinator.restore_point import find_restore_point
 from paceline_coordinator.training_loop import TrainingLoop, open_metrics
 
 log = logging.getLogger(__name__)
 
 _WATCH_SECONDS = 1.0
-_REPLACE_SECONDS = 3.0
-"""How long a shard may be silent while a spare could take its place."""
-_ABSENT_SECONDS = 5.0
-"""How long a rank may be silent before the group goes on without it."""
 _HALT_SECONDS = 5.0
 """How long a halt waits for surviving shards to be found, so that their steps can be saved."""
 
 
-class Term:
-    def __init__(self, context: Context, job: Job) -> None:
+class GenerationRunner:
+    def __init__(
+        self,
+        members: Members,
+        disk: FolderThread,
+        controls: Controls,
+        state: JobState,
+        history: RecoveryHistory,
+    ) -> None:
         self.generation = 0
-        self._context = context
-        self._job = job
-        self._seating: Seating | None = None
+        self._members, self._disk, self._controls = members, disk, controls
+        self._state, self._history = state, history
         self._training: TrainingLoop | None = None
-        self._silent_since: dict[str, float] = {}
 
-    async def serve(self) -> Summary:
-        """Until the job is finished or halted. Raises Regroup if another generation must take over."""
-        bus = self._context.service.bus
+    async def serve(self, job: Job, *, is_checked: bool) -> Summary:
+        """Until the job is finished or halted. Raises Regroup if another generation must take over.
+
+        A job that is under way `is_checked` against its pins already, by this coordinator or an earlier one.
+        """
+        bus, store = self._members.bus, self._disk.folder.checkpoints
         bus_id = await bus.identity()
         claim = Generation.of_this_process(
-            folder=self._context.folder.location, job_id=bus.job_id, redis=bus.connection.address, bus=bus_id
+            folder=self._disk.folder.location, job_id=bus.job_id, redis=bus.connection.address, bus=bus_id
         )
         self.generation = await self._claim(claim)
         try:
-            return await first(self._work(bus_id), self._watch(bus_id), self._renew(claim))
+            return await first(self._work(job, bus_id, is_checked), self._watch(bus_id), self._renew(claim))
         except MemberGone as gone:
             raise Regroup(str(gone)) from None
+        except RestoreFailed as failure:
+            await self._disk.run(store.mark_damaged, failure.checkpoint, failure.cause)
+            raise
         except GroupBroken as reason:
-            self._context.count_break(self.summary("stopped").steps, str(reason))
+            self._history.count_break(str(reason))
             raise
 
     async def is_newest(self) -> bool:
-        return await self._context.on_disk(self._context.folder.generations.newest) <= self.generation
+        return await self._disk.run(self._disk.folder.generations.newest) <= self.generation
 
     def summary(self, state: Ending, position: Position | None = None) -> Summary:
         position = position or (
-            self._training.steps.position if self._training else self._context.position or Position()
+            self._training.steps.position if self._training else self._state.position or Position()
         )
         results = self._training.steps.results if self._training else {}
         return Summary(
@@ -80,98 +91,125 @@ class Term:
         )
 
     async def _claim(self, claim: Generation) -> int:
-        context, folder = self._context, self._context.folder
+        folder = self._disk.folder
         while True:
-            newest = await context.on_disk(folder.generations.newest)
+            newest = await self._disk.run(folder.generations.newest)
             # Coordinators that share no lease would take generations from each other for ever.
-            if (other := await context.on_disk(folder.live_generation)) and not other.shares_lease_with(
-                claim
-            ):
+            if (other := await self._disk.run(folder.live_generation)) and not other.shares_lease_with(claim):
                 raise InputError(
                     f"{folder.location} is in use by job {other.job_id!r} on Redis at {other.redis}"
                 )
-            generation = 1 + max([newest, *(beat.generation for beat in context.membership.known())])
-            if await context.on_disk(folder.generations.claim, generation, claim):
-                context.service.admit(generation)
+            generation = 1 + max([newest, *(beat.generation for beat in self._members.membership.known())])
+            if await self._disk.run(folder.generations.claim, generation, claim):
+                self._members.service.admit(generation)
                 return generation
 
     async def _renew(self, claim: Generation) -> NoReturn:
-        folder = self._context.folder
+        folder = self._disk.folder
         while True:
             await asyncio.sleep(RENEW_SECONDS)
             with suppress(OSError):
                 name = folder.generations.file(self.generation)
                 await asyncio.to_thread(folder.files.write, name, claim.renew().dump(), durable=False)
 
-    async def _work(self, bus_id: str) -> Summary:
-        context = self._context
-        prepared = await first(self._prepare(bus_id), self._halted())
-        if prepared is None:
-            return self.summary("stopped", await context.on_disk(self._saved_position))
-        run, seated = prepared
+    async def _watch(self, bus_id: str) -> NoReturn:
+        while await self._members.bus.identity() == bus_id:
+            if any(beat.generation > self.generation for beat in self._members.membership.known()):
+                raise Regroup("a later generation has been claimed")
+            await self._members.membership.changed(_WATCH_SECONDS)
+        raise Regroup("Redis has lost its state")
+
+    async def _work(self, job: Job, bus_id: str, is_checked: bool) -> Summary:
+        if prepared := await first(self._prepare(job, bus_id, is_checked), self._halted()):
+            return await first(self._train(*prepared), self._watch_holders(prepared[1]))
+        return self.summary("stopped", await self._disk.run(self._saved_position))
+
+    async def _prepare(self, job: Job, bus_id: str, is_checked: bool) -> tuple[PinnedRun, Recovery] | None:
+        members, disk, store = self._members, self._disk, self._disk.folder.checkpoints
+        run = self._state.run = await Pinner(members, disk).pin(job, is_checked=is_checked)
+        restore = await disk.run(find_restore_point, disk.folder, run, self._history.damaged)
+        fence = Fence(generation=self.generation, coordinator=members.service.member)
+        recovery = MODES[run.train.mode].recovery(
+            run, fence, bus_id, restore, self._history, members.membership
+        )
+        await self._recover(recovery)
+        if recovery.has_loaded and restore.checkpoint:
+            await disk.run(store.unmark, restore.checkpoint)
+            for checkpoint in restore.replaces:
+                await disk.run(store.discard, checkpoint)
+        return run, recovery
+
+    async def _recover(self, recovery: Recovery) -> None:
+        asking: dict[asyncio.Task[Message], Ask] = {}
+        try:
+            while True:
+                asking |= {asyncio.create_task(self._ask(ask)): ask for ask in await self._advance(recovery)}
+                if recovery.is_ready:
+                    return
+                change = asyncio.create_task(self._members.membership.changed(_WATCH_SECONDS))
+                try:
+                    await asyncio.wait([change, *asking], return_when=asyncio.FIRST_COMPLETED)
+                finally:
+                    change.cancel()
+                for task in [task for task in asking if task.done()]:
+                    recovery.hear(asking.pop(task), task.result())
+        finally:
+            await cancel(*asking)
+
+    async def _watch_holders(self, recovery: Recovery) -> NoReturn:
+        while True:
+            await self._advance(recovery)
+            await self._members.membership.changed(_WATCH_SECONDS)
+
+    async def _advance(self, recovery: Recovery) -> list[Ask]:
+        """Carry out all its actions but the requests, which are returned."""
+        actions = recovery.advance(time.monotonic())
+        self._state.shards = recovery.shards or self._state.shards
+        for event in (action for action in actions if isinstance(action, Event)):
+            log.log(logging.WARNING if event.kind == "warning" else logging.INFO, "%s", event.text)
+            if event.kind:
+                self._state.events.add(event.kind, event.text, event.step, time.time())
+        await self._members.bus.send_all(action for action in actions if isinstance(action, Outgoing))
+        return [action for action in actions if isinstance(action, Ask)]
+
+    async def _ask(self, ask: Ask) -> Message:
+        if ask.member is None:
+            return await self._members.ask_a_trainer(ask.request, ask.expect)
+        return await self._members.bus.request(ask.member, ask.request, ask.expect, resend=1)
+
+    async def _train(self, run: PinnedRun, recovery: Recovery) -> Summary:
+        members, disk = self._members, self._disk
         if not await self.is_newest():
             raise Regroup("a later generation has been claimed")
-        await context.on_disk(context.folder.files.remove, SUMMARY)
-        await context.on_disk(context.folder.files.reserve, SUMMARY)
-        with closing(await open_metrics(context, run, seated.position.step)) as metrics:
-            self._training = training = TrainingLoop(context, run, seated, metrics)
-            await training.run()
-            await context.on_disk(metrics.publish)
-        if training.steps.is_finished and not context.service.leaving.is_set():
-            if training.steps.position.step == run.train.steps != run.job.train.steps:
+        await disk.run(disk.folder.files.remove, SUMMARY)
+        await disk.run(disk.folder.files.reserve, SUMMARY)
+        with closing(await open_metrics(members.bus, disk, run, recovery.position.step)) as metrics:
+            self._training = TrainingLoop(members, disk, self._controls, self._state, recovery, metrics)
+            steps = self._training.steps
+            try:
+                await self._training.run()
+            finally:
+                self._history.step = steps.position.step
+            await disk.run(metrics.publish)
+        if steps.is_finished and not members.service.leaving.is_set():
+            if steps.position.step == run.train.steps != run.job.train.steps:
                 log.info(
                     "the run ends here, since its learning rate has decayed to 0 (optimizer.decay_steps)"
                 )
-            sha256 = await export(context, seated.plan, training.steps.position.step)
+            sha256 = await export(members, disk, recovery.plan, steps.position.step)
             return self.summary("succeeded").model_copy(update={"weights_sha256": sha256})
-        leaving = await context.dismiss_leaving(self.generation)
-        if context.halting.is_set():
+        await members.bus.send_all(dismissals := recovery.dismissals())
+        if self._controls.halting.is_set():
             return self.summary("stopped")
-        raise Regroup(f"{', '.join(leaving)} is leaving" if leaving else "the job is changing its size")
-
-    async def _prepare(self, bus_id: str) -> tuple[PinnedRun, Seated] | None:
-        run = self._context.run = await pin(self._context, self._job)
-        kind = GroupSeating if run.job.train.mode == "allreduce" else Seating
-        self._seating = kind(self._context, run, self.generation, bus_id)
-        return run, await self._seating.seat()
+        leaving = ", ".join(member for member, _ in dismissals)
+        raise Regroup(f"{leaving} is leaving" if leaving else "the job is changing its size")
 
     async def _halted(self) -> None:
-        await self._context.halting.wait()
-        if any(beat.generation for beat in self._context.membership.live("params")):
+        await self._controls.halting.wait()
+        if any(beat.generation for beat in self._members.membership.live("params")):
             await asyncio.sleep(_HALT_SECONDS)
 
     def _saved_position(self) -> Position:
-        store = self._context.folder.checkpoints
-        sound = [each for each in store.committed() if each not in self._context.damaged]
+        store = self._disk.folder.checkpoints
+        sound = [each for each in store.committed() if each not in self._history.damaged]
         return store.open(sound[0])[0].position if sound else Position()
-
-    async def _watch(self, bus_id: str) -> NoReturn:
-        membership = self._context.membership
-        while await self._context.service.bus.identity() == bus_id:
-            if any(beat.generation > self.generation for beat in membership.known()):
-                raise Regroup("a later generation has been claimed")
-            if self._seating and self._seating.plan:
-                self._check_holders(self._seating.plan)
-                if self._training:  # A former holder's leaving may be heard after the last seating.
-                    await self._context.dismiss_leaving(self.generation, self._seating.plan.holders)
-            await membership.changed(_WATCH_SECONDS)
-        raise Regroup("Redis has lost its state")
-
-    def _check_holders(self, plan: JobPlan) -> None:
-        membership, holders = self._context.membership, plan.holders
-        has_spare = any(member not in holders for member in membership.working("params"))
-        for holder in holders:
-            if left := membership.departure(holder):
-                raise Regroup(f"{holder} {left.crash or 'has left'}")
-            if holder in plan.ranks:
-                if membership.silence(holder) > _ABSENT_SECONDS:
-                    self._context.ranks_expected = max(len(plan.ranks) - 1, 1)
-                    raise Regroup(f"{holder} is silent")
-            elif has_spare and membership.silence(holder) > _REPLACE_SECONDS:
-                raise Regroup(f"{holder} is silent, and a spare is ready")
-            elif not membership.is_live(holder):
-                self._context.check_patience(
-                    self._silent_since.setdefault(holder, time.monotonic()), holder, self._job
-                )
-            else:
-                self._silent_since.pop(holder, None)

@@ -7,6 +7,7 @@ from paceline.base.errors import InputError
 from paceline.base.values import Json
 from paceline.checkpoint.run_folder import Pins
 from paceline.config.data import Split
+from paceline.config.data_source import HELD_OUT
 from paceline.config.job import Job
 from paceline.config.locations import PINNED_CODE, PINNED_TOKENIZER
 from paceline.config.resolve import check_sources_unchanged, digest_sources, resolve
@@ -15,75 +16,78 @@ from paceline.model.warm_start_checks import check_same_meaning
 from paceline.service.resume import resume
 from paceline.storage.folder import inside
 from paceline.wire.messages.model import AskSources, Describe, Described, Sources
-from paceline_coordinator.context import HELD_OUT, Context, PinnedRun
+from paceline_coordinator.folder_thread import FolderThread
+from paceline_coordinator.members import Members
+from paceline_coordinator.modes.mode import MODES
+from paceline_coordinator.protocol.pinned_run import PinnedRun
 
 log = logging.getLogger(__name__)
 
 
-async def pin(context: Context, job: Job) -> PinnedRun:
-    folder, tokenizer = context.folder, {}
-    if pins := await context.on_disk(folder.read_pins):
-        job, pins = await context.on_disk(resume, job, folder, pins)
-        # A job that is under way has been checked, by this coordinator or by one before it.
-        if not (context.run or context.was_running):
-            tokenizer = (await _survey(context, job, pins.listings))[1]
-            await _keep_copies(context, pins, tokenizer, replace=False)
-    else:
-        listings, tokenizer = await _survey(context, job, {})
-        pins = Pins(listings=listings, model=await _describe(context, job))
-        job = resolve(job, None, pins.model.default_optimizer)
-        if job.train.init_from:
-            spec = tokenizer.get("tokenizer.json")
-            await context.on_disk(check_same_meaning, job.train.init_from, job, listings, spec)
-        await _keep_copies(context, pins, tokenizer, replace=True)
-    await context.on_disk(folder.pin, job, pins)
-    assert job.optimizer
-    tensors = job.optimizer.configure(pins.model.tensors)
-    if job.train.shards_the_optimizer:
-        job.optimizer.check_shardable(tensor.optimizer for tensor in tensors)
-    if job.train.mode == "geo":
-        outer = {"optimizer": job.train.outer_arguments}
-        tensors = tuple(each.model_copy(update=outer) if each.role == "trained" else each for each in tensors)
-    return PinnedRun(job, job.optimizer, pins, tensors)
+class Pinner:
+    def __init__(self, members: Members, disk: FolderThread) -> None:
+        self._members, self._disk = members, disk
 
+    async def pin(self, job: Job, *, is_checked: bool) -> PinnedRun:
+        folder, tokenizer = self._disk.folder, {}
+        if pins := await self._disk.run(folder.read_pins):
+            job, pins = await self._disk.run(resume, job, folder, pins)
+            if not is_checked:
+                tokenizer = (await self._survey(job, pins.listings))[1]
+                await self._keep_copies(pins, tokenizer, replace=False)
+        else:
+            listings, tokenizer = await self._survey(job, {})
+            pins = Pins(listings=listings, model=await self._describe(job))
+            job = resolve(job, None, pins.model.default_optimizer)
+            if job.train.init_from:
+                spec = tokenizer.get("tokenizer.json")
+                await self._disk.run(check_same_meaning, job.train.init_from, job, listings, spec)
+            await self._keep_copies(pins, tokenizer, replace=True)
+        await self._disk.run(folder.pin, job, pins)
+        assert job.optimizer
+        tensors = job.optimizer.configure(pins.model.tensors)
+        if job.train.shards_the_optimizer:
+            job.optimizer.check_shardable(tensor.optimizer for tensor in tensors)
+        stepper, tensors = MODES[job.train.mode].stepping(job, job.optimizer.name, tensors)
+        return PinnedRun(job, job.optimizer, pins, tensors, stepper)
 
-async def _survey(
-    context: Context, job: Job, pinned: dict[Split, Json]
-) -> tuple[dict[Split, Json], dict[str, bytes]]:
-    """Each split's listing, and the tokenizer's files."""
-    splits: list[Split] = ["train", *filter(job.data.has_split, HELD_OUT)]
-    bus, membership = context.service.bus, context.membership
-    found = {
-        each: await survey(bus, membership, job.data, job.seed, each, pinned=pinned.get(each))
-        for each in splits
-    }
-    return {split: each.listing for split, each in found.items()}, found["train"].tokenizer
+    async def _survey(
+        self, job: Job, pinned: dict[Split, Json]
+    ) -> tuple[dict[Split, Json], dict[str, bytes]]:
+        """Each split's listing, and the tokenizer's files."""
+        splits: list[Split] = ["train", *filter(job.data.has_split, HELD_OUT)]
+        bus, membership = self._members.bus, self._members.membership
+        found = {
+            each: await survey(bus, membership, job.data, job.seed, each, pinned=pinned.get(each))
+            for each in splits
+        }
+        return {split: each.listing for split, each in found.items()}, found["train"].tokenizer
 
+    async def _keep_copies(self, pins: Pins, tokenizer: dict[str, bytes], *, replace: bool) -> None:
+        """The run's model is of use only with the code and the tokenizer that it was trained with."""
+        files, sources = self._disk.folder.files, pins.model.identity.sources
 
-async def _keep_copies(context: Context, pins: Pins, tokenizer: dict[str, bytes], *, replace: bool) -> None:
-    """The run's model is of use only with the code and the tokenizer that it was trained with."""
-    files, sources = context.folder.files, pins.model.identity.sources
+        async def lacks(folder: str, names: Iterable[str]) -> bool:
+            return replace or not all(
+                [await self._disk.run(files.exists, f"{folder}/{name}") for name in names]
+            )
 
-    async def lacks(folder: str, names: Iterable[str]) -> bool:
-        return replace or not all([await context.on_disk(files.exists, f"{folder}/{name}") for name in names])
+        copies = {PINNED_TOKENIZER: tokenizer if await lacks(PINNED_TOKENIZER, tokenizer) else {}}
+        if sources and await lacks(PINNED_CODE, sources):
+            code = (await self._members.ask_a_trainer(AskSources(), Sources)).files
+            check_sources_unchanged(digest_sources(code), sources)
+            copies[PINNED_CODE] = code
+        for folder, contents in copies.items():
+            for name, data in contents.items():
+                await self._disk.run(files.write, f"{folder}/{inside(name)}", data)
 
-    copies = {PINNED_TOKENIZER: tokenizer if await lacks(PINNED_TOKENIZER, tokenizer) else {}}
-    if sources and await lacks(PINNED_CODE, sources):
-        code = (await context.ask_a_trainer(AskSources(), Sources)).files
-        check_sources_unchanged(digest_sources(code), sources)
-        copies[PINNED_CODE] = code
-    for folder, contents in copies.items():
-        for name, data in contents.items():
-            await context.on_disk(files.write, f"{folder}/{inside(name)}", data)
-
-
-async def _describe(context: Context, job: Job) -> Described:
-    model = await context.ask_a_trainer(Describe(), Described)
-    if model.identity.settings != job.fingerprint():
-        raise InputError(
-            "a trainer has another seed, [data], [model] or [tables] than the coordinator. "
-            "Give them the same job file, and each job its own --job-id."
-        )
-    trained = sum(tensor.count for tensor in model.tensors if tensor.role == "trained")
-    log.info("the model has %s trained parameters", f"{trained:,}")
-    return model
+    async def _describe(self, job: Job) -> Described:
+        model = await self._members.ask_a_trainer(Describe(), Described)
+        if model.identity.settings != job.fingerprint():
+            raise InputError(
+                "a trainer has another seed, [data], [model] or [tables] than the coordinator. "
+                "Give them the same job file, and each job its own --job-id."
+            )
+        trained = sum(tensor.count for tensor in model.tensors if tensor.role == "trained")
+        log.info("the model has %s trained parameters", f"{trained:,}")
+        return model

@@ -16,13 +16,16 @@ from paceline.wire.message import Outgoing
 from paceline.wire.messages.members import Checkpoint, Finish, Scale, Stop
 from paceline.wire.messages.shards import Report
 from paceline.wire.messages.training import Answer
-from paceline_coordinator.context import Context
-from paceline_coordinator.generation import Term
+from paceline_coordinator.folder_thread import FolderThread
+from paceline_coordinator.generation import GenerationRunner
+from paceline_coordinator.job_state import Controls, JobState
+from paceline_coordinator.members import Members
 from paceline_coordinator.monitor.log_forwarding import LogForwarder
 from paceline_coordinator.monitor.monitor import Monitor
 from paceline_coordinator.monitor.tensorboard import check_installed
 from paceline_coordinator.monitor.web import Dashboard
 from paceline_coordinator.protocol.actions import Regroup
+from paceline_coordinator.protocol.recovery import RecoveryHistory
 
 log = logging.getLogger(__name__)
 
@@ -33,58 +36,60 @@ class Coordinator:
     def __init__(self, service: Service, job: Job) -> None:
         self._service = service
         self._job = job
-        self._context = Context(service, RunFolder(job.out), job.replicas.params)
-        self._dashboard = Dashboard(self._context)
+        self._members, self._disk = Members(service), FolderThread(RunFolder(job.out))
+        self._controls, self._state = Controls(), JobState()
+        self._history = RecoveryHistory(job.replicas.params)
+        self._dashboard = Dashboard(self._members, self._disk.folder)
         service.add_pages = self._dashboard.add_to
         service.gauges.append(self._dashboard.gauges)
-        self._notices = LogForwarder(service.bus, self._overhear)
+        self._log_forwarder = LogForwarder(service.bus, self._note_log_line)
         self._is_stopping = False
         self._summary_at_start: Summary | None = None
 
     async def run(self) -> None:
-        context = self._context
         if self._job.watch.tensorboard:
             check_installed()
-        await context.on_disk(context.folder.check_usable)
-        if pins := await context.on_disk(context.folder.read_pins):  # A refusal must leave the run as it was.
-            await context.on_disk(resume, self._job, context.folder, pins)
-        self._summary_at_start = await context.on_disk(context.folder.read_summary)
+        await self._disk.run(self._disk.folder.check_usable)
+        if pins := await self._disk.run(
+            self._disk.folder.read_pins
+        ):  # A refusal must leave the run as it was.
+            await self._disk.run(resume, self._job, self._disk.folder, pins)
+        self._summary_at_start = await self._disk.run(self._disk.folder.read_summary)
         if self._summary_at_start:
-            await context.on_disk(context.folder.check_can_go_on)
-        await context.membership.catch_up(self._service.bus)
+            await self._disk.run(self._disk.folder.check_can_go_on)
+        await self._members.membership.catch_up(self._service.bus)
         self._service.ready()
         await first(
             self._take_turns(),
             self._read_inbox(),
             self._halt_when_leaving(),
-            self._notices.forward(),
-            context.membership.watch(self._service.bus),
+            self._log_forwarder.forward(),
+            self._members.membership.watch(self._service.bus),
         )
 
-    def _overhear(self, record: logging.LogRecord, text: str) -> None:
+    def _note_log_line(self, text: str, is_warning: bool) -> None:
         if monitor := self._dashboard.monitor:
-            monitor.hear(record, text)
+            monitor.note_log_line(text, is_warning=is_warning)
 
     async def _read_inbox(self) -> None:
-        context = self._context
         async for delivery in self._service.inbox():
             match delivery.message:
                 case Answer() | Report():
-                    if context.listener:
-                        context.listener(delivery.message)
+                    if self._members.listener:
+                        self._members.listener(delivery.message)
                 case Stop():
                     self._is_stopping = True
-                    context.halting.set()
+                    self._controls.halting.set()
                 case Checkpoint():
-                    context.wants_checkpoint = True
+                    self._controls.wants_checkpoint = True
                 case Scale(replicas=replicas):
-                    context.shards_wanted = replicas.get("params", context.shards_wanted)
+                    self._history.shards_wanted = replicas.get("params", self._history.shards_wanted)
                 case _:
                     self._service.refuse(delivery)
 
     async def _halt_when_leaving(self) -> None:
         await self._service.leaving.wait()
-        self._context.halting.set()
+        self._controls.halting.set()
         await asyncio.Future()
 
     async def _take_turns(self) -> None:
@@ -92,11 +97,15 @@ class Coordinator:
         while True:
             service.grace = 0.0
             await self._stand_by()
-            self._context.was_running = any(beat.generation for beat in self._context.membership.known())
+            was_running = any(beat.generation for beat in self._members.membership.known())
             service.grace = service.options.checkpoint_seconds  # The shards may be about to go too.
-            self._dashboard.monitor = monitor = Monitor(self._context, self._job)
+            self._dashboard.monitor = monitor = Monitor(
+                self._members, self._disk.folder, self._state, self._job
+            )
             try:
-                if await first(self._lead(monitor), lease.keep(service.bus, service.member), monitor.run()):
+                if await first(
+                    self._lead(monitor, was_running), lease.keep(service.bus, service.member), monitor.run()
+                ):
                     return
             finally:
                 self._dashboard.monitor = None
@@ -104,7 +113,7 @@ class Coordinator:
             log.warning("%s has lost the lease to another coordinator", service.member)
 
     async def _stand_by(self) -> None:
-        service, membership = self._service, self._context.membership
+        service, membership = self._service, self._members.membership
         holder, gone = None, ""
         while (now_holding := await lease.take(service.bus, service.member, gone)) != service.member:
             if now_holding != holder and membership.is_live(now_holding):
@@ -113,31 +122,31 @@ class Coordinator:
             gone = now_holding if membership.departure(now_holding) else ""
             await membership.changed(0 if gone else HEARTBEAT_SECONDS)
 
-    async def _lead(self, monitor: Monitor) -> bool | None:
+    async def _lead(self, monitor: Monitor, was_running: bool) -> bool | None:
         """Returns True when there is nothing more for this process to do."""
         while not await self._has_ended_meanwhile():
-            term = Term(self._context, self._job)
+            runner = GenerationRunner(self._members, self._disk, self._controls, self._state, self._history)
             try:
-                summary = await term.serve()
+                summary = await runner.serve(self._job, is_checked=was_running or bool(self._state.run))
             except Regroup as reason:
                 log.warning("%s", reason)
                 if await lease.take(self._service.bus, self._service.member) != self._service.member:
                     return None
                 continue
             except PacelineError as error:
-                if not term.generation:
+                if not runner.generation:
                     raise
-                summary = term.summary("stopped").failed_with(error)
+                summary = runner.summary("stopped").failed_with(error)
             if summary.state == "stopped" and not self._is_stopping:
                 return True
-            if await term.is_newest():
-                await self._end(await monitor.conclude(summary), term.generation)
+            if await runner.is_newest():
+                await self._end(await monitor.conclude(summary), runner.generation)
                 return True
         return True
 
     async def _has_ended_meanwhile(self) -> bool:
         """While this coordinator was frozen or cut off."""
-        summary = await self._context.on_disk(self._context.folder.read_summary)
+        summary = await self._disk.run(self._disk.folder.read_summary)
         if summary in (None, self._summary_at_start):
             return False
         log.info("the job has ended under another coordinator")
@@ -146,7 +155,7 @@ class Coordinator:
     async def _end(self, summary: Summary, generation: int) -> None:
         """Members are told even if the summary cannot be written, as on a full disk."""
         try:
-            await self._context.on_disk(self._context.folder.write_summary, summary)
+            await self._disk.run(self._disk.folder.write_summary, summary)
         except JobError:
             if not summary.error:
                 raise
@@ -158,8 +167,8 @@ class Coordinator:
             raise error_for(summary.exit_status, summary.error)
 
     async def _dismiss(self, finish: Finish) -> None:
-        membership, deadline = self._context.membership, time.monotonic() + _FAREWELL_SECONDS
-        await self._notices.flush_to_bus()
+        membership, deadline = self._members.membership, time.monotonic() + _FAREWELL_SECONDS
+        await self._log_forwarder.flush_to_bus()
         told = {self._service.member}
         while time.monotonic() < deadline:
             untold = {beat.member for beat in membership.known()} - told

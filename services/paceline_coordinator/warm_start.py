@@ -7,7 +7,7 @@ from paceline.checkpoint.run_folder import RunFolder
 from paceline.config.tensor_spec import TensorSpec
 from paceline.tables.sparse.stored_format import CANDIDATES, ROWS
 from paceline.wire.messages.model import VALUE, Stored, TableSpec
-from paceline_coordinator.context import PinnedRun
+from paceline_coordinator.protocol.pinned_run import PinnedRun
 
 log = logging.getLogger(__name__)
 

@@ -30,12 +30,12 @@ class MutationCheck:
         self._parts: deque[torch.Tensor] = deque()
         self._seconds = 0.0
 
-    def cover(self, parameters: Iterable[torch.Tensor]) -> None:
+    def watch(self, parameters: Iterable[torch.Tensor]) -> None:
         flat = (each.detach().reshape(-1) for each in parameters)
         self._parts = deque(part for each in flat for part in each.split(_PART_ELEMENTS))
 
     @contextmanager
-    def unbroken(self, *, wholly: bool = False) -> Iterator[None]:
+    def checking(self, *, wholly: bool = False) -> Iterator[None]:
         began, before = time.monotonic(), []
         stop = math.inf if wholly else began + self._seconds
         for part in self._parts:

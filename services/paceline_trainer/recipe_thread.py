@@ -1,12 +1,11 @@
 """A replica, with the one thread on which the user's code runs."""
 
-import asyncio
 import traceback
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
 from typing import Any, Self, TypeVar
 
 from paceline.base.errors import JobError, PacelineError, PeerFault
+from paceline.base.worker_thread import WorkerThread
 from paceline.config.job import TrainerJob
 from paceline.model.device_faults import is_device_fault
 from paceline_trainer.replica import Replica
@@ -26,13 +25,13 @@ class RecipeThread:
     replica: Replica
 
     def __init__(self) -> None:
-        self._thread = ThreadPoolExecutor(1, "recipe")
+        self._thread = WorkerThread("recipe")
 
     @classmethod
     async def build(cls, job: TrainerJob) -> Self:
-        host = cls()
-        host.replica = await host.run(Replica, job)
-        return host
+        thread = cls()
+        thread.replica = await thread.run(Replica, job)
+        return thread
 
     async def run(self, function: Callable[..., T], *arguments: Any) -> T:
         """Whatever the user's code raises arrives as a PacelineError, or as a DeviceFault."""
@@ -49,4 +48,4 @@ class RecipeThread:
                     f"the recipe raised an exception:\n{traceback.format_exc().rstrip()}"
                 ) from None
 
-        return await asyncio.get_running_loop().run_in_executor(self._thread, guarded)
+        return await self._thread.run(guarded)

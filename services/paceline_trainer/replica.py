@@ -80,7 +80,7 @@ class Replica:
     def forget_first_values(self) -> None:
         self._has_first_values = False
 
-    def hold(self, plan: JobPlan | None = None) -> TensorState:
+    def tensor_state(self, plan: JobPlan | None = None) -> TensorState:
         """The whole model, with the plan's optimizers if there is one."""
         specs = plan.optimizer.configure(self.description.tensors) if plan else self.description.tensors
         tensors = named_tensors(self.model)
@@ -100,7 +100,7 @@ class Replica:
         """Add the gradient of a batch's mean loss to the parameters'."""
         micros, losses = self.micro_batches(parts), []
         counted, total = [each for each in micros if each.weight], sum(each.weight for each in micros)
-        with self.leaving_parameters_alone():
+        with self.refusing_parameter_writes():
             for micro in counted:
                 objective, named = self.objective(micro.batch, micro.weight / total)
                 if micro is counted[-1]:
@@ -132,7 +132,7 @@ class Replica:
         return files | ({WEIGHTS_FILE: converted} if converted else {})
 
     @contextmanager
-    def leaving_parameters_alone(self) -> Iterator[None]:
+    def refusing_parameter_writes(self) -> Iterator[None]:
         """It notices a parameter that is given other memory, or written to other than through `.data`."""
         before = [(each.data_ptr(), each._version) for each in self._parameters]
         yield

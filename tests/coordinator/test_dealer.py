@@ -6,7 +6,7 @@ from paceline.wire.messages.members import Heartbeat, Left
 from paceline.wire.messages.shards import Endpoint
 from paceline.wire.messages.training import Done, JobPlan, Task
 from paceline_coordinator.protocol.dealer import MOST_DEATHS, Dealer
-from tests.protocol.simulation import IDENTITY, TRAIN, ticket
+from tests.protocol.simulation import IDENTITY, TRAIN, batch_info
 
 
 class Table:
@@ -19,7 +19,7 @@ class Table:
         )
         self.membership, self.heard, self.now, self.serials = Membership(), list(trainers), 0.0, {}
         for index in range(batches):
-            batch = ticket(index).ref
+            batch = batch_info(index).ref
             self.dealer.add(
                 Task(kind="train", step=0, index=index, count=batches, number=index, batches=(batch,))
             )
@@ -92,7 +92,7 @@ def test_crashes_count_against_a_batch_and_orderly_exits_do_not(crash):
         (trainer,) = table.deal()
         table.membership.observe(Left(member=trainer, crash=crash), table.now)
     if crash:
-        with pytest.raises(JobError, match=r"batch 0 of step 1 .* SIGSEGV"):
+        with pytest.raises(JobError, match=r"batch 0 of step 1; .* SIGSEGV"):
             table.deal()
     else:
         assert table.deal() == {"f": 0}

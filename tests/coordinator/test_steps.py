@@ -7,10 +7,11 @@ from paceline.wire.array import Array
 from paceline.wire.message import Outgoing
 from paceline.wire.messages.shards import Endpoint, Folded, Position, Save
 from paceline.wire.messages.training import Done, Figures, JobPlan
-from paceline_coordinator.modes.group_dealer import GroupDealer
+from paceline_coordinator.modes.allreduce import GroupDealer
+from paceline_coordinator.modes.synchronous import RoundUpdates
 from paceline_coordinator.protocol.checkpoint_schedule import CheckpointSchedule
 from paceline_coordinator.protocol.steps import Steps
-from tests.protocol.simulation import IDENTITY, ticket
+from tests.protocol.simulation import IDENTITY, batch_info
 
 
 @pytest.mark.parametrize(
@@ -33,12 +34,20 @@ def test_a_rank_gets_its_next_batch_with_the_update_unless_something_comes_betwe
         plan.holders, lambda step: Save(generation=1, step=step, folder=""), train.checkpoint_every, 0, 0
     )
     steps = Steps(
-        plan, GroupDealer(plan, ""), saves, position=Position(), recorded=0, splits=[], previews=True, now=0
+        plan,
+        RoundUpdates,
+        GroupDealer(plan, ""),
+        saves,
+        position=Position(),
+        recorded=0,
+        splits=[],
+        previews=True,
+        now=0,
     )
 
     def advance(number):
-        if steps.course.wants_batch:
-            steps.course.offer(ticket(number))
+        if steps.updates.wants_batch:
+            steps.updates.offer(batch_info(number))
         sent = (each for each in steps.advance(Membership(), 0) if isinstance(each, Outgoing))
         return [type(message).__name__ for to, message in sent if to == "rank"]
 

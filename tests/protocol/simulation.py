@@ -1,44 +1,57 @@
 """The coordinator's and the shards' real state machines, joined in memory by a network that does its worst.
 
-Trainers are simulated. A gradient depends on the weights at the moment when each shard is read, so any
-step that took in a stale, torn or repeated push ends with other weights. In the modes that promise less, a
-batch's gradient is 1 at the batch's own number, so that the weights count how often each batch was applied.
+Only trainers and I/O are simulated. In `sync` mode a gradient depends on the weights at the moment when each
+shard is read, so any step that took in a stale, torn or repeated push ends with other weights. In the other
+modes a batch's gradient is 1 at the batch's own number, so the weights count how often each was applied.
 """
 
 import random
 from dataclasses import dataclass, field
+from functools import cache
+from typing import NamedTuple
 
 import numpy as np
 
 from paceline.bus.membership import Membership
 from paceline.channel.memory import allocate
+from paceline.checkpoint.run_folder import Pins
+from paceline.checkpoint.store import CheckpointId
+from paceline.config.job import Job
 from paceline.config.optimizer import OptimizerConfig
 from paceline.config.tensor_spec import TensorSpec
 from paceline.config.train import TrainConfig
 from paceline.data.feed.batch_info import BatchInfo
 from paceline.tables.dense.layout import cut, lay_out
 from paceline.tables.dense.table import DenseTable
+from paceline.wire.array import Array
 from paceline.wire.message import Outgoing
 from paceline.wire.messages.data import BatchRef, RowRange
+from paceline.wire.messages.group import Join, Joined
 from paceline.wire.messages.members import Heartbeat, Left
-from paceline.wire.messages.model import ModelIdentity, ShardFile
+from paceline.wire.messages.model import Described, ModelIdentity, ShardFile, Stored
 from paceline.wire.messages.parameters import Accepted, Push
 from paceline.wire.messages.shards import (
+    Applied,
     Apply,
     AskFolded,
     Endpoint,
+    Fence,
+    Folded,
     Load,
-    Position,
     Save,
     Saved,
-    ShardSlot,
     Snapped,
 )
-from paceline.wire.messages.training import Done, Dropped, Figures, JobPlan
-from paceline_coordinator.protocol.actions import Commit, RecordMetrics, Validate
+from paceline.wire.messages.training import Deal, Done, Dropped, Figures
+from paceline_coordinator.modes.mode import MODES
+from paceline_coordinator.protocol.actions import Ask, Commit, RecordMetrics, Regroup, Validate
 from paceline_coordinator.protocol.checkpoint_schedule import CheckpointSchedule
-from paceline_coordinator.protocol.dealer import Dealer
-from paceline_coordinator.protocol.recovery import furthest, missed_applies, survivors
+from paceline_coordinator.protocol.pinned_run import PinnedRun
+from paceline_coordinator.protocol.recovery import (
+    Recovery,
+    RecoveryHistory,
+    RestorePoint,
+)
 from paceline_coordinator.protocol.steps import Steps
 from paceline_params.job.shard import Shard
 
@@ -52,8 +65,13 @@ ROW = RowRange(chunk=0, start=0, stop=1, piece_rows=1)
 IDENTITY = ModelIdentity(settings="", sources={}, tensors="")
 
 
-def ticket(number):
+def batch_info(number):
     return BatchInfo(BatchRef(feed=f"feed:{number}", ranges=(ROW,)), 0, 1, {"next": number + 1}, 0, {})
+
+
+@cache
+def heartbeat(member, service):
+    return Heartbeat(member=member, service=service, host="", pid=0, ready=True)
 
 
 @dataclass
@@ -73,52 +91,87 @@ class Trainer:
     newest: tuple = (0, 0)
     work: object = None
     answer: object = None
+    group: object = None
+    """In `allreduce` mode, the `Join` that it last obeyed."""
+    position: object = None
+    weights: object = None
+    gradient: object = None
+    folded: object = None
 
 
 @dataclass
 class Leader:
+    """One generation of a coordinator."""
+
     name: str
-    steps: Steps
-    saves: CheckpointSchedule
-    shards: list
-    next_batch: int
-    lines: list
+    recovery: Recovery
+    history: RecoveryHistory
+    asks: dict = field(default_factory=dict)
+    """Each unanswered request, with when it is next sent."""
+    steps: Steps | None = None
+    schedule: CheckpointSchedule | None = None
+    next_batch: int = 0
+    lines: list = field(default_factory=list)
     commits: list = field(default_factory=list)
+
+
+class Request(NamedTuple):
+    leader: Leader
+    ask: Ask
+
+
+class Reply(NamedTuple):
+    ask: Ask
+    answer: object
+
+
+def pinned_run(mode, trainers):
+    is_counting = mode != "sync"
+    optimizer = OptimizerConfig(name="sgd") if is_counting else OPTIMIZER
+    tensors = (TENSORS[0].model_copy(update={"optimizer": {"lr": 1.0}}),) if is_counting else TENSORS
+    train = TRAIN.model_dump(exclude_none=True) | {"mode": mode}
+    sections = {"data": {"path": "a"}, "model": {"recipe": "lm"}, "replicas": {"trainer": trainers}}
+    job = Job.parse({"out": "run", "transport": "bus", "train": train, **sections})
+    model = Described(
+        identity=IDENTITY, tensors=tensors, tables=(), default_optimizer={}, frozen="", previews=False
+    )
+    return PinnedRun(job, optimizer, Pins(listings={}, model=model), tensors, "sgd")
 
 
 class Simulation:
     def __init__(self, seed, faults, trainers, shards, mode="sync"):
-        self.train, self.is_counting = TRAIN.model_copy(update={"mode": mode}), mode != "sync"
-        self.optimizer = OptimizerConfig(name="sgd") if self.is_counting else OPTIMIZER
-        self.tensors = (
-            (TENSORS[0].model_copy(update={"optimizer": {"lr": 1.0}}),) if self.is_counting else TENSORS
-        )
+        self.pinned, self.mode, self.is_counting = pinned_run(mode, trainers), MODES[mode], mode != "sync"
         self.rng, self.faults, self.shard_count = random.Random(seed), faults, shards
         self.now, self.generation, self.names = 0.0, 0, 0
         self.flight, self.leaders, self.lines = [], [], []
         self.membership = Membership()
         self.trainers = {self.name("trainer"): Trainer() for _ in range(trainers)}
         self.shards = dict(self.new_shard() for _ in range(shards))
-        self.files, self.checkpoints = {}, {}
+        self.files, self.checkpoints, self.reductions = {}, {}, {}
         self.seen = dict.fromkeys(["dropped", "repeated", "missed applies", "rollbacks", "declined"], 0)
         self.take_over()
 
     def run(self):
-        while not self.leaders[-1].steps.is_finished:
+        while not (self.leaders[-1].steps and self.leaders[-1].steps.is_finished):
             self.now += 0.05
             assert self.now < 3000, "the job hangs"
             self.misbehave()
-            for member in self.trainers:
-                self.membership.observe(
-                    Heartbeat(member=member, service="trainer", host="", pid=0, ready=True), self.now
-                )
+            for service, members in (("trainer", self.trainers), ("params", self.shards)):
+                for member in members:
+                    self.membership.observe(heartbeat(member, service), self.now)
             self.deliver()
             for trainer in self.trainers.values():
                 if trainer.work and self.rng.random() > self.faults.delay:
                     next(trainer.work, None)
             for leader in self.leaders:
-                self.drive(leader)
-        return b"".join(bytes(self.shards[name].table.memory) for name in self.leaders[-1].shards)
+                try:
+                    self.drive(leader)
+                except Regroup:
+                    is_newest = leader is self.leaders[-1]
+                    self.leaders = [each for each in self.leaders if each is not leader]
+                    if is_newest:
+                        self.take_over(leader.history)
+        return b"".join(self.files[file.name][0].data for file in self.checkpoints[TRAIN.steps][1])
 
     def name(self, kind):
         self.names += 1
@@ -130,17 +183,19 @@ class Simulation:
 
     def misbehave(self):
         if self.rng.random() < self.faults.trainer_death:
-            dead = self.rng.choice(sorted(self.trainers))
-            del self.trainers[dead]
-            if self.rng.random() < 0.5:
-                self.membership.observe(Left(member=dead), self.now)
+            self.kill_one(self.trainers)
             self.trainers[self.name("trainer")] = Trainer()
         if self.rng.random() < self.faults.shard_death:
-            del self.shards[self.rng.choice(sorted(self.shards))]
+            self.kill_one(self.shards)
             self.shards.update([self.new_shard()])
+        if self.rng.random() < self.faults.takeover:
             self.take_over()
-        elif self.rng.random() < self.faults.takeover:
-            self.take_over()
+
+    def kill_one(self, members):
+        """Only a launcher would tell of it."""
+        del members[dead := self.rng.choice(sorted(members))]
+        if self.rng.random() < 0.5:
+            self.membership.observe(Left(member=dead), self.now)
 
     def send(self, to, message):
         if self.rng.random() < self.faults.drop:
@@ -158,63 +213,69 @@ class Simulation:
         self.flight = [each for each in self.flight if each[0] > self.now]
         self.rng.shuffle(due)
         for _, to, message in due:
-            if to in self.shards:
+            if isinstance(message, Request):
+                self.at_request(to, *message)
+            elif to in self.shards:
                 self.at_shard(self.shards[to], message)
             elif to in self.trainers:
-                self.at_trainer(to, message)
-            for leader in self.leaders:
-                if leader.name == to:
+                (self.at_trainer if isinstance(message, Deal) else self.at_rank)(to, message)
+            for leader in (each for each in self.leaders if each.name == to):
+                if isinstance(message, Reply):
+                    leader.asks.pop(id(message.ask), None)
+                    leader.recovery.hear(*message)
+                elif leader.steps:
                     leader.steps.hear(message, self.now)
 
-    def take_over(self):
+    def take_over(self, history=None):
         """The last coordinator runs on, as one that was frozen would, until the next takeover."""
         self.generation += 1
-        for shard in self.shards.values():
-            shard.admit(self.generation)
-        committed = max(self.checkpoints, default=0)
-        if states := survivors([shard.state() for shard in self.shards.values()], "", "", committed):
-            for name, order in missed_applies(states, self.generation):
-                assert self.shards[name].apply(order)
-                self.seen["missed applies"] += 1
-            position, names = furthest(states).position, [state.shard for state in states]
-        else:
-            position, names = self.roll_back(), sorted(self.shards)
-        endpoints = tuple(self.shards[name].endpoint for name in names)
-        settings = {"train": self.train, "optimizer": self.optimizer, "transport": "bus"}
-        plan = JobPlan(generation=self.generation, model=IDENTITY, shards=endpoints, **settings)
-        name, self.lines = f"coordinator-{self.generation}", self.lines[: position.step]
-        order = Save(generation=self.generation, step=0, folder="")
-        saves = CheckpointSchedule(
-            names, lambda step: order.model_copy(update={"step": step}), 3, committed, self.now
-        )
-        start = {"position": position, "recorded": len(self.lines), "now": self.now}
-        steps = Steps(plan, Dealer(plan, name), saves, splits=["validation"], previews=False, **start)
-        next_batch = (position.cursor or {"next": 0})["next"]
-        self.leaders = [*self.leaders[-1:], Leader(name, steps, saves, names, next_batch, self.lines)]
-
-    def roll_back(self):
-        self.seen["rollbacks"] += self.generation > 1
-        position, files = self.checkpoints[max(self.checkpoints)] if self.checkpoints else (Position(), None)
-        for index, name in enumerate(sorted(self.shards)):
-            part = cut(lay_out(self.tensors), self.shard_count)[index]
-            table = DenseTable(part, "sgd", allocate(part.size))
-            if files:
-                table.restore(Snapshot(self.files[files[index].name]))
-            seat = ShardSlot(loaded_in=self.generation, index=index, count=self.shard_count)
-            model = {"tensors": self.tensors, "optimizer": "sgd", "mode": self.train.mode}
-            load = Load(generation=self.generation, seat=seat, position=position, **model)
-            self.shards[name].take_seat(load, table)
-        return position
+        restore, history = RestorePoint(), history or RecoveryHistory(self.shard_count)
+        if step := max(self.checkpoints, default=0):
+            position, files = self.checkpoints[step]
+            restore = RestorePoint(step, CheckpointId(step, 0), position, Stored(folder="", files=files))
+        fence = Fence(generation=self.generation, coordinator=f"coordinator-{self.generation}")
+        recovery = self.mode.recovery(self.pinned, fence, "", restore, history, self.membership)
+        self.leaders = [*self.leaders[-1:], Leader(fence.coordinator, recovery, history)]
 
     def drive(self, leader):
-        while leader.steps.course.wants_batch and self.rng.random() > self.faults.delay:
-            leader.steps.course.offer(ticket(leader.next_batch))
+        for ask in (action for action in leader.recovery.advance(self.now) if isinstance(action, Ask)):
+            leader.asks[id(ask)] = ask, self.now
+        for ask, due in list(leader.asks.values()):
+            if due <= self.now:
+                leader.asks[id(ask)] = ask, self.now + 0.3
+                self.send(ask.member or self.rng.choice(sorted(self.trainers)), Request(leader, ask))
+        if leader.recovery.is_ready:
+            self.train(leader if leader.steps else self.begin_training(leader))
+
+    def begin_training(self, leader):
+        if leader is not self.leaders[-1]:
+            raise Regroup("a later generation has been claimed")
+        recovery = leader.recovery
+        plan, position = recovery.plan, recovery.position
+        self.seen["rollbacks"] += recovery.has_loaded and bool(self.lines)
+        leader.lines = self.lines = self.lines[: position.step]
+        leader.next_batch = (position.cursor or {"next": 0})["next"]
+
+        def order(step):
+            return Save(generation=plan.generation, step=step, folder="")
+
+        leader.schedule = CheckpointSchedule(plan.holders, order, 3, recovery.committed, self.now)
+        start = {"position": position, "recorded": len(self.lines), "now": self.now}
+        parts = self.mode.updates, self.mode.dealer(plan, leader.name), leader.schedule
+        leader.steps = Steps(plan, *parts, splits=["validation"], previews=False, **start)
+        return leader
+
+    def train(self, leader):
+        while leader.steps.updates.wants_batch and self.rng.random() > self.faults.delay:
+            leader.steps.updates.offer(batch_info(leader.next_batch))
             leader.next_batch += 1
         if leader.commits and self.rng.random() > self.faults.delay:
+            if leader is not self.leaders[-1]:
+                raise Regroup("a later generation has been claimed")
             commit = leader.commits.pop()
-            if leader is self.leaders[-1]:
-                self.checkpoints[commit.position.step] = (commit.position, commit.files)
-            leader.saves.finish(None, self.now)
+            self.checkpoints[commit.position.step] = (commit.position, commit.files)
+            leader.schedule.finish(None, self.now)
+        leader.steps.halting |= leader.recovery.must_hand_over()
         for action in leader.steps.advance(self.membership, self.now):
             match action:
                 case Outgoing():
@@ -224,8 +285,36 @@ class Simulation:
                 case Commit():
                     leader.commits.append(action)
                 case Validate():
-                    for offered in (ticket(1000), ticket(1001), None):
-                        leader.steps.review.offer(offered)
+                    for offered in (batch_info(1000), batch_info(1001), None):
+                        leader.steps.validation.offer(offered)
+        if leader.steps.is_halted:
+            raise Regroup("the job is changing its size")
+
+    def at_request(self, name, leader, ask):
+        order, shard, trainer, answer = ask.request, self.shards.get(name), self.trainers.get(name), None
+        if shard and shard.admit(order.generation):
+            if isinstance(order, Load) and shard.seat != order.seat:
+                self.load(shard, order)
+            self.seen["missed applies"] += isinstance(order, Apply)
+            answer = shard.apply(order) if isinstance(order, Apply) else shard.state()
+        elif trainer and not isinstance(order, Join):
+            answer = ask.expect()
+        elif trainer and order.plan.generation >= trainer.newest[0]:
+            if trainer.group is not order:
+                saved = self.files[order.stored.files[0].name][0].data if order.stored else bytes(4 * SIZE)
+                weights = np.frombuffer(saved, np.float32).copy()
+                start = {"group": order, "position": order.position, "weights": weights}
+                self.trainers[name] = Trainer((order.plan.generation, 0), **start)
+            answer = Joined()
+        if answer:
+            self.send(leader.name, Reply(ask, answer))
+
+    def load(self, shard, order):
+        part = cut(lay_out(order.tensors), order.seat.count)[order.seat.index]
+        table = DenseTable(part, order.optimizer, allocate(part.size))
+        if order.stored:
+            table.restore(Snapshot(self.files[order.stored.files[order.seat.index].name]))
+        shard.take_seat(order, table)
 
     def at_shard(self, shard, message):
         answers = []
@@ -241,21 +330,56 @@ class Simulation:
         elif isinstance(message, Apply):
             answers = [shard.apply(message)]
         elif isinstance(message, Save):
-            name = f"{shard.endpoint.member} {message.generation} {message.step}"
-            if name not in self.files:
-                assert shard.position.step == message.step, "a step was applied before the snapshot"
-                self.files[name] = [
-                    each._replace(data=memoryview(bytes(each.data))) for each in shard.table.state()
-                ]
-            place = {"shard": shard.endpoint.member, "generation": message.generation, "step": message.step}
-            answers = [Snapped(**place), Saved(**place, file=ShardFile(name=name, extents=()))]
+            answers = self.save(shard.endpoint.member, shard.position, message, shard.table.state())
         for answer in filter(None, answers):
             self.send(f"coordinator-{shard.generation}", answer)
 
+    def save(self, holder, position, order, state):
+        name = f"{holder} {order.generation} {order.step}"
+        if name not in self.files:
+            assert position.step == order.step, "a step was applied before the snapshot"
+            self.files[name] = [each._replace(data=memoryview(bytes(each.data))) for each in state]
+        place = {"shard": holder, "generation": order.generation, "step": order.step}
+        return [Snapped(**place), Saved(**place, file=ShardFile(name=name, extents=()))]
+
+    def at_rank(self, name, order):
+        rank = self.trainers[name]
+        if not rank.group or order.generation != rank.group.plan.generation:
+            return
+        answers = [rank.folded]
+        if isinstance(order, Save):
+            is_first = name == rank.group.plan.ranks[0]
+            answers = self.save(name, rank.position, order, [Saving(rank.weights if is_first else b"")])
+        elif isinstance(order, Apply):
+            if rank.folded and rank.folded.step == order.position.step:
+                rank.weights, rank.position, rank.folded = rank.weights - rank.gradient, order.position, None
+            place = {"step": rank.position.step, "batches": rank.position.batches}
+            answers = [Applied(shard=name, generation=order.generation, **place)]
+        for answer in filter(None, answers):
+            self.send(rank.group.coordinator, answer)
+
+    def reduce(self, name, deal):
+        """A rank's task. It waits for its peers' gradients, for ever if one of them is dead."""
+        rank, task, generation = self.trainers[name], deal.task, deal.plan.generation
+        while rank.position.step < task.step:
+            yield
+        gradient, figures = self.gradient(task, rank.weights)
+        gradients = self.reductions.setdefault((generation, deal.serial), {})
+        gradients[name] = gradient * (not task.spare)
+        while len(gradients) < len(deal.plan.ranks):
+            yield
+        if task.kind == "train":
+            rank.gradient, squares = sum(gradients.values()) / 3, Array.from_numpy(np.ones(1))
+            rank.folded = Folded(shard=name, generation=generation, step=task.step + 1, squares=squares)
+            self.send(deal.coordinator, rank.folded)
+        rank.answer = Done(trainer=name, generation=generation, serial=deal.serial, figures=figures)
+        self.send(deal.coordinator, rank.answer)
+
     def at_trainer(self, name, deal):
         trainer, place = self.trainers[name], (deal.plan.generation, deal.serial)
+        work = self.reduce if deal.plan.ranks else self.compute
         if place > trainer.newest:
-            trainer.newest, trainer.answer, trainer.work = place, None, self.compute(name, deal)
+            trainer.newest, trainer.answer, trainer.work = place, None, work(name, deal)
         elif place == trainer.newest and trainer.answer:
             self.send(deal.coordinator, trainer.answer)
 
@@ -272,7 +396,7 @@ class Simulation:
             gradient, figures = self.gradient(task, np.resize(np.concatenate(weights), SIZE))
             push = Push(generation=place["generation"], step=task.step, weight=figures[0].weight)
             fields = {"index": task.index, "count": task.count}
-            if self.train.mode == "async":
+            if self.pinned.train.mode == "async":
                 versions.append(max(min(versions) - self.rng.randrange(3), 0))  # As if it had pulled ahead.
                 fields = {"index": deal.serial, "version": min(versions)}
             if task.kind != "train" or (
@@ -301,6 +425,10 @@ class Simulation:
                     yield
             is_pushed &= receipts[:1] == [Accepted()]
         return is_pushed
+
+
+class Saving(NamedTuple):
+    data: object
 
 
 class Snapshot:

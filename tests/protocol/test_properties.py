@@ -39,9 +39,9 @@ def test_the_result_is_the_undisturbed_one(calm, weather):
     assert all(seen[event] for event in expected), seen
 
 
-@pytest.mark.parametrize("mode", ["async", "geo"])
+@pytest.mark.parametrize("mode", ["async", "geo", "allreduce"])
 @pytest.mark.parametrize("weather", WEATHER)
-def test_each_batch_counts_once_on_every_shard(weather, mode):
+def test_each_batch_counts_once_in_every_mode(weather, mode):
     discarded = 0
     for seed in range(12):
         simulation = Simulation(

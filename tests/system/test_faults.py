@@ -43,6 +43,17 @@ def test_a_fault_at_each_point(job, faults, reference, victim, action):
     assert run.summary["restarts"] == (5 if action == "SIGKILL" else 1)
 
 
+@pytest.mark.cold
+def test_each_service_is_killed_where_every_process_starts_anew(job, faults, reference):
+    """As users' processes do: none is a fork, and each has a hash seed of its own."""
+    for step, victim in enumerate(SERVICES):
+        faults.at("mid_step", 3 + 6 * step, "SIGKILL", victim)
+    with Run(job, env=faults.env | {"PYTHONHASHSEED": "random"}) as run:
+        faults.play(run)
+        run.finish().assert_equals(reference)
+    assert len(faults.fired()) == run.summary["restarts"] == len(SERVICES)
+
+
 @pytest.mark.parametrize("transport", ["auto", "tcp", "bus"])
 def test_a_push_that_reached_only_one_shard(job, faults, reference, transport):
     faults.at("mid_push", 5, "SIGKILL", "trainer")

@@ -77,7 +77,7 @@ def test_a_redis_that_does_not_answer(job, monkeypatch):
         ("raise", ["Traceback", 'raise RuntimeError("a tilde!")', "recipes.py"]),
         ("nan", ["the loss is nan"]),
         ("nan-gradient", ["the gradient is not finite"]),
-        ("crash", ["has been the end of 5 trainers", "SIGABRT"]),
+        ("crash", ["5 trainers crashed while computing", "SIGABRT"]),
     ],
 )
 def test_a_batch_that_always_fails_ends_the_job(tmp_path, poison, messages):

@@ -10,23 +10,23 @@ from paceline.bus.bus import Bus
 from paceline.wire.messages.members import Notice
 
 EVENTS_KEPT = 4000
-_UNTOLD = ("paceline.service", "paceline.bus.connection", "aiohttp")
+_NOT_FORWARDED = ("paceline.service", "paceline.bus.connection", "aiohttp")
 """The launcher sees a service's start and its trouble with Redis for itself. Bad HTTP is not the job's."""
 
 
 class LogForwarder(logging.Handler):
-    def __init__(self, bus: Bus, overhear: Callable[[logging.LogRecord, str], None]) -> None:
+    def __init__(self, bus: Bus, on_line: Callable[[str, bool], None]) -> None:
         super().__init__()
-        self._bus, self._overhear = bus, overhear
+        self._bus, self._on_line = bus, on_line
         self._unsent: deque[str] = deque(maxlen=100)
         self._loop = asyncio.get_running_loop()
         self._news = asyncio.Event()
 
     def emit(self, record: logging.LogRecord) -> None:
-        if not record.name.startswith(_UNTOLD):
+        if not record.name.startswith(_NOT_FORWARDED):
             text = record.getMessage().encode(errors="backslashreplace").decode()
             self._unsent.append(text)
-            self._loop.call_soon_threadsafe(self._overhear, record, text)
+            self._loop.call_soon_threadsafe(self._on_line, text, record.levelno >= logging.WARNING)
             self._loop.call_soon_threadsafe(self._news.set)
 
     async def forward(self) -> None:

@@ -13,19 +13,19 @@ _FEW_CHUNKS = 5
 
 
 def describe_stages(
-    membership: Membership, ledger: TimeUsage, whole: TimeUsage, queues: Mapping[str, int], job: Job
+    membership: Membership, usage_times: TimeUsage, whole: TimeUsage, queues: Mapping[str, int], job: Job
 ) -> tuple[ServiceView, ...]:
     def chunks(service: str, span: str) -> float:
         """A chunk may last for minutes, and then only the whole run gives a rate."""
-        if (count := ledger.service(service).times[span]) >= _FEW_CHUNKS or not whole.seconds:
+        if (count := usage_times.service(service).times[span]) >= _FEW_CHUNKS or not whole.seconds:
             return count
-        return whole.service(service).times[span] * ledger.seconds / whole.seconds
+        return whole.service(service).times[span] * usage_times.seconds / whole.seconds
 
     done = {
         "loader": (chunks("loader", "read"), "chunks"),
         "tokenizer": (chunks("tokenizer", "encode"), "chunks"),
-        "trainer": (ledger.batches, "batches"),
-        "params": (ledger.steps, "steps"),
+        "trainer": (usage_times.batches, "batches"),
+        "params": (usage_times.steps, "steps"),
     }
     if job.train.mode == "allreduce" and not whole.service("params").spent:
         del done["params"]  # It has work only where there are sparse tables.
@@ -33,9 +33,9 @@ def describe_stages(
         ServiceView(
             service=service,
             replicas=len(membership.working(service)),
-            rate=count / ledger.seconds if ledger.seconds else None,
+            rate=count / usage_times.seconds if usage_times.seconds else None,
             unit=unit,
-            busy=ledger.service(service).share() if ledger.members(service) else None,
+            busy=usage_times.service(service).share() if usage_times.members(service) else None,
             queue=queues.get(service),
         )
         for service, (count, unit) in done.items()
@@ -43,12 +43,12 @@ def describe_stages(
 
 
 def describe_members(
-    membership: Membership, ledger: TimeUsage, usages: Mapping[str, Usage], restarts: Mapping[str, int]
+    membership: Membership, usage_times: TimeUsage, usages: Mapping[str, Usage], restarts: Mapping[str, int]
 ) -> tuple[MemberView, ...]:
     views = []
     for member in members_of(membership):
         if member.service != "launcher":
-            usage, account = usages.get(member.id), ledger.members(member.service).get(member.id)
+            usage, account = usages.get(member.id), usage_times.members(member.service).get(member.id)
             busy = account.share() if account and member.service != "coordinator" else None
             memory = usage.memory if usage else None
             views.append(MemberView(**dict(member), restarts=restarts[member.id], memory=memory, busy=busy))

@@ -14,7 +14,7 @@ from paceline.base.values import Json
 from paceline.bus import keys
 from paceline.checkpoint.document import Document
 from paceline.checkpoint.folder_lease import RENEW_SECONDS
-from paceline.checkpoint.run_folder import MARKS, OVERVIEW, SPANS, Summary
+from paceline.checkpoint.run_folder import MARKS, OVERVIEW, SPANS, RunFolder, Summary
 from paceline.config.job import Job
 from paceline.dashboard.bottleneck import find_bottleneck
 from paceline.dashboard.events import EventKind, RunEvents, read_marks
@@ -26,7 +26,8 @@ from paceline.dashboard.usage_requests import ask_members
 from paceline.data.feed.store import CHUNKS
 from paceline.wire.messages.members import AskUsage, Ending, Left, Usage
 from paceline.wire.messages.training import Progress
-from paceline_coordinator.context import Context
+from paceline_coordinator.job_state import JobState
+from paceline_coordinator.members import Members
 from paceline_coordinator.monitor.event_log import EventLog
 from paceline_coordinator.monitor.log_forwarding import EVENTS_KEPT
 from paceline_coordinator.monitor.member_views import describe_members, describe_stages
@@ -47,15 +48,16 @@ _DISTURBING: tuple[EventKind, ...] = ("kill", "rollback", "resume")
 
 
 class Monitor:
-    def __init__(self, context: Context, job: Job) -> None:
+    def __init__(self, members: Members, folder: RunFolder, state: JobState, job: Job) -> None:
         self.overview: Overview | None = None
-        self.chronicle = EventLog()
+        self.event_log = state.events = EventLog()
         self.unpublished: deque[Json] = deque(maxlen=EVENTS_KEPT)
         """Recent lines of the metrics, where the run folder is on an object store, which gets them late."""
-        self._context, self._job, self._bus = context, job, context.service.bus
-        self._is_remote = context.folder.files.local_path(OVERVIEW) is None
-        self.pace, self._clock = Throughput(job.train), UsageWindows()
-        self._board = TensorBoardWriter(context.folder.files) if job.watch.tensorboard else None
+        self._members, self._folder, self._state = members, folder, state
+        self._job, self._bus = job, members.bus
+        self._is_remote = self._folder.files.local_path(OVERVIEW) is None
+        self.throughput, self._windows = Throughput(job.train), UsageWindows()
+        self._tensorboard = TensorBoardWriter(self._folder.files) if job.watch.tensorboard else None
         self._earlier = Overview()
         self._usages: dict[str, Usage] = {}
         self._queues: dict[str, int] = {}
@@ -76,12 +78,11 @@ class Monitor:
             log.exception("the dashboard's figures will no longer be renewed")
         await asyncio.Future()
 
-    def hear(self, record: logging.LogRecord, text: str) -> None:
-        """Take in a line of the coordinator's log."""
+    def note_log_line(self, text: str, *, is_warning: bool) -> None:
+        """The dashboard shows the latest line, and marks each warning."""
         self._notice = (self._step, text)
-        if hasattr(record, "mark") or record.levelno >= logging.WARNING:
-            kind: EventKind = getattr(record, "mark", "warning")
-            self.chronicle.add(kind, text, getattr(record, "step", self._step), record.created)
+        if is_warning:
+            self.event_log.add("warning", text, self._step, time.time())
 
     async def conclude(self, summary: Summary) -> Summary:
         """Leave the last overview and spans, and return the summary with the bottleneck of the whole."""
@@ -99,43 +100,45 @@ class Monitor:
     async def _leave_records(self, state: Ending) -> None:
         async with at_most(2 * _ANSWER_SECONDS + _LAST_ANSWER_SECONDS):
             await self._measure()
-            if len(ends := list(self._clock.ends)) > 1:
+            if len(ends := list(self._windows.ends)) > 1:
                 timeline = await gather_timeline(
-                    self._bus, self._context.membership, ends, _LAST_ANSWER_SECONDS
+                    self._bus, self._members.membership, ends, _LAST_ANSWER_SECONDS
                 )
                 await self._store(SPANS, timeline)
-        line = self.pace.line
-        mean = line[self.pace.unit] / line["seconds"] if line.get("seconds") else None
-        whole = self._compose(self._clock.whole)
+        line = self.throughput.line
+        mean = line[self.throughput.unit] / line["seconds"] if line.get("seconds") else None
+        whole = self._compose(self._windows.whole)
         self.overview = whole.model_copy(update={"state": state, "throughput": mean})
         await self._publish(is_last=True)
 
     @property
     def _step(self) -> int:
-        return self._context.position.step if self._context.position else self._earlier.step
+        return self._state.position.step if self._state.position else self._earlier.step
 
     async def _begin(self) -> None:
-        self._clock.start_anew(time_of(await self._bus.entry_id()))
+        self._windows.start_anew(time_of(await self._bus.entry_id()))
         with suppress(OSError):
-            self._earlier = await asyncio.to_thread(read_overview, self._context.folder)
-            self.chronicle.restore((await asyncio.to_thread(read_marks, self._context.folder)).marks)
+            self._earlier = await asyncio.to_thread(read_overview, self._folder)
+            self.event_log.restore((await asyncio.to_thread(read_marks, self._folder)).marks)
         self.overview = self._compose(TimeUsage())
         if self._earlier.state == "running":  # Its coordinator died, and others may have since.
             since = await self._bus.entry_id(max(time.time() - self._earlier.time, 0) + RENEW_SECONDS)
             for delivery in await self._bus.history(keys.MEMBERS, since):
                 if isinstance(left := delivery.message, Left) and left.crash:
-                    self.chronicle.add_departure(left, self._step, time.time())
+                    self.event_log.add_departure(left, self._step, time.time())
 
     async def _follow_members(self) -> None:
-        membership = self._context.membership
+        membership = self._members.membership
         while True:
-            self.chronicle.observe(membership, self._step, time.time(), is_training=bool(self.pace.line))
+            self.event_log.observe(
+                membership, self._step, time.time(), is_training=bool(self.throughput.line)
+            )
             await membership.changed(_TICK_SECONDS)
 
     async def _tick_for_ever(self) -> None:
         while True:
             await asyncio.sleep(
-                _TICK_SECONDS * max(len(self._context.membership.known()) / _MEMBERS_A_TICK, 1)
+                _TICK_SECONDS * max(len(self._members.membership.known()) / _MEMBERS_A_TICK, 1)
             )
             async with self._turn:
                 await self._tick()
@@ -143,31 +146,31 @@ class Monitor:
     async def _tick(self) -> None:
         async with at_most(3 * _ANSWER_SECONDS):  # Redis may be away.
             await self._measure()
-        self.overview = self._compose(self._clock.recent)
+        self.overview = self._compose(self._windows.recent)
         await self._publish()
 
     async def _measure(self) -> None:
-        faults = sum(self.chronicle.counts[kind] for kind in _DISTURBING)
-        if faults > self._faults and self._clock.is_timing:
-            self._clock.start_anew(time_of(await self._bus.entry_id()))
+        faults = sum(self.event_log.counts[kind] for kind in _DISTURBING)
+        if faults > self._faults and self._windows.is_timing:
+            self._windows.start_anew(time_of(await self._bus.entry_id()))
         self._faults = faults
         await self._read_steps()
-        stretch = self._clock.next_stretch()
-        ask = AskUsage(since=stretch[0].time, until=stretch[1].time) if stretch else AskUsage()
-        answered = await ask_members(self._bus, self._context.membership, ask, _ANSWER_SECONDS)
+        window = self._windows.next_window()
+        ask = AskUsage(since=window[0].time, until=window[1].time) if window else AskUsage()
+        answered = await ask_members(self._bus, self._members.membership, ask, _ANSWER_SECONDS)
         usages = {beat.member: usage for beat, usage in answered}
-        if stretch:
+        if window:
             accounts = {beat.member: MemberTime.of(beat.service, usage) for beat, usage in answered}
-            self._clock.add(*stretch, accounts)
-        known = {beat.member for beat in self._context.membership.known()}
+            self._windows.add(*window, accounts)
+        known = {beat.member for beat in self._members.membership.known()}
         self._usages = {member: each for member, each in (self._usages | usages).items() if member in known}
         (chunks,) = await self._bus.connection.run(("XLEN", self._bus.key(CHUNKS)))
-        self._queues = {"tokenizer": chunks, "trainer": self._context.feed.ready if self._context.feed else 0}
+        self._queues = {"tokenizer": chunks, "trainer": self._state.feed.ready if self._state.feed else 0}
         for service in ("loader", "params"):
             self._queues[service] = sum(usage.inbox for beat, usage in answered if beat.service == service)
 
     async def _read_steps(self) -> None:
-        if not (run := self._context.run):
+        if not (run := self._state.run):
             return
         for delivery in await self._bus.history(keys.EVENTS, self._after):
             self._after = f"({delivery.id}"
@@ -175,29 +178,29 @@ class Monitor:
                 self._take_step(progress.line, delivery.id)
 
     def _take_step(self, line: Json, entry_id: str) -> None:
-        self.pace.observe(line)
+        self.throughput.observe(line)
         if end := StepEnd.of(line, entry_id):
-            self._clock.observe(end)
+            self._windows.observe(end)
         self._stepped_at = time.monotonic()
         if figures := {name[len(_VALIDATION) :]: line[name] for name in line if name.startswith(_VALIDATION)}:
             self._validation = figures
-        if self._board:
-            self._board.add(line, time_of(entry_id))
+        if self._tensorboard:
+            self._tensorboard.add(line, time_of(entry_id))
         if self._is_remote:
             while self.unpublished and self.unpublished[-1]["step"] >= line["step"]:
                 self.unpublished.pop()
             self.unpublished.append(line)
 
-    def _compose(self, ledger: TimeUsage) -> Overview:
-        membership, pace, marks = self._context.membership, self.pace, self.chronicle.marks
-        position = self._context.position
-        restarts = self.chronicle.restarts(beat.member for beat in membership.known())
+    def _compose(self, usage_times: TimeUsage) -> Overview:
+        membership, throughput, marks = self._members.membership, self.throughput, self.event_log.marks
+        position = self._state.position
+        restarts = self.event_log.restarts(beat.member for beat in membership.known())
         shares = [share for usage in self._usages.values() for share in usage.tables]
         awaited = self._awaited()
         return Overview(
             time=time.time(),
-            state="running" if pace.line else "pending",
-            dashboard=self._context.service.heartbeats.heartbeat.http,
+            state="running" if throughput.line else "pending",
+            dashboard=self._members.service.heartbeats.heartbeat.http,
             mode=self._job.train.mode,
             **(position or self._earlier).model_dump(
                 include={"step", "epoch", "loss", "seconds", "skipped_records"}
@@ -206,26 +209,26 @@ class Monitor:
             if position
             else self._earlier.bad_records,
             validation=self._validation or self._earlier.validation,
-            steps=pace.total_steps(),
+            steps=throughput.total_steps(),
             epochs=self._job.train.epochs,
-            seconds_left=pace.seconds_left(),
+            seconds_left=throughput.seconds_left(),
             stalled_seconds=self._stalled_seconds(),
-            throughput=pace.rate(pace.unit),
-            unit=pace.unit,
+            throughput=throughput.rate(throughput.unit),
+            unit=throughput.unit,
             notice=self._notice[1] if self._notice and self._notice[0] == self._step else None,
             waiting_for=awaited,
-            bottleneck=None if awaited else find_bottleneck(ledger, self._job),
-            stages=describe_stages(membership, ledger, self._clock.whole, self._queues, self._job),
-            members=describe_members(membership, ledger, self._usages, restarts),
+            bottleneck=None if awaited else find_bottleneck(usage_times, self._job),
+            stages=describe_stages(membership, usage_times, self._windows.whole, self._queues, self._job),
+            members=describe_members(membership, usage_times, self._usages, restarts),
             tables=tuple(sorted(shares, key=lambda share: (share.name or "", share.shard))),
             last_mark=marks[-1].time if marks else None,
         )
 
     def _awaited(self) -> str | None:
-        membership = self._context.membership
-        if not self._context.position or self._has_ended:
+        membership = self._members.membership
+        if not self._state.position or self._has_ended:
             return None
-        for shard in self._context.shards:
+        for shard in self._state.shards:
             if not membership.is_live(shard):
                 fate = "has left" if membership.departure(shard) else "is silent"
                 return f"a shard: {shard} {fate}, and no other has taken its place"
@@ -235,30 +238,30 @@ class Monitor:
     def _stalled_seconds(self) -> float | None:
         if self._stepped_at is None:
             return None
-        since, rate = time.monotonic() - self._stepped_at, self.pace.rate("step")
+        since, rate = time.monotonic() - self._stepped_at, self.throughput.rate("step")
         usual = self._job.train.round_steps / rate if rate else 0
         return since if since > max(_STALLED_SECONDS, 3 * usual) else None
 
     async def _publish(self, is_last: bool = False) -> None:
         """Not before a generation has been claimed, since until then the folder may be another job's."""
-        if not (self.overview and self._context.service.heartbeats.heartbeat.generation):
+        if not (self.overview and self._members.service.heartbeats.heartbeat.generation):
             return
         last_mark = self.overview.last_mark
         if (
             last_mark
             and last_mark != self._stored_mark
-            and await self._store(MARKS, RunEvents(marks=tuple(self.chronicle.marks)))
+            and await self._store(MARKS, RunEvents(marks=tuple(self.event_log.marks)))
         ):
             self._stored_mark = last_mark
         if is_last or not self._is_remote or time.monotonic() - self._stored_at >= RENEW_SECONDS:
             self._stored_at = time.monotonic()
             await self._store(OVERVIEW, self.overview)
-        if self._board:
-            await self._board.flush(is_last)
+        if self._tensorboard:
+            await self._tensorboard.flush(is_last)
 
     async def _store(self, name: str, document: Document) -> bool:
         """A write that fails is made up for by the next."""
         with suppress(OSError):
-            await asyncio.to_thread(self._context.folder.files.write, name, document.dump(), durable=False)
+            await asyncio.to_thread(self._folder.files.write, name, document.dump(), durable=False)
             return True
         return False

@@ -1,6 +1,6 @@
-"""Which stretch of time to ask the members about, and what they answered. No I/O.
+"""Which window of time to ask the members about, and what they answered. No I/O.
 
-A stretch runs from the end of one step to the end of a later one, so that it cuts no step in two. One in
+A window runs from the end of one step to the end of a later one, so that it cuts no step in two. One in
 which the job was recovering from a fault says nothing about its settings, and is left out.
 """
 
@@ -39,17 +39,17 @@ class UsageWindows:
         if self._start is None and end.time >= self._calm_since:
             self._start = end
 
-    def next_stretch(self) -> tuple[StepEnd, StepEnd] | None:
+    def next_window(self) -> tuple[StepEnd, StepEnd] | None:
         if self._start is None or self.ends[-1].time <= self._start.time:
             return None
         start, self._start = self._start, self.ends[-1]
         return start, self._start
 
     def add(self, start: StepEnd, end: StepEnd, accounts: dict[str, MemberTime]) -> None:
-        ledger = TimeUsage(
+        usage_times = TimeUsage(
             end.time - start.time, end.step - start.step, end.batches - start.batches, accounts
         )
-        self.whole.add(ledger)
-        self._recent.append(ledger)
+        self.whole.add(usage_times)
+        self._recent.append(usage_times)
         while sum(each.seconds for each in self._recent) - self._recent[0].seconds >= _RECENT_SECONDS:
             self._recent.popleft()

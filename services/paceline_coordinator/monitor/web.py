@@ -13,13 +13,14 @@ from paceline.base.errors import InputError, JobError, suggest
 from paceline.base.tasks import at_most
 from paceline.base.values import MOST_REPLICAS, Json
 from paceline.bus import leader_lease as lease
+from paceline.checkpoint.run_folder import RunFolder
 from paceline.config.launch import SERVICES
 from paceline.dashboard.token import token_of
 from paceline.launch.service_commands import LAUNCHER
 from paceline.service.metrics import Gauge
 from paceline.wire.message import Message
 from paceline.wire.messages.members import Checkpoint, Scale, Stop
-from paceline_coordinator.context import Context
+from paceline_coordinator.members import Members
 from paceline_coordinator.monitor.monitor import Monitor
 
 if TYPE_CHECKING:
@@ -29,21 +30,21 @@ _SEND_SECONDS = 3.0
 
 
 class Dashboard:
-    def __init__(self, context: Context) -> None:
+    def __init__(self, members: Members, folder: RunFolder) -> None:
         self.monitor: Monitor | None = None
         """While this coordinator leads."""
-        self._context = context
+        self._members, self._folder = members, folder
 
     def add_to(self, app: "Application") -> None:
         from paceline.dashboard.run_view import RunView
         from paceline.dashboard.web_app import Site
 
-        service = self._context.service
+        service = self._members.service
         view = RunView(
-            self._context.folder,
+            self._folder,
             lambda: monitor.overview if (monitor := self.monitor) else None,
             lambda: monitor.unpublished.copy() if (monitor := self.monitor) else (),
-            lambda: monitor.chronicle.marks.copy() if (monitor := self.monitor) else (),
+            lambda: monitor.event_log.marks.copy() if (monitor := self.monitor) else (),
         )
         actions = {"checkpoint": self._checkpoint, "scale": self._scale, "stop": self._stop}
         host = service.http.getsockname()[0] if service.http else ""
@@ -53,7 +54,7 @@ class Dashboard:
         yield Gauge("leading", "Whether this coordinator leads the job.", self.monitor is not None)
         if not (self.monitor and (overview := self.monitor.overview)):
             return
-        line = self.monitor.pace.line
+        line = self.monitor.throughput.line
         figures = [
             ("step", "Steps finished. A rollback lowers it.", overview.step),
             ("batches", "Batches in the weights.", line.get("batches")),
@@ -64,7 +65,7 @@ class Dashboard:
             ("remaining_seconds", "An estimate of the time left.", overview.seconds_left),
         ]
         yield from (Gauge(name, meaning, value) for name, meaning, value in figures if value is not None)
-        for kind, count in self.monitor.chronicle.counts.items():
+        for kind, count in self.monitor.event_log.counts.items():
             yield Gauge("marks_total", "Kills, joins, checkpoints and the like.", count, {"kind": kind})
         for stage in overview.stages:
             yield Gauge("replicas", "Members that take work.", stage.replicas, {"stage": stage.service})
@@ -90,17 +91,17 @@ class Dashboard:
             raise InputError(f"there is no service {service!r}. {suggest(service, SERVICES)}")
         if not (launcher := self._launcher()):
             raise JobError("this job has no launcher; start or end its processes yourself")
-        if submission := await asyncio.to_thread(current_submission, self._context.folder):
+        if submission := await asyncio.to_thread(current_submission, self._folder):
             raise JobError(f"this job's processes belong to {submission.on}; use `paceline scale`")
         await self._send(scale, launcher)
 
     def _launcher(self) -> str | None:
         """The job's head, even if it is silent just now. Machines that have joined have launchers too."""
-        return LAUNCHER if any(beat.member == LAUNCHER for beat in self._context.membership.known()) else None
+        return LAUNCHER if any(beat.member == LAUNCHER for beat in self._members.membership.known()) else None
 
     async def _send(self, message: Message, member: str | None) -> None:
         """To the leading coordinator, unless another member is named."""
-        bus = self._context.service.bus
+        bus = self._members.bus
         async with at_most(_SEND_SECONDS):
             if inbox := member or await lease.holder(bus):
                 return await bus.send(inbox, message)

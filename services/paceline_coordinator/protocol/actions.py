@@ -4,8 +4,9 @@ from dataclasses import dataclass
 
 from paceline.base.values import Json
 from paceline.config.data import Split
+from paceline.dashboard.events import EventKind
 from paceline.data.feed.batch_info import BatchInfo
-from paceline.wire.message import Outgoing
+from paceline.wire.message import Message, Outgoing
 from paceline.wire.messages.model import ShardFile
 from paceline.wire.messages.shards import Position
 from paceline.wire.messages.training import Sample
@@ -22,7 +23,7 @@ class RecordMetrics:
 class Release:
     """The training batches up to this one are in the weights."""
 
-    ticket: BatchInfo
+    batch: BatchInfo
 
 
 @dataclass(frozen=True)
@@ -42,11 +43,30 @@ class WriteSample:
 
 @dataclass(frozen=True)
 class Commit:
-    """Write the manifest, and then call `Saves.finish`. With a `problem`, discard the files instead."""
+    """Write the manifest, or with a `problem` discard the files. Then call `CheckpointSchedule.finish`."""
 
     position: Position
     files: tuple[ShardFile, ...]
     problem: str | None = None
+
+
+@dataclass(frozen=True)
+class Ask:
+    """Repeat a request until it is answered, and then call `Recovery.hear`."""
+
+    member: str | None
+    """None stands for any trainer."""
+    request: Message
+    expect: type[Message]
+
+
+@dataclass(frozen=True)
+class Event:
+    """Something to tell the user. With a `kind`, the dashboard marks it at `step`."""
+
+    text: str
+    kind: EventKind | None = None
+    step: int = 0
 
 
 Action = Outgoing | RecordMetrics | Release | Validate | WriteSample | Commit

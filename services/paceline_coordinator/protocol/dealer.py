@@ -6,7 +6,7 @@ Its rules:
   shards must hold back.
 - Nobody is taken for dead. A task whose holders are all silent is dealt again, and an idle trainer repeats
   a task that it would have finished by now. The first answer counts, whoever gives it.
-- A task that has been the end of several trainers is the end of the job.
+- If several trainers crash on one task, the job fails.
 """
 
 from collections import defaultdict
@@ -128,7 +128,8 @@ class Dealer:
         for index, causes in deaths.items():
             if len(causes) >= MOST_DEATHS:
                 raise JobError(
-                    f"{self._open[index]} has been the end of {len(causes)} trainers; the last {causes[-1]}. "
+                    f"{len(causes)} trainers crashed while computing {self._open[index]}; the last "
+                    f"{causes[-1]}. "
                     "Their logs may say more. SIGKILL often means too little memory, and SIGSEGV that the "
                     "recipe writes to a parameter."
                 )

@@ -1,48 +1,305 @@
-"""Whether a new generation can go on from what the shards hold. No I/O."""
+"""Brings a generation to where it can train, and then says when it can go no further. No I/O.
 
-from collections.abc import Iterable
+    FENCING       every live shard refuses older generations from now on, and says what it holds
+    CATCHING_UP   the shards have survived; those that missed the last `Apply` get it
+    LOADING       or else new holders are chosen, and load the restore point
+    READY         `Steps` trains, and the holders are watched
 
-from paceline.config.train import TrainConfig
-from paceline.data.order.cursor import ends_epoch
-from paceline.wire.message import Outgoing
-from paceline.wire.messages.shards import Position, ShardState
+Its rules:
+- Nothing is decided from a shard before it is fenced. After that, no earlier coordinator can change it.
+- Shards survive only together: all that were loaded at once, for this run and this state of Redis. They must
+  stand at the last checkpoint or later, which replaced shards that wake up do not, and past step 0, before
+  which their first values may be half written.
+- Survivors that hold unsaved steps are kept, even if one is leaving or their number is to change. They hand
+  over later, through a checkpoint.
+- A member that is leaving is dismissed only when it holds nothing that the job needs.
+- A holder that has left ends the generation. One that is silent ends it only if a spare is ready.
+- A checkpoint that turns out damaged ends the generation, and the next starts from the one before.
+"""
+
+import enum
+from collections.abc import Container, Iterable
+from dataclasses import dataclass, field
+from typing import TypeVar, cast
+
+from paceline.base.errors import JobError, PacelineError
+from paceline.bus.membership import Membership
+from paceline.checkpoint.shard_file import DamagedCheckpoint
+from paceline.checkpoint.store import CheckpointId
+from paceline.config.tensor_spec import TensorSpec
+from paceline.dashboard.events import EventKind
+from paceline.wire.message import Message, Outgoing
+from paceline.wire.messages.model import Stored
+from paceline.wire.messages.shards import (
+    Applied,
+    Damaged,
+    Dismiss,
+    Fence,
+    Load,
+    Position,
+    ShardSlot,
+    ShardState,
+)
+from paceline.wire.messages.training import Initialize, Initialized, JobPlan
+from paceline_coordinator.protocol.actions import Ask, Event, Regroup
+from paceline_coordinator.protocol.pinned_run import PinnedRun
+
+M = TypeVar("M", bound=Message)
+
+_SILENCE_SECONDS = 3.0
+"""How long a member may be silent while its answer is awaited, or while a spare could take its place."""
+_REMIND_SECONDS = 10.0
+_MOST_BREAKS = 10
 
 
-def survivors(states: Iterable[ShardState], run: str, bus: str, committed: int) -> list[ShardState] | None:
-    """The shards that were last loaded together, in order, if none is missing and they are worth having.
-
-    They are not if they stand before the `committed` checkpoint, as replaced shards do that have woken up.
-    Nor before the first step, when their first values may be half written.
-    """
-    seated = [(state.seat, state) for state in states if state.seat and state.seat.run == run]
-    newest = max((seat.loaded_in for seat, _ in seated), default=0)
-    together = {
-        seat.index: (seat, state) for seat, state in seated if (seat.loaded_in, seat.bus) == (newest, bus)
-    }
-    if not any(
-        seat.count == len(together) and state.position.step >= max(committed, 1)
-        for seat, state in together.values()
-    ):
-        return None
-    return [together[index][1] for index in sorted(together)]
+class RecoveryPhase(enum.Enum):
+    FENCING = enum.auto()
+    CATCHING_UP = enum.auto()
+    LOADING = enum.auto()
+    READY = enum.auto()
 
 
-def furthest(shards: list[ShardState]) -> ShardState:
+@dataclass(frozen=True)
+class RestorePoint:
+    """What new holders would load: a checkpoint, another run's weights, or nothing."""
+
+    last_saved_step: int = 0
+    checkpoint: CheckpointId | None = None
+    position: Position = field(default_factory=Position)
+    stored: Stored | None = None
+    replaces: tuple[CheckpointId, ...] = ()
+    """Later checkpoints, whose steps are to be made again."""
+    note: Event | None = None
+    error: PacelineError | None = None
+    """Why it cannot be loaded, which is no matter if the shards have survived."""
+
+
+@dataclass
+class RecoveryHistory:
+    """What a coordinator keeps from one generation to the next."""
+
+    shards_wanted: int
+    ranks_expected: int = 0
+    step: int | None = None
+    """Where its last generation stood."""
+    damaged: set[CheckpointId] = field(default_factory=set)
+    _furthest_step: int = 0
+    _breaks: int = 0
+
+    def count_break(self, reason: str) -> None:
+        """Steps that are repeated after a rollback are no progress."""
+        if (self.step or 0) > self._furthest_step:
+            self._furthest_step, self._breaks = self.step or 0, 0
+        self._breaks += 1
+        if self._breaks >= _MOST_BREAKS:
+            raise JobError(
+                f"the group has broken {_MOST_BREAKS} times while training stood still; the last time, "
+                f"{reason}\nTrainers must reach each other at the addresses of their --listen."
+            )
+
+
+class RestoreFailed(Regroup):
+    def __init__(self, checkpoint: CheckpointId, cause: str) -> None:
+        super().__init__(f"the checkpoint of step {checkpoint.step} is damaged: {cause}")
+        self.checkpoint, self.cause = checkpoint, cause
+
+
+class Recovery:
+    plan: JobPlan
+
+    def __init__(
+        self,
+        run: PinnedRun,
+        fence: Fence,
+        bus_id: str,
+        restore: RestorePoint,
+        history: RecoveryHistory,
+        membership: Membership,
+    ) -> None:
+        self.phase = RecoveryPhase.FENCING
+        self.position, self.has_loaded = restore.position, False
+        self.committed = restore.last_saved_step
+        """The last step that needs no checkpoint; -1 if even step 0 does."""
+        self.shards: list[str] = []
+        self.restore = restore
+        self._run, self._fence, self._history, self._membership = run, fence, history, membership
+        self._slot = ShardSlot(run=run.digest, bus=bus_id, loaded_in=fence.generation)
+        self._was_running = any(0 < beat.generation < fence.generation for beat in membership.known())
+        self._states: list[ShardState] = []
+        self._answers: dict[tuple[str | None, type], Message | None] = {}
+        self._waiting: dict[str, tuple[float, float]] = {}
+        """By what is awaited: since when, and when that was last said."""
+        self._actions: list[Ask | Outgoing | Event] = []
+
+    @property
+    def is_ready(self) -> bool:
+        return self.phase is RecoveryPhase.READY
+
+    def hear(self, ask: Ask, answer: Message) -> None:
+        self._answers[ask.member, type(ask.request)] = answer
+
+    def advance(self, now: float) -> list[Ask | Outgoing | Event]:
+        """Raises Regroup if another generation must take over."""
+        try:
+            if self.phase is RecoveryPhase.FENCING:
+                self._choose_holders(now)
+            if self.phase is RecoveryPhase.CATCHING_UP:
+                self._catch_up()
+            if self.phase is RecoveryPhase.LOADING and self._load():
+                self._end_loading()
+        except DamagedCheckpoint as damage:
+            if not self.restore.checkpoint:
+                raise
+            self._history.damaged.add(self.restore.checkpoint)
+            raise RestoreFailed(self.restore.checkpoint, str(damage)) from None
+        if self.phase is not RecoveryPhase.FENCING:
+            self._watch_holders(now)
+        if self.is_ready:
+            self._actions += self.dismissals(but=self.plan.holders)
+        actions, self._actions = self._actions, []
+        return actions
+
+    def must_hand_over(self) -> bool:
+        """Whether the holders should write a checkpoint, so that the next generation can have others."""
+        if any(shard in self.shards for shard in self._leaving("params")):
+            return True
+        return 0 < len(self.shards) != self._shards_wanted <= len(self._membership.working("params"))
+
+    def dismissals(self, but: Container[str] = ()) -> list[Outgoing]:
+        """Shards and ranks that are leaving wait for these before they go."""
+        leaving = (each for each in self._leaving("params") + self._leaving("trainer") if each not in but)
+        return [Outgoing(member, Dismiss(generation=self._fence.generation)) for member in leaving]
+
+    @property
+    def _shards_wanted(self) -> int:
+        return self._history.shards_wanted
+
+    def _choose_holders(self, now: float) -> None:
+        ready = [beat.member for beat in self._membership.live("params") if beat.ready]
+        states = list(filter(None, [self._ask(member, self._fence, ShardState) for member in ready]))
+        if len(states) < len(ready):
+            return
+        if survivors := self._survivors(states):
+            self._assign(survivors)
+            if self.committed < _furthest(survivors).position.step or not self.must_hand_over():
+                self.phase = RecoveryPhase.CATCHING_UP
+                return
+        self._actions += self.dismissals()
+        staying = [state for state in states if state.shard in self._membership.working("params")]
+        if len(staying) < self._shards_wanted:
+            reminder = f"waiting for the params service: {len(staying)} of {self._shards_wanted} ready"
+            self._wait_for("a shard", now, reminder)
+            return
+        if self.restore.error:
+            raise self.restore.error
+        self._assign(staying[: self._shards_wanted])
+        if self._choose_ranks(now):
+            self._actions += filter(None, [self.restore.note])
+            self.phase = RecoveryPhase.LOADING
+
+    def _survivors(self, states: Iterable[ShardState]) -> list[ShardState]:
+        ours = [(state.seat, state) for state in states if state.seat and state.seat.run == self._slot.run]
+        newest = max((slot.loaded_in for slot, _ in ours), default=0), self._slot.bus
+        together = {slot.index: (slot, state) for slot, state in ours if (slot.loaded_in, slot.bus) == newest}
+        are_whole = any(
+            slot.count == len(together) and state.position.step >= max(self.committed, 1)
+            for slot, state in together.values()
+        )
+        return [together[index][1] for index in sorted(together)] if are_whole else []
+
+    def _assign(self, states: list[ShardState]) -> None:
+        self._states, self.shards = states, [state.shard for state in states]
+        self.plan = self._run.plan(self._fence.generation, [state.endpoint for state in states])
+
+    def _choose_ranks(self, now: float) -> bool:
+        """Whether the plan has all its holders. Here the shards are the only ones."""
+        return True
+
+    def _catch_up(self) -> None:
+        """A shard that missed the last `Apply` still holds the gradient that it applies."""
+        ahead = _furthest(self._states)
+        if last := ahead.last_apply:
+            order = last.model_copy(update={"generation": self._fence.generation})
+            behind = [each.shard for each in self._states if each.position.progress < ahead.position.progress]
+            if None in [self._ask(shard, order, Applied) for shard in behind]:
+                return
+        self.position, self.phase = ahead.position, RecoveryPhase.READY
+        step = ahead.position.step
+        self._actions.append(Event(f"going on from step {step}, which the shards still hold", "resume", step))
+
+    def _load(self) -> bool:
+        """Whether every holder has its first values."""
+        if not self._load_shards(self._run.tensors):
+            return False
+        return bool(self.restore.stored or self._ask(None, Initialize(plan=self.plan), Initialized))
+
+    def _load_shards(self, tensors: tuple[TensorSpec, ...]) -> bool:
+        answers = []
+        for index, shard in enumerate(self.shards):
+            order = Load(
+                generation=self._fence.generation,
+                seat=self._slot.model_copy(update={"index": index, "count": len(self.shards)}),
+                tensors=tensors,
+                tables=self._run.tables,
+                optimizer=self._run.stepper,
+                mode=self.plan.train.mode,
+                position=self.position,
+                stored=self.restore.stored,
+            )
+            answers.append(answer := self._ask(shard, order, ShardState))
+            if isinstance(answer, Damaged):
+                raise DamagedCheckpoint(answer.cause)
+        return None not in answers
+
+    def _end_loading(self) -> None:
+        self.phase, self.has_loaded, step = RecoveryPhase.READY, True, self.position.step
+        # Members that have known an earlier generation are going back, and not starting again.
+        kind: EventKind = "rollback" if self._was_running and self._history.step != step else "resume"
+        self.committed = step
+        if self.restore.checkpoint:
+            self._actions.append(Event(f"resuming from the checkpoint of step {step}", kind, step))
+        elif self.restore.stored:
+            self.committed = -1
+        elif self._fence.generation > 1:
+            self._actions.append(Event("starting from step 0, as there is no checkpoint yet", kind, step))
+
+    def _watch_holders(self, now: float) -> None:
+        membership = self._membership
+        for holder in self.plan.holders:
+            if left := membership.departure(holder):
+                raise Regroup(f"{holder} {left.crash or 'has left'}")
+        has_spare = any(member not in self.shards for member in membership.working("params"))
+        for shard in self.shards:
+            if has_spare and membership.silence(shard) > _SILENCE_SECONDS:
+                raise Regroup(f"{shard} is silent, and a spare is ready")
+            if membership.is_live(shard):
+                self._waiting.pop(shard, None)
+            else:
+                self._wait_for(shard, now)
+
+    def _ask(self, member: str | None, request: Message, expect: type[M]) -> M | None:
+        """The answer, once it has come."""
+        if (key := (member, type(request))) not in self._answers:
+            self._answers[key] = None
+            self._actions.append(Ask(member, request, expect))
+        if member and not self._answers[key] and self._membership.silence(member) > _SILENCE_SECONDS:
+            raise Regroup(f"{member} {'left' if self._membership.departure(member) else 'fell silent'}")
+        return cast(M | None, self._answers[key])
+
+    def _wait_for(self, awaited: str, now: float, reminder: str = "") -> None:
+        since, said = self._waiting.setdefault(awaited, (now, now + 3 - _REMIND_SECONDS))
+        if now - since > (patience := self._run.job.launch.patience_seconds):
+            raise JobError(
+                f"the job has waited {patience} s (launch.patience_seconds) for {awaited}. "
+                "Start all services again, and it resumes from its last checkpoint."
+            )
+        if reminder and now - said >= _REMIND_SECONDS:
+            self._waiting[awaited] = since, now
+            self._actions.append(Event(reminder))
+
+    def _leaving(self, service: str) -> list[str]:
+        return [beat.member for beat in self._membership.live(service) if beat.leaving]
+
+
+def _furthest(shards: list[ShardState]) -> ShardState:
     return max(shards, key=lambda state: state.position.progress)
-
-
-def missed_applies(shards: list[ShardState], generation: int) -> list[Outgoing]:
-    """The last `Apply`, for those that did not get it. They still hold the fold that it applies."""
-    ahead = furthest(shards)
-    if ahead.last_apply is None:
-        return []
-    order = ahead.last_apply.model_copy(update={"generation": generation})
-    return [
-        Outgoing(state.shard, order) for state in shards if state.position.progress < ahead.position.progress
-    ]
-
-
-def is_short(position: Position, train: TrainConfig) -> bool:
-    """Whether its step had fewer batches because the data ended. Only some modes promise that it matters."""
-    is_partial = train.mode in ("sync", "allreduce") and position.batches % train.batches_per_step
-    return bool(is_partial and position.cursor and ends_epoch(position.cursor))

@@ -2,7 +2,7 @@
 
 Each update of the weights passes through these phases:
 
-    CLOSING     the last update is in the weights; review them if it is due, and record its steps' lines
+    CLOSING     the last update is in the weights; validate them if it is due, and record its steps' lines
     COMPUTING   the mode's `UpdatePolicy` deals batches, until it has the next update
     APPLYING    holders step their optimizers
 
@@ -41,13 +41,13 @@ from paceline.wire.messages.shards import (
     Snapped,
 )
 from paceline.wire.messages.training import Answer, Done, Dropped, JobPlan, Raised, Task
-from paceline_coordinator.modes.async_updates import AsyncUpdates
-from paceline_coordinator.modes.round_updates import RoundUpdates
 from paceline_coordinator.protocol.actions import Action, RecordMetrics, Regroup, Release
 from paceline_coordinator.protocol.checkpoint_schedule import CheckpointSchedule
 from paceline_coordinator.protocol.dealer import RESEND_SECONDS, Dealing
 from paceline_coordinator.protocol.update_policy import NOT_FINITE, Update, UpdatePolicy
 from paceline_coordinator.protocol.validation import Validation
+
+_STUCK_SECONDS = 10.0
 
 
 class Phase(enum.Enum):
@@ -61,8 +61,9 @@ class Steps:
     def __init__(
         self,
         plan: JobPlan,
+        policy: type[UpdatePolicy],
         dealer: Dealing,
-        saves: CheckpointSchedule,
+        checkpoints: CheckpointSchedule,
         *,
         position: Position,
         recorded: int,
@@ -72,20 +73,16 @@ class Steps:
     ) -> None:
         """`recorded` is the last step that has its line, and `splits` are the held-out ones."""
         self.position = position
-        self.course: UpdatePolicy = (
-            AsyncUpdates(plan, dealer, position, now, pauses=previews or "validation" in splits)
-            if plan.train.mode == "async"
-            else RoundUpdates(plan, dealer, position, now)
-        )
-        self.review: Validation | None = None
+        self.updates = policy(plan, dealer, position, now, pauses=previews or "validation" in splits)
+        self.validation: Validation | None = None
         self.results: dict[Split, Combined] = {}
         self.halting = False
         """Set it to stop at the next checkpoint, which is then taken at once."""
         self.failure: PacelineError | None = None
         """What the job is to end with, once it has halted."""
         self._generation, self._train, self._holders = plan.generation, plan.train, plan.holders
-        self._has_shards = bool(plan.shards)
-        self._dealer, self._saves = dealer, saves
+        self._has_shards, self._has_ranks, self._failed_at = bool(plan.shards), bool(plan.ranks), math.inf
+        self._dealer, self._checkpoints = dealer, checkpoints
         self._recorded, self._splits, self._previews = recorded, splits, previews
         self._phase = Phase.CLOSING
         self._update: Update | None = None
@@ -108,7 +105,7 @@ class Steps:
 
     @property
     def is_waiting_for_data(self) -> bool:
-        return self._phase is not Phase.APPLYING and not self.review and self.course.is_starved
+        return self._phase is not Phase.APPLYING and not self.validation and self.updates.is_starved
 
     def hear(self, message: Message, now: float) -> None:
         if isinstance(message, Answer):
@@ -124,8 +121,9 @@ class Steps:
             while self._move(now):
                 pass
             deals = [] if self.halting else self._dealer.deal(membership, now)
+        self._check_stuck(now)
         actions, self._actions = self._actions, []
-        actions += filter(None, [self._saves.commit()])
+        actions += filter(None, [self._checkpoints.commit()])
         return [*self._order_holders(now), *deals, *actions]
 
     def fail(self, error: PacelineError) -> None:
@@ -141,16 +139,23 @@ class Steps:
 
     @property
     def _is_saved(self) -> bool:
-        return self._saves.committed >= self.position.step and not self._saves.is_busy
+        return self._checkpoints.committed >= self.position.step and not self._checkpoints.is_busy
+
+    def _check_stuck(self, now: float) -> None:
+        """A rank whose peer has failed may be stuck in a collective, and would never write its part."""
+        if self.failure and self._has_ranks and not self._checkpoints.is_snapped:
+            self._failed_at = min(self._failed_at, now)
+            if now - self._failed_at > _STUCK_SECONDS:
+                raise JobError("a rank does not answer")
 
     def _may_deal_ahead(self, now: float) -> bool:
         """It spares the ranks a round trip, where they have nothing else to do between two steps."""
         assert self._update
         after = self._update.apply.position
-        is_save_due = self._saves.is_due(after.step, now) or self.course.is_next_step_short
-        return not (self._has_shards or self._is_review_due(after.lines) or is_save_due)
+        is_save_due = self._checkpoints.is_due(after.step, now) or self.updates.is_next_step_short
+        return not (self._has_shards or self._is_validation_due(after.lines) or is_save_due)
 
-    def _is_review_due(self, lines: Sequence[Json]) -> bool:
+    def _is_validation_due(self, lines: Sequence[Json]) -> bool:
         return any(line["step"] % self._train.validation_interval == 0 for line in lines)
 
     def _hear_trainer(self, answer: Answer, task: Task) -> None:
@@ -163,19 +168,19 @@ class Steps:
                 for loss in (batch.values["loss"] for batch in answer.figures):
                     if not math.isfinite(loss):
                         raise JobError(f"the loss is {loss} in {task}. {NOT_FINITE}")
-                if self.review:
-                    self.review.hear(answer)
+                if self.validation:
+                    self.validation.hear(answer)
                 else:
-                    self.course.hear(task, answer)
+                    self.updates.hear(task, answer)
 
     def _hear_holder(self, report: Report) -> None:
         match report if report.shard in self._holders else None:
             case Broken(error=error):
                 raise error_for(error.exit_status, f"in step {self.position.step + 1}, {error.cause}")
             case Snapped() | Saved() as news:
-                self._saves.hear(news)
+                self._checkpoints.hear(news)
             case Folded() as folded:
-                self.course.hear_fold(folded)
+                self.updates.hear_fold(folded)
             case Applied(step=step, batches=batches):
                 if self._update and (step, batches) == self._update.apply.position.progress:
                     self._applied.add(report.shard)
@@ -184,28 +189,28 @@ class Steps:
         """Go on to the next phase if its time has come."""
         if self._phase is Phase.APPLYING:
             if self._may_deal_ahead(now):
-                self.course.deal()
+                self.updates.deal()
             return len(self._applied) == len(self._holders) and self._end_update()
         if self._has_failed_at_once:
             return False
-        must_save = self.halting or self.course.is_over or self.course.is_next_step_short
-        may_apply = self._saves.consider(self.position, must_save, now)
+        must_save = self.halting or self.updates.is_over or self.updates.is_next_step_short
+        may_apply = self._checkpoints.consider(self.position, must_save, now)
         if self._phase is Phase.CLOSING and not self.failure:
             return self._close()
         if self.halting or self._phase is Phase.FINISHED:
             return False
-        self.course.deal()
-        if may_apply and (update := self.course.next_update(now)):
+        self.updates.deal()
+        if may_apply and (update := self.updates.next_update(now)):
             self._update, self._phase = update, Phase.APPLYING
         return self._phase is Phase.APPLYING
 
     def _close(self) -> bool:
-        is_last = self.course.is_over
-        if self._train.epochs and not (is_last or self.course.has_batch):
+        is_last = self.updates.is_over
+        if self._train.epochs and not (is_last or self.updates.has_batch):
             return False  # Whether this was the last step is not known yet.
         lines = [line for line in self.position.lines if line["step"] > self._recorded]
-        if is_last or (self._is_review_due(lines) and not self.position.open):
-            if (results := self._review(is_last)) is None:
+        if is_last or (self._is_validation_due(lines) and not self.position.open):
+            if (results := self._validate(is_last)) is None:
                 return False
             named = {f"{split}_{name}": value for split in results for name, value in results[split].items()}
             lines[-1:] = [line | named for line in lines[-1:]]
@@ -214,17 +219,17 @@ class Steps:
         self._phase = Phase.FINISHED if is_last else Phase.COMPUTING
         return True
 
-    def _review(self, is_last: bool) -> dict[Split, Combined] | None:
+    def _validate(self, is_last: bool) -> dict[Split, Combined] | None:
         """Its results, once it is complete. Only the last one looks at the test split."""
-        if self.review is None:
+        if self.validation is None:
             splits = [split for split in self._splits if is_last or split == "validation"]
-            self.review = Validation(
+            self.validation = Validation(
                 self._dealer, self.position.step, splits, previews=self._previews, is_last=is_last
             )
-        self._actions += self.review.advance()
-        if not self.review.is_complete:
+        self._actions += self.validation.advance()
+        if not self.validation.is_complete:
             return None
-        self.results, self.review = self.review.results, None
+        self.results, self.validation = self.validation.results, None
         return self.results
 
     def _end_update(self) -> bool:
@@ -239,7 +244,7 @@ class Steps:
         """Each order goes out when it is new, and again while it is unanswered."""
         due, sent = [], {}
         for holder in self._holders:
-            for order in filter(None, (self._saves.order(holder), self._step_order(holder))):
+            for order in filter(None, (self._checkpoints.order(holder), self._step_order(holder))):
                 # A holder reports its fold unasked, so the question is put only when that report is late.
                 never = now if isinstance(order, AskFolded) else -math.inf
                 last, at = self._sent.get((holder, type(order)), (order, never))
@@ -253,4 +258,4 @@ class Steps:
     def _step_order(self, holder: str) -> Order | None:
         if self._update:
             return None if holder in self._applied else self._update.apply
-        return AskFolded(generation=self._generation) if self.course.lacks_fold_of(holder) else None
+        return AskFolded(generation=self._generation) if self.updates.lacks_fold_of(holder) else None

@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from paceline.base.errors import JobError
 from paceline.base.values import Json
+from paceline.config.train import TrainConfig
 from paceline.data.feed.batch_info import BatchInfo
 from paceline.model.metrics import combine
 from paceline.wire.messages.shards import Apply, Folded, Position
@@ -24,12 +25,21 @@ class Update(NamedTuple):
 
 
 class UpdatePolicy(ABC):
-    def __init__(self, plan: JobPlan, dealer: Dealing, position: Position, now: float) -> None:
+    def __init__(
+        self, plan: JobPlan, dealer: Dealing, position: Position, now: float, *, pauses: bool
+    ) -> None:
+        """`pauses` says whether there is anything to do when a validation is due."""
+        self._pauses = pauses
         self._plan, self._train, self._dealer = plan, plan.train, dealer
         self._position, self._clock = position, now
         """Where the last update leads."""
-        self._tickets: deque[BatchInfo] = deque()
+        self._offered: deque[BatchInfo] = deque()
         self._is_used_up = False
+
+    @staticmethod
+    def was_cut_short(position: Position, train: TrainConfig) -> bool:
+        """Whether that step had fewer batches because the data ended, and a longer run makes it again."""
+        return False
 
     @property
     @abstractmethod
@@ -48,7 +58,7 @@ class UpdatePolicy(ABC):
 
     @property
     def has_batch(self) -> bool:
-        return bool(self._tickets) or self.is_computing
+        return bool(self._offered) or self.is_computing
 
     @property
     def is_over(self) -> bool:
@@ -60,11 +70,11 @@ class UpdatePolicy(ABC):
         """Whether the end of the data leaves it fewer batches than a longer run would give it."""
         return False
 
-    def offer(self, ticket: BatchInfo | None) -> None:
+    def offer(self, batch: BatchInfo | None) -> None:
         """None says that the data is used up."""
-        if ticket:
-            self._tickets.append(ticket)
-        self._is_used_up = ticket is None
+        if batch:
+            self._offered.append(batch)
+        self._is_used_up = batch is None
 
     @abstractmethod
     def deal(self) -> None:

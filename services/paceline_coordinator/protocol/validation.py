@@ -33,12 +33,12 @@ class Validation:
     def is_complete(self) -> bool:
         return not (self._splits or self._out)
 
-    def offer(self, ticket: BatchInfo | None) -> None:
+    def offer(self, batch: BatchInfo | None) -> None:
         """None ends the split."""
-        if ticket:
+        if batch:
             place = {"step": self._step, "index": self._dealt, "number": self._dealt}
-            self._add(Task(kind="validate", **place, batches=(ticket.ref,)))
-        self._is_offering = ticket is not None
+            self._add(Task(kind="validate", **place, batches=(batch.ref,)))
+        self._is_offering = batch is not None
 
     def hear(self, done: Done) -> None:
         self._out -= 1

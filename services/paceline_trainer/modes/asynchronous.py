@@ -29,8 +29,8 @@ _POLL_SECONDS = 0.001
 class AsyncTrainer(SyncTrainer):
     can_view = False
 
-    def __init__(self, service: Service, job: TrainerJob, host: RecipeThread) -> None:
-        super().__init__(service, job, host)
+    def __init__(self, service: Service, job: TrainerJob, thread: RecipeThread) -> None:
+        super().__init__(service, job, thread)
         self._ahead: int | None = None
         """The version of the weights that were pulled for the next batch."""
         self._with_own = 0
@@ -42,11 +42,11 @@ class AsyncTrainer(SyncTrainer):
         task, most, computed = deal.task, deal.plan.train.max_staleness, asyncio.Event()
         with span("pull", task.step + 1):
             version, newest = await self._take_weights(shards, most)
-            await self._host.run(self._load, version, max(newest, self._with_own) - version, most)
+            await self._thread.run(self._load, version, max(newest, self._with_own) - version, most)
 
         def work(read: ReadRows) -> tuple[Gradient, float]:
             gradient = self._gradient(task, batches[0], read)
-            return gradient, gradient_norm(self._binding.gradients(), gradient.rows)
+            return gradient, gradient_norm(self._buffers.gradients(), gradient.rows)
 
         async def compute() -> TaskResult:
             began = time.monotonic()
@@ -63,7 +63,7 @@ class AsyncTrainer(SyncTrainer):
 
     async def _connect(self, plan: JobPlan, step: int) -> ShardClient:
         self._ahead, self._with_own = None, 0
-        await self._host.run(self._lookahead.forget)
+        await self._thread.run(self._lookahead.forget)
         return await super()._connect(plan, step)
 
     async def _pull(self, shards: ShardClient, step: int) -> bool:
@@ -82,7 +82,7 @@ class AsyncTrainer(SyncTrainer):
         return version, version
 
     def _load(self, version: int, behind: int, most: int) -> None:
-        self._binding.load(parameters=True)
+        self._buffers.load(parameters=True)
         self._lookahead.advance(version, behind=behind, most=most)
         self._replica.placement.wait()
 

@@ -33,26 +33,29 @@ class TaskResult(NamedTuple):
 
 
 class Trainer(ABC):
-    def __init__(self, service: Service, job: TrainerJob, host: RecipeThread) -> None:
-        """The host's replica is prepared."""
+    moves_model = True
+    """Whether its model goes to the device whole, before any order."""
+
+    def __init__(self, service: Service, job: TrainerJob, thread: RecipeThread) -> None:
+        """The thread's replica is prepared."""
         self.carrier = ""
-        self._service, self._job, self._host, self._replica = service, job, host, host.replica
+        self._service, self._job, self._thread, self._replica = service, job, thread, thread.replica
         self._fetcher = Fetcher(service.bus, job.data)
         self._shards: ShardClient | None = None
-        self._has_tried_parts = False
+        self._has_checked_micro_batches = False
         self._exported: tuple[int, dict[str, bytes]] | None = None
 
     async def compute(self, deal: Deal) -> TaskResult:
         task = deal.task
         with span("fetch", task.step + 1):
             batches = await self._fetcher.fetch_parts(task.batches, deal.plan.train.micro_batch_size)
-        if (task.kind, task.step) == ("train", 0) and not self._has_tried_parts:
-            await self._try_parts(deal)
+        if (task.kind, task.step) == ("train", 0) and not self._has_checked_micro_batches:
+            await self._check_micro_batches(deal)
         async with self._connected(deal.plan, task.step) as shards:
             if task.kind == "train":
                 return await self._train(deal, batches, shards)
             with span("validate", task.step):
-                return await self._review(deal, batches, shards)
+                return await self._validate(deal, batches, shards)
 
     async def export(self, order: Export) -> Exported:
         if self._exported is None or self._exported[0] != order.step:
@@ -62,13 +65,15 @@ class Trainer(ABC):
         sizes = tuple((name, len(data)) for name, data in files.items())
         return Exported(files=sizes, data=wanted[0][order.offset : order.offset + PIECE_BYTES])
 
-    async def _try_parts(self, deal: Deal) -> None:
+    async def _check_micro_batches(self, deal: Deal) -> None:
         if (size := deal.plan.train.micro_batch_size) and size < self._job.data.batch_size:
             (rows,) = await self._fetcher.fetch_rows(deal.task.batches[:1])
-            await self._host.run(self._look, partial(check_rows_are_independent, self._replica, rows, size))
-        self._has_tried_parts = True
+            await self._thread.run(
+                self._run_without_gradients, partial(check_rows_are_independent, self._replica, rows, size)
+            )
+        self._has_checked_micro_batches = True
 
-    def _look(self, work: Callable[[], None]) -> None:
+    def _run_without_gradients(self, work: Callable[[], None]) -> None:
         """Run the model outside any batch."""
         work()
 
@@ -79,7 +84,7 @@ class Trainer(ABC):
     async def _train(self, deal: Deal, batches: Sequence[Parts], shards: ShardClient) -> TaskResult: ...
 
     @abstractmethod
-    async def _review(self, deal: Deal, batches: Sequence[Parts], shards: ShardClient) -> TaskResult:
+    async def _validate(self, deal: Deal, batches: Sequence[Parts], shards: ShardClient) -> TaskResult:
         """A validation batch, or a sample."""
 
     @abstractmethod
@@ -92,7 +97,7 @@ class Trainer(ABC):
     async def _run(self, shards: ShardClient, step: int, work: Callable[..., T], *arguments: Any) -> T:
         """On the recipe's thread. The last argument that `work` gets reads the shards' sparse rows."""
         reads = SparseReads(partial(shards.pull_rows, step))
-        return await reads.serve(self._host.run(work, *arguments, reads.read))
+        return await reads.serve(self._thread.run(work, *arguments, reads.read))
 
     @asynccontextmanager
     async def _connected(self, plan: JobPlan, step: int) -> AsyncIterator[ShardClient]:

@@ -30,9 +30,9 @@ if TYPE_CHECKING:
 class GeoTrainer(SyncTrainer):
     can_view = False
 
-    def __init__(self, service: Service, job: TrainerJob, host: RecipeThread) -> None:
-        super().__init__(service, job, host)
-        self._holding: TensorState | None = None
+    def __init__(self, service: Service, job: TrainerJob, thread: RecipeThread) -> None:
+        super().__init__(service, job, thread)
+        self._optimizers: TensorState | None = None
         self._rows_of: int | None = None
         """The step whose rows the local tables know."""
 
@@ -72,16 +72,16 @@ class GeoTrainer(SyncTrainer):
     async def _catch_up_tables(self, shards: ShardClient, step: int) -> None:
         since, self._rows_of = self._rows_of, step
         if since != step:
-            for name, table in (await self._host.run(lambda: self._tables)).items():
+            for name, table in (await self._thread.run(lambda: self._tables)).items():
                 changes = None if since is None else await shards.pull_changes(step, name, since)
-                await self._host.run(table.catch_up, changes)
+                await self._thread.run(table.catch_up, changes)
 
     def _take_steps(
         self, deal: Deal, batches: Sequence[Parts], read: ReadRows
     ) -> tuple[list[Figures], dict[str, RowGradients]]:
         replica, tables, figures = self._replica, self._tables, []
-        self._holding = self._holding or replica.hold(deal.plan)
-        self._binding.load(parameters=True)
+        self._optimizers = self._optimizers or replica.tensor_state(deal.plan)
+        self._buffers.load(parameters=True)
         for table in tables.values():
             table.begin(read)
         for offset, parts in enumerate(batches):
@@ -90,11 +90,11 @@ class GeoTrainer(SyncTrainer):
             figures.append(replica.learn(parts))
             if not math.isfinite(figures[-1].values["loss"]):
                 return figures, {}
-            self._step(self._holding, deal.plan, deal.task.step + offset + 1)
-        self._binding.write_change()
+            self._step(self._optimizers, deal.plan, deal.task.step + offset + 1)
+        self._buffers.write_change()
         return figures, {name: change for name, table in tables.items() if (change := table.change())}
 
-    def _step(self, holding: TensorState, plan: JobPlan, step: int) -> None:
+    def _step(self, optimizers: TensorState, plan: JobPlan, step: int) -> None:
         rows, scale = self._replica.recipe.tables.gradients(), 1.0
         for parameter in self._replica.model.parameters():
             parameter.grad = None if parameter.grad is None else parameter.grad.to_dense()
@@ -105,6 +105,6 @@ class GeoTrainer(SyncTrainer):
                     f"the gradient is not finite in step {step}. Lower optimizer.lr, or check the data."
                 )
             scale = plan.optimizer.clip_scale(norm)
-        holding.step(lr_factor := plan.optimizer.lr_factor(step), scale)
+        optimizers.step(lr_factor := plan.optimizer.lr_factor(step), scale)
         for name, gradients in rows.items():
             self._tables[name].step(gradients.times(scale), lr_factor)

@@ -25,17 +25,22 @@ from paceline_trainer.recipe_thread import RecipeThread
 
 log = logging.getLogger(__name__)
 
-_KINDS = {"sync": SyncTrainer, "async": AsyncTrainer, "geo": GeoTrainer, "allreduce": AllReduceTrainer}
+_KINDS: dict[str, type[Trainer]] = {
+    "sync": SyncTrainer,
+    "async": AsyncTrainer,
+    "geo": GeoTrainer,
+    "allreduce": AllReduceTrainer,
+}
 _fixed_in_a_replica = attrgetter("mode", "device", "threads", "precision", "compile")
 
 
 class TrainerSelector:
-    def __init__(self, service: Service, job: TrainerJob, host: RecipeThread) -> None:
-        self.description, self.sources = host.replica.description, host.replica.sources
+    def __init__(self, service: Service, job: TrainerJob, thread: RecipeThread) -> None:
+        self.description, self.sources = thread.replica.description, thread.replica.sources
         self.rank: AllReduceTrainer | None = None
         """Once it is in a group."""
         self._service, self._job = service, job
-        self._unused: RecipeThread | None = host
+        self._unused: RecipeThread | None = thread
         self._current: tuple[object, Trainer] | None = None
         self._in_use: WeakSet[nn.Module] = WeakSet()
         self._retired: WeakSet[nn.Module] = WeakSet()
@@ -58,12 +63,13 @@ class TrainerSelector:
         settings = _fixed_in_a_replica(plan.train)
         if self._current is None or self._current[0] != settings:
             self._close()
-            host, self._unused = self._unused or await RecipeThread.build(self._job), None
-            host.replica.description.identity.check_inputs(plan.model)
-            await host.run(partial(host.replica.prepare, plan.train, moves=not plan.ranks))
-            _tell_device(host.replica.placement, plan)
-            self._in_use = WeakSet([host.replica.model])
-            self._current = (settings, _KINDS[plan.train.mode](self._service, self._job, host))
+            thread, self._unused = self._unused or await RecipeThread.build(self._job), None
+            thread.replica.description.identity.check_inputs(plan.model)
+            kind = _KINDS[plan.train.mode]
+            await thread.run(partial(thread.replica.prepare, plan.train, moves=kind.moves_model))
+            _tell_device(thread.replica.placement, plan)
+            self._in_use = WeakSet([thread.replica.model])
+            self._current = (settings, kind(self._service, self._job, thread))
         return self._current[1]
 
     async def initialize(self, plan: JobPlan) -> None:

@@ -36,12 +36,12 @@ class SyncTrainer(Trainer):
     can_view = True
     """Whether the pulled weights stand still while a batch is computed, and the model leaves them alone."""
 
-    def __init__(self, service: Service, job: TrainerJob, host: RecipeThread) -> None:
-        super().__init__(service, job, host)
+    def __init__(self, service: Service, job: TrainerJob, thread: RecipeThread) -> None:
+        super().__init__(service, job, thread)
         self._views = self.can_view and self._replica.placement.device.type == "cpu"
-        self._binding = FlatBuffers(self._replica, views=self._views)
+        self._buffers = FlatBuffers(self._replica, views=self._views)
         self._mirror = WeightsCopy(allocate(self._replica.layout.size))
-        self._seal = MutationCheck()
+        self._mutation_check = MutationCheck()
         self._is_trusted = False
         """The first batch runs on a copy: a write to a shard's read-only memory would be a bare crash."""
         self._loaded: int | None = None
@@ -49,7 +49,7 @@ class SyncTrainer(Trainer):
 
     async def initialize(self, plan: JobPlan) -> None:
         values = allocate(self._replica.layout.size)
-        await self._host.run(self._replica.write_first_values, values)
+        await self._thread.run(self._replica.write_first_values, values)
         async with self._connected(plan, 0) as shards:
             await shards.write(values)
         self._disconnect()
@@ -59,8 +59,8 @@ class SyncTrainer(Trainer):
         is_new = await self._pull(shards, task.step)
 
         def compute(read: ReadRows) -> Gradient:
-            self._binding.load(parameters=is_new)
-            with self._seal.unbroken(wholly=is_on_trial):
+            self._buffers.load(parameters=is_new)
+            with self._mutation_check.checking(wholly=is_on_trial):
                 return self._gradient(task, batches[0], read)
 
         gradient = await self._run(shards, task.step, compute)
@@ -74,28 +74,28 @@ class SyncTrainer(Trainer):
             self._disconnect()
         return TaskResult((gradient.figures,))
 
-    async def _review(self, deal: Deal, batches: Sequence[Parts], shards: ShardClient) -> TaskResult:
+    async def _validate(self, deal: Deal, batches: Sequence[Parts], shards: ShardClient) -> TaskResult:
         task, replica = deal.task, self._replica
         is_new = await self._pull(shards, task.step)
 
-        def review(read: ReadRows) -> TaskResult:
-            self._binding.load(parameters=is_new)
+        def validate(read: ReadRows) -> TaskResult:
+            self._buffers.load(parameters=is_new)
             replica.begin(task, 0, read)
-            with replica.leaving_parameters_alone(), self._seal.unbroken():
+            with replica.refusing_parameter_writes(), self._mutation_check.checking():
                 if task.kind == "sample":
                     return TaskResult(sample=replica.preview())
                 return TaskResult(
                     tuple(replica.evaluate(each.batch) for each in replica.micro_batches(batches[0]))
                 )
 
-        return await self._run(shards, task.step, review)
+        return await self._run(shards, task.step, validate)
 
     async def _export(self, order: Export) -> dict[str, bytes]:
         self._is_trusted = False  # An export may merge or convert the weights.
         self._disconnect()
         async with self._connected(order.plan, order.step) as shards:
             await self._pull(shards, order.step)
-            await self._host.run(lambda: self._binding.load(parameters=True))
+            await self._thread.run(lambda: self._buffers.load(parameters=True))
             return await self._run(shards, order.step, self._replica.export)
 
     async def _connect(self, plan: JobPlan, step: int) -> ShardClient:
@@ -105,12 +105,14 @@ class SyncTrainer(Trainer):
             plan, self._replica.layout, self._mirror, in_place=in_place, wants_frozen=not has_frozen
         )
         await shards.connect(self._service, step)
-        await self._host.run(
-            self._binding.bind, shards.weights(), self._mirror.memory, shards.gradients.memory
+        await self._thread.run(
+            self._buffers.bind, shards.weights(), self._mirror.memory, shards.gradients.memory
         )
         if self.can_view:
             shared, named = shards.shared_weights(), self._replica.model.named_parameters()
-            await self._host.run(self._seal.cover, (each for name, each in named if name not in shared))
+            await self._thread.run(
+                self._mutation_check.watch, (each for name, each in named if name not in shared)
+            )
         return shards
 
     async def _pull(self, shards: ShardClient, step: int) -> bool:
@@ -125,7 +127,7 @@ class SyncTrainer(Trainer):
     def _gradient(self, task: Task, parts: Parts, read: ReadRows) -> Gradient:
         with span("compute", task.step + 1):
             self._replica.begin(task, 0, read)
-            return Gradient(*self._binding.write_gradient(parts), self._replica.recipe.tables.gradients())
+            return Gradient(*self._buffers.write_gradient(parts), self._replica.recipe.tables.gradients())
 
     async def _push(self, deal: Deal, shards: ShardClient, gradient: Gradient, **fields: object) -> None:
         if gradient.is_sound:

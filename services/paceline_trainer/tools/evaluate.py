@@ -15,6 +15,7 @@ from paceline.base.terminal import echo
 from paceline.base.values import Json
 from paceline.checkpoint.run_folder import Pins
 from paceline.config.data import DataConfig, Split
+from paceline.config.data_source import HELD_OUT
 from paceline.config.job import Job
 from paceline.config.train import Device
 from paceline.data.kinds import kind_of
@@ -27,8 +28,6 @@ from paceline.wire.messages.training import Figures
 from paceline_trainer.replica import batch_seed
 from paceline_trainer.tools.restored_model import RestoredModel, restoring
 from paceline_trainer.tools.trained_run import TrainedRun
-
-_HELD_OUT: tuple[Split, ...] = ("validation", "test")
 
 
 class Subject(NamedTuple):
@@ -61,7 +60,7 @@ def choose_subjects(
         raise InputError("give a file or --split, not both")
     if file:
         return [_file_subject(job.data, pins, file, batches)]
-    splits = list(filter(job.data.has_split, [split] if split else _HELD_OUT))
+    splits = list(filter(job.data.has_split, [split] if split else HELD_OUT))
     if not splits:
         raise InputError(
             f"{run.location} has no {split or 'validation or test'} data. "

@@ -49,7 +49,7 @@ def restore(trained: TrainedRun, manifest: Manifest, stored: Stored, device: Dev
     restored = RestoredModel(trained, device, lambda name: StoredTable(stored, name).whole())
     if restored.description.identity.tensors != tensors_digest(manifest.tensors):
         raise InputError(f"{trained.job.model.recipe} now builds another model than {stored.folder} holds")
-    restored.hold().restore(CheckpointReader(stored))
+    restored.tensor_state().restore(CheckpointReader(stored))
     return restored
 
 

@@ -17,6 +17,7 @@ from paceline.config.data_user_source import OwnSourceKeys
 from paceline.storage.urls import anchor, is_url
 
 Split = Literal["train", "validation", "test"]
+HELD_OUT: tuple[Split, ...] = ("validation", "test")
 Locations = str | list[str]
 Fraction = Annotated[float, Field(gt=0, lt=1, strict=True)]
 

@@ -21,7 +21,7 @@ from paceline_trainer.replica import MicroBatch, Replica
 T = TypeVar("T")
 
 
-class _Frame(nn.Module):
+class _Wrapper(nn.Module):
     """Both wrap a module's `forward`, while a recipe may use its model in any way."""
 
     def __init__(self, model: nn.Module) -> None:
@@ -54,7 +54,7 @@ class Parallel(ABC):
         """Keep up with a pass that other ranks make."""
 
     @abstractmethod
-    def look(self, work: Callable[[], T], *, counts: bool) -> T | None:
+    def run_without_gradients(self, work: Callable[[], T], *, counts: bool) -> T | None:
         """Run the model with no gradients. If the work does not count, it is done only to keep up."""
 
     @abstractmethod
@@ -76,12 +76,12 @@ class Replicated(Parallel):
         self.pieces = [(piece, replica.model.get_parameter(piece.tensor.name)) for piece in self._whole]
         by_size = sorted(self._whole, key=lambda piece: -piece.stop)
         self._own = {piece.tensor.name for piece in by_size[group.rank() :: group.size()]}
-        frame = _Frame(replica.model)
+        wrapper = _Wrapper(replica.model)
         # DDP reduces only once some parameter has a gradient, which a rank with no batch must have too.
-        frame.spark = self._spark = nn.Parameter(torch.zeros((), device=replica.placement.device))
+        wrapper.anchor = self._anchor = nn.Parameter(torch.zeros((), device=replica.placement.device))
         with warnings.catch_warnings(action="ignore", category=FutureWarning):
-            self._frame = nn.parallel.DistributedDataParallel(
-                frame,
+            self._wrapper = nn.parallel.DistributedDataParallel(
+                wrapper,
                 process_group=group,
                 init_sync=is_fresh,
                 broadcast_buffers=False,
@@ -92,14 +92,14 @@ class Replicated(Parallel):
     def backward(self, work: Callable[[], tuple[torch.Tensor, T]], *, is_last: bool) -> T:
         computed: list[float] = []
 
-        def sparked() -> tuple[torch.Tensor, T]:
-            nothing = 0 * self._spark  # Autograd comes to it last, and from then on DDP only waits.
+        def anchored() -> tuple[torch.Tensor, T]:
+            nothing = 0 * self._anchor  # Autograd comes to it last, and from then on DDP only waits.
             nothing.register_hook(lambda _: computed.append(time.time()))
             objective, result = work()
             return objective + nothing, result
 
-        with self._replica.leaving_parameters_alone(), nullcontext() if is_last else self._frame.no_sync():
-            objective, result = self._frame(sparked)
+        with self._replica.refusing_parameter_writes(), nullcontext() if is_last else self._wrapper.no_sync():
+            objective, result = self._wrapper(anchored)
             objective.backward()
         if is_last:
             record("reduce", None, computed[-1], time.time() - computed[-1])
@@ -109,10 +109,10 @@ class Replicated(Parallel):
         return 1 if most and not own else 0
 
     def idle(self, stand_in: MicroBatch) -> None:
-        self.backward(lambda: (torch.zeros_like(self._spark), None), is_last=True)
+        self.backward(lambda: (torch.zeros_like(self._anchor), None), is_last=True)
 
-    def look(self, work: Callable[[], T], *, counts: bool) -> T | None:
-        with self._replica.leaving_parameters_alone():
+    def run_without_gradients(self, work: Callable[[], T], *, counts: bool) -> T | None:
+        with self._replica.refusing_parameter_writes():
             return work() if counts else None
 
     def take_gradients(self) -> None:
@@ -143,14 +143,14 @@ class Sharded(Parallel):
         mesh = DeviceMesh.from_group(group, replica.placement.device.type)
         for block in _blocks(replica.model):
             fully_shard(block, mesh=mesh, reshard_after_forward=True)
-        self._frame: Any = fully_shard(_Frame(replica.model), mesh=mesh, reshard_after_forward=True)
-        self._frame.set_reduce_scatter_unused_params(True)
+        self._wrapper: Any = fully_shard(_Wrapper(replica.model), mesh=mesh, reshard_after_forward=True)
+        self._wrapper.set_reduce_scatter_unused_params(True)
         self._parameters: dict[str, Any] = dict(replica.model.named_parameters())
         self.pieces = [own for piece in self._whole if (own := self._own_part(piece))]
 
     def backward(self, work: Callable[[], tuple[torch.Tensor, T]], *, is_last: bool) -> T:
         """Every pass is reduced, since whole gradients are what there is no room for."""
-        objective, result = self._frame(work)
+        objective, result = self._wrapper(work)
         objective.backward()
         return result  # type: ignore[no-any-return]
 
@@ -161,8 +161,8 @@ class Sharded(Parallel):
         self.backward(lambda: self._replica.objective(stand_in.batch, 0.0), is_last=True)
 
     @torch.no_grad()
-    def look(self, work: Callable[[], T], *, counts: bool) -> T | None:
-        result: T = self._frame(work)
+    def run_without_gradients(self, work: Callable[[], T], *, counts: bool) -> T | None:
+        result: T = self._wrapper(work)
         return result if counts else None
 
     def take_gradients(self) -> None:

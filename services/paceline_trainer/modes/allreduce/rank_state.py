@@ -60,8 +60,8 @@ class RankState:
         self._buffers = TensorState(None, ((piece, view(self._step_buffers, piece)) for piece in pieces))
         self._keep_buffers(self._step_buffers)
         if order.stored:
-            for holding in (self._parameters, self._buffers):
-                holding.restore(CheckpointReader(order.stored))
+            for optimizers in (self._parameters, self._buffers):
+                optimizers.restore(CheckpointReader(order.stored))
 
     @network_faults()
     def train(self, task: Task, batches: Sequence[Parts], read: ReadRows) -> Reduced:
@@ -95,23 +95,26 @@ class RankState:
         return Reduced(tuple(figures), self._squares(), joined)
 
     @network_faults()
-    def review(self, task: Task, batches: Sequence[Parts], read: ReadRows) -> TaskResult:
-        replica, look = self._replica, self._parallel.look
+    def validate(self, task: Task, batches: Sequence[Parts], read: ReadRows) -> TaskResult:
+        replica, run_without_gradients = self._replica, self._parallel.run_without_gradients
         self._begin(task, 0, read)
         if task.kind == "sample":
-            return TaskResult(sample=look(replica.preview, counts=not task.spare))
+            return TaskResult(sample=run_without_gradients(replica.preview, counts=not task.spare))
         micros = replica.micro_batches(batches[0])
         own = [micro for micro in micros if micro.weight]
         passes = BatchWeights(self._group, 0, len(own)).most_passes
-        figures = [look(partial(replica.evaluate, each.batch), counts=not task.spare) for each in own]
+        figures = [
+            run_without_gradients(partial(replica.evaluate, each.batch), counts=not task.spare)
+            for each in own
+        ]
         stand_in = replica.placement.move(_heaviest([micros]).batch)
         for _ in range(len(own), passes):
-            look(partial(replica.recipe.evaluate, replica.model, stand_in), counts=False)
+            run_without_gradients(partial(replica.recipe.evaluate, replica.model, stand_in), counts=False)
         return TaskResult(tuple(filter(None, figures)))
 
     @network_faults()
-    def look(self, work: Callable[[], None]) -> None:
-        self._parallel.look(work, counts=True)
+    def run_without_gradients(self, work: Callable[[], None]) -> None:
+        self._parallel.run_without_gradients(work, counts=True)
 
     def apply(self, order: Apply) -> None:
         self._parameters.step(order.lr_factor, order.clip_scale)

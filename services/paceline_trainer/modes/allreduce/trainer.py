@@ -28,8 +28,10 @@ log = logging.getLogger(__name__)
 
 
 class AllReduceTrainer(Trainer):
-    def __init__(self, service: Service, job: TrainerJob, host: RecipeThread) -> None:
-        super().__init__(service, job, host)
+    moves_model = False
+
+    def __init__(self, service: Service, job: TrainerJob, thread: RecipeThread) -> None:
+        super().__init__(service, job, thread)
         self._store: BusStore | None = None
         self._folded: Folded | None = None
         self._saver = Saver(service.member, self._snapshot, self._report)
@@ -41,7 +43,7 @@ class AllReduceTrainer(Trainer):
         self._order, self._position = order, order.position
         self._rank = order.plan.ranks.index(self._service.member)
         self._store = BusStore(self._service.bus, order.plan.generation)
-        self._member = await self._host.run(RankState, self._replica, order, self._rank, self._store)
+        self._rank_state = await self._thread.run(RankState, self._replica, order, self._rank, self._store)
         log.info("rank %d of %d, at step %d", self._rank, len(order.plan.ranks), order.position.step)
 
     def hear(self, order: Order) -> None:
@@ -67,7 +69,7 @@ class AllReduceTrainer(Trainer):
             case Apply(position=position):
                 if self._folded and position.step == self._folded.step:
                     with span("apply", position.step):
-                        await self._host.run(self._member.apply, order)
+                        await self._thread.run(self._rank_state.apply, order)
                     self._position, self._folded = position, None
                     self._applied.set()
                 if position.step == self._position.step:
@@ -80,7 +82,7 @@ class AllReduceTrainer(Trainer):
         while self._position.step < task.step:  # A deal may come together with the last step's `Apply`.
             self._applied.clear()
             await self._applied.wait()
-        reduced = await self._run(shards, task.step, self._member.train, task, batches)
+        reduced = await self._run(shards, task.step, self._rank_state.train, task, batches)
         squares = Array.from_numpy(reduced.squares)
         self._folded = Folded(
             shard=self._service.member, generation=generation, step=task.step + 1, squares=squares
@@ -95,20 +97,20 @@ class AllReduceTrainer(Trainer):
                 await shards.push(push, reduced.rows)
         return TaskResult(reduced.figures)
 
-    def _look(self, work: Callable[[], None]) -> None:
-        self._member.look(work)
+    def _run_without_gradients(self, work: Callable[[], None]) -> None:
+        self._rank_state.run_without_gradients(work)
 
-    async def _review(self, deal: Deal, batches: Sequence[Parts], shards: ShardClient) -> TaskResult:
-        return await self._run(shards, deal.task.step, self._member.review, deal.task, batches)
+    async def _validate(self, deal: Deal, batches: Sequence[Parts], shards: ShardClient) -> TaskResult:
+        return await self._run(shards, deal.task.step, self._rank_state.validate, deal.task, batches)
 
     async def _export(self, order: Export) -> dict[str, bytes]:
         """From the checkpoint, into a whole model on the CPU."""
         assert order.stored
-        host, reader = await RecipeThread.build(self._job), CheckpointReader(order.stored)
-        await host.run(lambda: host.replica.hold().restore(reader))
-        self._host = host
+        thread, reader = await RecipeThread.build(self._job), CheckpointReader(order.stored)
+        await thread.run(lambda: thread.replica.tensor_state().restore(reader))
+        self._thread = thread
         async with self._connected(order.plan, order.step) as shards:
-            return await self._run(shards, order.step, host.replica.export)
+            return await self._run(shards, order.step, thread.replica.export)
 
     async def _connect(self, plan: JobPlan, step: int) -> ShardClient:
         self._shards = ShardClient(plan, Layout(0, ()), WeightsCopy(memoryview(b"")))
@@ -119,7 +121,7 @@ class AllReduceTrainer(Trainer):
         if step != self._position.step:
             return None
         with span("snapshot", step):
-            return await self._host.run(Snapshot.of, f"rank-{self._rank}.bin", self._member.state())
+            return await self._thread.run(Snapshot.of, f"rank-{self._rank}.bin", self._rank_state.state())
 
     async def _report(self, report: Message) -> None:
         await self._service.bus.send(self._order.coordinator, report)

@@ -1,4 +1,4 @@
-"""The course of `async`: each batch's gradient is an update of its own, in the order of arrival. No I/O.
+"""The updates of `async`: each batch's gradient is an update of its own, in the order of arrival. No I/O.
 
 Its rules:
 - A gradient's staleness is the number of updates between the weights that it was computed on and those that
@@ -25,9 +25,7 @@ class AsyncUpdates(UpdatePolicy):
     def __init__(
         self, plan: JobPlan, dealer: Dealing, position: Position, now: float, *, pauses: bool
     ) -> None:
-        """`pauses` says whether there is anything to do when a validation is due."""
-        super().__init__(plan, dealer, position, now)
-        self._pauses = pauses
+        super().__init__(plan, dealer, position, now, pauses=pauses)
         self._lowest = position.batches - len(position.ahead)
         self._window: deque[BatchInfo] = deque()
         """The batches from the lowest unapplied one on that have been taken up."""
@@ -39,7 +37,7 @@ class AsyncUpdates(UpdatePolicy):
     @property
     def wants_batch(self) -> bool:
         wanted = min(self._batches_until(self._train.steps) - self._out, self._train.batches_per_step)
-        return not self._is_used_up and self._fresh_tickets < wanted
+        return not self._is_used_up and self._fresh_offered < wanted
 
     @property
     def is_computing(self) -> bool:
@@ -47,26 +45,26 @@ class AsyncUpdates(UpdatePolicy):
 
     @property
     def is_starved(self) -> bool:
-        return self.wants_batch and not self._fresh_tickets
+        return self.wants_batch and not self._fresh_offered
 
     @property
     def has_batch(self) -> bool:
-        return bool(self._out or self._fresh_tickets)
+        return bool(self._out or self._fresh_offered)
 
     def deal(self) -> None:
         step, interval = self._position.step, self._train.validation_interval
         pause = step - step % interval + interval if self._pauses else None
         room = min(self._batches_until(pause), self._batches_until(self._train.steps))
-        while self._tickets:
+        while self._offered:
             number = self._lowest + len(self._window)
             if number not in self._ahead:
                 unapplied = (each for each in range(self._lowest, number) if each not in self._ahead)
                 if self._out >= room or number - next(unapplied, number) > self._train.max_staleness:
                     return
                 self._out += 1
-                refs = (self._tickets[0].ref,)
+                refs = (self._offered[0].ref,)
                 self._dealer.add(Task(kind="train", step=step, index=number, number=number, batches=refs))
-            self._window.append(self._tickets.popleft())
+            self._window.append(self._offered.popleft())
 
     def hear(self, task: Task, done: Done) -> None:
         self._arrived.append((task, done))
@@ -81,17 +79,17 @@ class AsyncUpdates(UpdatePolicy):
             self._dealer.add(task.model_copy())
         else:
             return None
-        is_last = self._out == 1 and not self._fresh_tickets
+        is_last = self._out == 1 and not self._fresh_offered
         is_full = len(self._position.open) + 1 >= self._train.batches_per_step
         if is_last and not (is_full or self._is_used_up):
             return None  # Whether a short step ends here is not known yet.
         return self._update(*self._arrived.popleft(), closes=is_full or is_last, now=now)
 
     @property
-    def _fresh_tickets(self) -> int:
-        """After a resume, some of the tickets are for batches that are applied already."""
+    def _fresh_offered(self) -> int:
+        """After a resume, some of the offered are for batches that are applied already."""
         first = self._lowest + len(self._window)
-        return sum(number not in self._ahead for number in range(first, first + len(self._tickets)))
+        return sum(number not in self._ahead for number in range(first, first + len(self._offered)))
 
     def _batches_until(self, step: int | None) -> float:
         position = self._position

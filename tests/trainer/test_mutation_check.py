@@ -12,25 +12,25 @@ def parameters():
 
 
 @pytest.fixture
-def seal(parameters):
-    (seal := MutationCheck()).cover(parameters)
-    return seal
+def check(parameters):
+    (check := MutationCheck()).watch(parameters)
+    return check
 
 
 @pytest.mark.parametrize(("which", "element"), [(0, 0), (0, 599_999), (1, 0), (3, 6)])
 @pytest.mark.parametrize(("wholly", "batches"), [(True, 1), (False, 6)])
 def test_a_write_to_any_element_is_noticed_within_one_round(
-    seal, parameters, which, element, wholly, batches
+    check, parameters, which, element, wholly, batches
 ):
     with pytest.raises(InputError, match="changes parameters in place"):
         for _ in range(batches):
-            with seal.unbroken(wholly=wholly):
+            with check.checking(wholly=wholly):
                 parameters[which].data.view(-1)[element] += 1
 
 
-def test_new_weights_between_batches_break_nothing(seal, parameters):
+def test_new_weights_between_batches_break_nothing(check, parameters):
     for wholly in [True, False] * 6:
-        with seal.unbroken(wholly=wholly):
+        with check.checking(wholly=wholly):
             parameters[0].data.clamp_(-100, 100)
         for each in parameters:
             each.data += 1

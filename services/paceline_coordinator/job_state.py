@@ -1,0 +1,28 @@
+"""What the user has asked of the job, and where it stands."""
+
+import asyncio
+from dataclasses import dataclass, field
+
+from paceline.data.feed.feed import Feed
+from paceline.wire.messages.shards import Position
+from paceline_coordinator.monitor.event_log import EventLog
+from paceline_coordinator.protocol.pinned_run import PinnedRun
+
+
+@dataclass
+class Controls:
+    halting: asyncio.Event = field(default_factory=asyncio.Event)
+    """The job is to stop, or this coordinator to leave."""
+    wants_checkpoint: bool = False
+
+
+@dataclass
+class JobState:
+    """Generations write it, and the monitor reads it."""
+
+    run: PinnedRun | None = None
+    shards: list[str] = field(default_factory=list)
+    position: Position | None = None
+    feed: Feed | None = None
+    """That of the training data, while there is training."""
+    events: EventLog = field(default_factory=EventLog)

@@ -1,0 +1,43 @@
+"""All that differs between the modes of training, as one object for each."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from paceline.config.job import Job
+from paceline.config.tensor_spec import TensorSpec
+from paceline.wire.messages.training import JobPlan
+from paceline_coordinator.modes.allreduce import GroupDealer, GroupRecovery
+from paceline_coordinator.modes.asynchronous import AsyncUpdates
+from paceline_coordinator.modes.geo import GeoUpdates
+from paceline_coordinator.modes.synchronous import RoundUpdates
+from paceline_coordinator.protocol.dealer import Dealer, Dealing
+from paceline_coordinator.protocol.recovery import Recovery
+from paceline_coordinator.protocol.update_policy import UpdatePolicy
+
+_Stepping = tuple[str, tuple[TensorSpec, ...]]
+
+
+def _own_optimizer(job: Job, name: str, tensors: tuple[TensorSpec, ...]) -> _Stepping:
+    return name, tensors
+
+
+def _outer_optimizer(job: Job, name: str, tensors: tuple[TensorSpec, ...]) -> _Stepping:
+    outer = {"optimizer": job.train.outer_arguments}
+    return "sgd", tuple(each.model_copy(update=outer) if each.role == "trained" else each for each in tensors)
+
+
+@dataclass(frozen=True)
+class CoordinatorMode:
+    updates: type[UpdatePolicy]
+    dealer: Callable[[JobPlan, str], Dealing] = Dealer
+    recovery: type[Recovery] = Recovery
+    stepping: Callable[[Job, str, tuple[TensorSpec, ...]], _Stepping] = _own_optimizer
+    """From the job's optimizer and its arguments, those with which the holders step."""
+
+
+MODES = {
+    "sync": CoordinatorMode(RoundUpdates),
+    "async": CoordinatorMode(AsyncUpdates),
+    "geo": CoordinatorMode(GeoUpdates, stepping=_outer_optimizer),
+    "allreduce": CoordinatorMode(RoundUpdates, GroupDealer, GroupRecovery),
+}

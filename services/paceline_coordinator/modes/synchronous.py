@@ -1,0 +1,103 @@
+"""The updates of `sync` mode: rounds, each of which waits for all of its batches. No I/O.
+
+A round is one step. Its batches are cut into tasks, each for one trainer: a single batch, or in `allreduce`
+mode a rank's part of the step. The update is due when all are done, and every holder has folded them.
+"""
+
+import math
+from itertools import accumulate, chain, pairwise
+
+from paceline.base.values import Json
+from paceline.config.train import TrainConfig
+from paceline.data.feed.batch_info import BatchInfo
+from paceline.data.order.cursor import ends_epoch
+from paceline.model.metrics import exact_sum
+from paceline.wire.messages.shards import Apply, Folded, Position
+from paceline.wire.messages.training import Done, Figures, JobPlan, Task
+from paceline_coordinator.protocol.dealer import Dealing
+from paceline_coordinator.protocol.update_policy import Update, UpdatePolicy
+
+
+class RoundUpdates(UpdatePolicy):
+    def __init__(
+        self, plan: JobPlan, dealer: Dealing, position: Position, now: float, *, pauses: bool
+    ) -> None:
+        super().__init__(plan, dealer, position, now, pauses=pauses)
+        self._dealt_up_to, self._dealt_batches = position.step, 0
+        self._last_batch: BatchInfo | None = None
+        self._done: list[Done | None] = []
+        self._folded: dict[str, Folded] = {}
+
+    @staticmethod
+    def was_cut_short(position: Position, train: TrainConfig) -> bool:
+        return bool(
+            position.batches % train.batches_per_step and position.cursor and ends_epoch(position.cursor)
+        )
+
+    @property
+    def wants_batch(self) -> bool:
+        left = (self._train.steps or math.inf) - self._dealt_up_to
+        steps = min(self._train.round_steps, left)
+        return not self._is_used_up and len(self._offered) < steps * self._train.batches_per_step
+
+    @property
+    def is_computing(self) -> bool:
+        return bool(self._done)
+
+    @property
+    def is_next_step_short(self) -> bool:
+        waiting = len(self._offered) if not self._done else self._dealt_batches
+        return self._is_used_up and 0 < waiting < self._train.batches_per_step
+
+    def deal(self) -> None:
+        if self._done or self.wants_batch or not self._offered:
+            return
+        refs, position = [batch.ref for batch in self._offered], self._position
+        count = min(len(self._plan.ranks) or self._train.batches_per_step, len(refs))
+        sizes = (len(refs[index::count]) for index in range(count))
+        for index, (start, stop) in enumerate(pairwise(accumulate(sizes, initial=0))):
+            place = {
+                "step": position.step,
+                "index": index,
+                "count": count,
+                "number": position.batches + start,
+            }
+            self._dealer.add(Task(kind="train", **place, batches=tuple(refs[start:stop])))
+        self._dealt_up_to += math.ceil(len(refs) / self._train.batches_per_step)
+        self._dealt_batches = len(refs)
+        self._done, self._last_batch = [None] * count, self._offered[-1]
+        self._offered.clear()
+
+    def hear(self, task: Task, done: Done) -> None:
+        self._done[task.index] = done
+
+    def hear_fold(self, report: Folded) -> None:
+        if report.step == self._position.step + 1:
+            self._folded[report.shard] = report
+
+    def lacks_fold_of(self, holder: str) -> bool:
+        return bool(self._done) and all(self._done) and holder not in self._folded
+
+    def next_update(self, now: float) -> Update | None:
+        if not (self._done and all(self._done)) or len(self._folded) < len(self._plan.holders):
+            return None
+        squares = chain.from_iterable(report.squares.to_numpy().tolist() for report in self._folded.values())
+        self._check_norm(norm := math.sqrt(exact_sum(squares)))
+        tasks = [done.figures for done in self._done if done]
+        batches = [batch for task in tasks for batch in task]
+        after = self._moved(self._last_batch, batches, now).model_copy(update={"step": self._dealt_up_to})
+        lines = self._lines(after, tasks, norm)
+        self._position = after.model_copy(update={"lines": tuple(lines), "loss": lines[-1]["loss"]})
+        self._done, self._folded = [], {}
+        return Update(self._apply(norm), self._last_batch)
+
+    def _lines(self, after: Position, tasks: list[tuple[Figures, ...]], norm: float) -> list[Json]:
+        return [self._line(after, list(chain.from_iterable(tasks)), norm)]
+
+    def _apply(self, norm: float) -> Apply:
+        return Apply(
+            generation=self._plan.generation,
+            position=self._position,
+            clip_scale=self._plan.optimizer.clip_scale(norm),
+            lr_factor=self._plan.optimizer.lr_factor(self._position.step),
+        )

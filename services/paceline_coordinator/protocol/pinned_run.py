@@ -1,0 +1,61 @@
+"""A job with the files, the model and the defaults that its run has pinned."""
+
+from dataclasses import dataclass
+from functools import cached_property
+
+from paceline.base.digest import digest
+from paceline.checkpoint.run_folder import Pins
+from paceline.config.job import Job
+from paceline.config.optimizer import OptimizerConfig
+from paceline.config.resolve import result_settings
+from paceline.config.tensor_spec import TensorSpec
+from paceline.config.train import TrainConfig
+from paceline.wire.messages.model import TableSpec
+from paceline.wire.messages.shards import Endpoint
+from paceline.wire.messages.training import JobPlan
+
+
+@dataclass(frozen=True)
+class PinnedRun:
+    job: Job
+    optimizer: OptimizerConfig
+    pins: Pins
+    tensors: tuple[TensorSpec, ...]
+    """The model's, with all of `stepper`'s arguments."""
+    stepper: str
+    """The optimizer whose state the checkpoints hold."""
+
+    @property
+    def train(self) -> TrainConfig:
+        """A run ends when its learning rate has decayed to 0, even if it has data left."""
+        train, last = self.job.train, self.optimizer.last_useful_step
+        if last is None or (train.steps and train.steps <= last):
+            return train
+        return train.model_copy(update={"steps": last, "validate_every": train.validation_interval})
+
+    @property
+    def tables(self) -> tuple[TableSpec, ...]:
+        """As they were pinned, with this launch's `max_bytes`."""
+
+        def limited(table: TableSpec) -> TableSpec:
+            limit = self.job.tables.get(table.name, {}).get("max_bytes", table.config.max_bytes)
+            return table.model_copy(update={"config": table.config.model_copy(update={"max_bytes": limit})})
+
+        return tuple(map(limited, self.pins.model.tables))
+
+    @cached_property
+    def digest(self) -> str:
+        return digest(
+            self.job.out, result_settings(self.job), self.pins.model_dump(mode="json", exclude={"job"})
+        )
+
+    def plan(self, generation: int, shards: list[Endpoint]) -> JobPlan:
+        return JobPlan(
+            generation=generation,
+            model=self.pins.model.identity,
+            train=self.train,
+            optimizer=self.optimizer,
+            transport=self.job.transport,
+            shards=tuple(shards),
+            frozen="" if self.job.train.init_from else self.pins.model.frozen,
+        )
