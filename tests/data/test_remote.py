@@ -1,19 +1,27 @@
 """Files over HTTP and S3 give the batches of local ones."""
 
+import base64
 import gzip
+import logging
+import socket
+import ssl
 from contextlib import suppress
 from types import SimpleNamespace
 
 import fsspec
 import pytest
+import trustme
 from fsspec.spec import AbstractBufferedFile
 
 from paceline.base.errors import InputError, JobError
+from paceline.base.url_secrets import URL_SECRETS, conceal
 from paceline.data.listing import check_unchanged, list_files
 from paceline.storage import remote
+from paceline.storage.files import open_file, size_of
 from paceline.storage.folder import open_folder
+from paceline.storage.http import HttpFile
 from tests.data.samples import as_csv, as_jsonl, as_parquet, documents, plain, read, run, settings, write
-from tests.data.servers import serving
+from tests.data.servers import FileHandler, serving
 
 TEXTS = documents(1500)
 FILES = {
@@ -111,9 +119,105 @@ def test_s3_folders_and_globs(monkeypatch):
 @pytest.mark.parametrize("header", [{"Retry-After": "41"}, {"RateLimit": '"resolvers";r=0;t=41'}])
 def test_a_server_is_left_alone_for_as_long_as_it_asks(server, monkeypatch, header):
     pauses, server.faults = [], [header]
-    monkeypatch.setattr(remote, "time", SimpleNamespace(sleep=pauses.append))
+    monkeypatch.setattr("tenacity.nap.time", SimpleNamespace(sleep=pauses.append))
     assert read(f"{server.url}/a b.jsonl") == TEXTS
     assert pauses == [41]
+
+
+class Redirecting(FileHandler):
+    def do_GET(self):
+        self.server.tokens.append(self.headers.get("Authorization"))
+        self.answer(302, Location=self.server.target)
+
+
+def test_a_login_goes_only_to_its_own_server_and_no_log_shows_a_secret(server, monkeypatch, caplog):
+    monkeypatch.setenv(URL_SECRETS, "")
+    caplog.set_level(logging.DEBUG)
+    server.faults = ["busy", "drop"]
+    with serving(Redirecting) as front:
+        front.target = f"{server.url}/a.parquet?token=hunter2"
+        url = conceal(front.url.replace("//", "//me:h%C3%BCnter2@") + "/data?token=hunter2")
+        with open_file(url) as file:
+            assert file.read() == FILES["a.parquet"]
+    assert set(front.tokens) == {f"Basic {base64.b64encode('me:hünter2'.encode()).decode()}"}
+    assert set(server.tokens) == {None}
+    assert "trying again" in caplog.text and "nter2" not in caplog.text
+
+
+def test_a_remembered_redirect_is_renewed_once_it_has_expired(server):
+    with serving(Redirecting) as front:
+        front.target = f"{server.url}/a.parquet"
+        redirects = {front.url: f"{server.url}/expired"}
+        for _ in range(2):
+            with HttpFile(front.url, None, redirects=redirects) as file:
+                assert file.read(4) == b"PAR1"
+    assert (redirects, len(front.tokens)) == ({front.url: front.target}, 1)
+
+
+def test_endless_redirects_are_an_error():
+    with serving(Redirecting) as front:
+        front.target = "/again"
+        with pytest.raises(InputError, match="HTTP status 302"):
+            size_of(f"{front.url}/again")
+
+
+def test_the_proxy_of_the_environment_is_used_unless_the_host_is_exempt(server, monkeypatch):
+    class Proxy(FileHandler):
+        def do_GET(self):
+            self.server.asked.append((self.path, self.headers["Proxy-Authorization"]))
+            self.send_file(b"from the proxy")
+
+    url = f"{server.url}/a.parquet"
+    with serving(Proxy) as proxy:
+        monkeypatch.setenv("http_proxy", proxy.url.replace("http://", "me:secret@"))
+        monkeypatch.setenv("no_proxy", "")
+        assert size_of(url) == len(b"from the proxy")
+        monkeypatch.setenv("no_proxy", "127.0.0.1")
+        assert size_of(url) == len(FILES["a.parquet"])
+    assert proxy.asked == [(url, f"Basic {base64.b64encode(b'me:secret').decode()}")]
+
+
+def test_reads_share_a_connection(server):
+    class KeepingAlive(FileHandler):
+        protocol_version = "HTTP/1.1"
+
+        def do_GET(self):
+            self.server.asked.append(self.client_address)
+            super().do_GET()
+
+    server.RequestHandlerClass = KeepingAlive
+    with open_file(f"{server.url}/a.parquet") as file:
+        assert b"".join(iter(lambda: file.read(100), b"")) == FILES["a.parquet"]
+    assert len(server.asked) > 2 and len(set(server.asked)) == 1
+
+
+def test_https_needs_a_certificate_that_the_system_trusts(server, monkeypatch, tmp_path):
+    authority, context = trustme.CA(), ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+    authority.issue_cert("127.0.0.1").configure_cert(context)
+
+    class Encrypting(FileHandler):
+        def setup(self):
+            self.request = context.wrap_socket(self.request, server_side=True)
+            super().setup()
+
+    server.RequestHandlerClass = Encrypting
+    url = f"{server.url.replace('http', 'https')}/a.parquet"
+    with pytest.raises(InputError, match=r"cannot reach .*certificate verify failed"):
+        size_of(url)
+    authority.cert_pem.write_to_path(tmp_path / "ca.crt")
+    monkeypatch.setenv("SSL_CERT_FILE", str(tmp_path / "ca.crt"))
+    assert size_of(url) == len(FILES["a.parquet"])
+
+
+def test_an_unknown_host_and_a_malformed_url_are_not_retried(server, monkeypatch):
+    def unknown(*_):
+        raise socket.gaierror(socket.EAI_NONAME, "no such name")
+
+    monkeypatch.setattr(socket, "getaddrinfo", unknown)
+    with pytest.raises(InputError, match=r"cannot reach .*no such name"):
+        size_of(f"{server.url}/a.parquet")
+    with pytest.raises(InputError, match="is no HTTP URL"):
+        size_of("http://127.0.0.1:port/a.parquet")
 
 
 def test_an_upload_that_fails_never_appears_on_a_store_that_commits_as_it_closes():

@@ -10,7 +10,7 @@ from typing import IO, BinaryIO
 from paceline.base.errors import InputError, PacelineError
 from paceline.storage.seekable import SeekableFile
 
-_DAMAGE = (zipfile.BadZipFile, tarfile.TarError, zlib.error, EOFError, OSError, RuntimeError, KeyError)
+_DAMAGE_ERRORS = (zipfile.BadZipFile, tarfile.TarError, zlib.error, EOFError, OSError, RuntimeError, KeyError)
 
 
 class Archive:
@@ -18,7 +18,7 @@ class Archive:
         self._name, self._open_whole = name, open_whole
         self._zip: zipfile.ZipFile | None = None
         self._headers: dict[str, tarfile.TarInfo] = {}
-        with _explaining(name), open_whole() as stream:
+        with _explain_damage(name), open_whole() as stream:
             if stream.read(2) == b"PK":
                 self._zip = zipfile.ZipFile(open_whole())
                 self.sizes = {
@@ -31,7 +31,7 @@ class Archive:
             self.sizes = {member: header.size for member, header in self._headers.items()}
 
     def open(self, member: str) -> "ArchiveMember":
-        with _explaining(self._name):
+        with _explain_damage(self._name):
             if self._zip:
                 return ArchiveMember(self._name, self._zip.open(member), self.sizes[member])
             tar = tarfile.open(fileobj=self._open_whole())  # noqa: SIM115
@@ -46,7 +46,7 @@ class ArchiveMember(SeekableFile):
         self._stream = stream
 
     def read(self, count: int = -1) -> bytes:
-        with _explaining(self._name):
+        with _explain_damage(self._name):
             if self._stream.tell() != self._position:
                 self._stream.seek(self._position)
             data = self._stream.read(count)
@@ -68,10 +68,10 @@ class StrictHeader(tarfile.TarInfo):
 
 
 @contextmanager
-def _explaining(archive: str) -> Iterator[None]:
+def _explain_damage(archive: str) -> Iterator[None]:
     try:
         yield
     except PacelineError:
         raise
-    except _DAMAGE as error:
+    except _DAMAGE_ERRORS as error:
         raise InputError(f"{archive} is cut short, damaged, locked or no archive: {error}") from None

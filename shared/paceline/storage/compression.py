@@ -15,7 +15,7 @@ from paceline.base.errors import InputError
 
 SUFFIXES = (".gz", ".gzip", ".zst", ".zstd", ".bz2", ".xz")
 
-_Inflation = Generator[bytes, None, bytes]
+_Output = Generator[bytes, None, bytes]
 
 _PIECE = 1 << 18
 _MAGIC = {
@@ -31,12 +31,12 @@ def detect_compression(head: bytes) -> str | None:
 
 
 def decompress(pieces: Iterator[bytes], method: str, name: str) -> Iterator[bytes]:
-    member: _Member | None = None
+    member: _Decompressor | None = None
     for data in pieces:
         while data := data if member else data.lstrip(b"\0"):
-            member = member or _Member(method)
+            member = member or _Decompressor(method)
             try:
-                data = yield from member.inflate(data)
+                data = yield from member.decompress(data)
             except member.errors as error:
                 raise InputError(f"{name} is damaged ({method}: {error}); fetch it again") from None
             if member.ended:
@@ -45,8 +45,8 @@ def decompress(pieces: Iterator[bytes], method: str, name: str) -> Iterator[byte
         raise InputError(f"{name} is cut short, in the middle of its {method} data; fetch it again")
 
 
-class _Member:
-    """One interface to four decompressors. `inflate` yields output and returns the input past the end."""
+class _Decompressor:
+    """One member, in any of four formats. `decompress` yields output and returns the input past the end."""
 
     def __init__(self, method: str) -> None:
         self.errors: tuple[type[Exception], ...] = (zlib.error, lzma.LZMAError, OSError)
@@ -56,31 +56,31 @@ class _Member:
 
             self._codec = zstandard.ZstdDecompressor(max_window_size=1 << 31).decompressobj()
             self.errors = (zstandard.ZstdError,)
-            self.inflate = self._inflate_zstd
+            self.decompress = self._decompress_zstd
         elif method == "gzip":
             self._codec = zlib.decompressobj(wbits=31)
-            self.inflate = self._inflate_gzip
+            self.decompress = self._decompress_gzip
         else:
             self._codec = bz2.BZ2Decompressor() if method == "bz2" else lzma.LZMADecompressor()
-            self.inflate = self._inflate_buffered
+            self.decompress = self._decompress_buffered
 
     @property
     def ended(self) -> bool:
         return bool(self._codec.eof)
 
-    def _inflate_gzip(self, data: bytes) -> _Inflation:
+    def _decompress_gzip(self, data: bytes) -> _Output:
         while not self.ended and (piece := self._codec.decompress(data, _PIECE)):
             yield piece
             data = self._codec.unconsumed_tail
         return bytes(self._codec.unused_data)
 
-    def _inflate_buffered(self, data: bytes) -> _Inflation:
+    def _decompress_buffered(self, data: bytes) -> _Output:
         yield self._codec.decompress(data, _PIECE)
         while not self.ended and not self._codec.needs_input:
             yield self._codec.decompress(b"", _PIECE)
         return bytes(self._codec.unused_data)
 
-    def _inflate_zstd(self, data: bytes) -> _Inflation:
+    def _decompress_zstd(self, data: bytes) -> _Output:
         # This codec takes no limit on its output, so the input is limited: 2 KiB give at most 64 MiB.
         for start in range(0, len(data), 2048):
             yield self._codec.decompress(data[start : start + 2048])

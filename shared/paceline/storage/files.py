@@ -13,15 +13,13 @@ from typing import BinaryIO, cast
 from paceline.base.errors import InputError
 from paceline.base.url_secrets import reveal
 from paceline.storage.archives import Archive
-from paceline.storage.http import HttpRanges
-from paceline.storage.hub import expand_hub, hub_ranges, is_hub_dataset
+from paceline.storage.hub import expand_hub, is_hub_dataset, open_hub_file
 from paceline.storage.local import LocalFile
-from paceline.storage.remote import FsspecRanges, RemoteFile, call_filesystem, with_retries
+from paceline.storage.remote import FsspecFile, RemoteFile, classify_fsspec_errors, with_retries
 from paceline.storage.urls import WITHIN, is_url, locate
 
 Sizes = dict[str, int | None]
 """Files by location. A size is None where a server does not tell it."""
-
 
 _NUMBERED = re.compile(r"\{(\d+)\.\.(\d+)\}")
 """As in WebDataset's shard-{000..009}.tar."""
@@ -32,8 +30,8 @@ def expand(location: str, cache_dir: str | None = None) -> Sizes:
     found: Sizes
     if (numbers := _NUMBERED.search(location)) and not os.path.lexists(location):
         first, last = numbers.groups()
-        spelt = (str(number).zfill(len(first)) for number in range(int(first), int(last) + 1))
-        parts = (expand(location.replace(numbers[0], each, 1), cache_dir) for each in spelt)
+        padded = (str(number).zfill(len(first)) for number in range(int(first), int(last) + 1))
+        parts = (expand(location.replace(numbers[0], each, 1), cache_dir) for each in padded)
         found = {name: size for part in parts for name, size in part.items()}
     elif WITHIN in location:
         found = _expand_archives(location, cache_dir)
@@ -44,13 +42,11 @@ def expand(location: str, cache_dir: str | None = None) -> Sizes:
     elif _is_http(location):
         found = {location: size_of(location, cache_dir)}
     else:
-        found = with_retries(
-            lambda: call_filesystem(lambda: _expand_fsspec(location), location), location, first_contact=True
-        )
+        found = with_retries(lambda: _expand_fsspec(location), location, first_contact=True)
     if not found:
         raise InputError(f"no file matches {location}; check the path")
-    if odd := next((name for name in found if re.search("[\ud800-\udfff]", name)), None):
-        raise InputError(f"the name of {odd!a} is not UTF-8; rename it")
+    if undecodable := next((name for name in found if re.search("[\ud800-\udfff]", name)), None):
+        raise InputError(f"the name of {undecodable!a} is not UTF-8; rename it")
     return {name: found[name] for name in sorted(found, key=natural_order)}
 
 
@@ -75,7 +71,7 @@ def stamp_of(location: str) -> str:
     if not is_url(location := location.partition(WITHIN)[0]):
         return str(_stat(Path(location)).st_mtime_ns)
     with _open_remote(location) as remote:
-        return remote.stamp()
+        return remote.version()
 
 
 def real_paths(paths: Iterable[str]) -> Iterator[str]:
@@ -110,7 +106,7 @@ def open_file(
         archive, _, member = location.rpartition(WITHIN)
         return cast(BinaryIO, _archive(archive, cache_dir).open(member))
     if cache_dir and download and not _on_disk(location, cache_dir):
-        _download(location, _copy_of(location, cache_dir))
+        _download(location, _cached_path(location, cache_dir))
     if path := _on_disk(location, cache_dir):
         if size is not None:
             return cast(BinaryIO, LocalFile(str(path), size))
@@ -126,8 +122,8 @@ def _archive(location: str, cache_dir: str | None) -> Archive:
 
 
 @lru_cache(maxsize=32)
-def _open_archive(location: str, cache_dir: str | None, stamp: str, pid: int) -> Archive:
-    """`stamp` and `pid` keep the cache from answering for another version, or with a parent's connection."""
+def _open_archive(location: str, cache_dir: str | None, version: str, pid: int) -> Archive:
+    """`version` and `pid` keep the cache from returning an older archive, or a parent's connection."""
     return Archive(location, partial(open_file, location, cache_dir, size=size_of(location, cache_dir)))
 
 
@@ -152,16 +148,20 @@ def _is_http(location: str) -> bool:
 def _on_disk(location: str, cache_dir: str | None) -> Path | None:
     if not is_url(location):
         return Path(location)
-    return copy if cache_dir and (copy := _copy_of(location, cache_dir)).exists() else None
+    return copy if cache_dir and (copy := _cached_path(location, cache_dir)).exists() else None
 
 
 def _open_remote(location: str, size: int | None = None) -> RemoteFile:
     if is_hub_dataset(location):
-        return RemoteFile(hub_ranges(location), location, size)
-    return RemoteFile(HttpRanges(location) if _is_http(location) else FsspecRanges(location), location, size)
+        return open_hub_file(location, size)
+    if not _is_http(location):
+        return FsspecFile(location, size)
+    from paceline.storage.http import HttpFile  # Most jobs never need urllib3, which is slow to import.
+
+    return HttpFile(location, size)
 
 
-def _copy_of(location: str, cache_dir: str) -> Path:
+def _cached_path(location: str, cache_dir: str) -> Path:
     name = location.partition("?")[0].rpartition("/")[2][-100:]
     return Path(cache_dir, f"{hashlib.sha256(reveal(location).encode()).hexdigest()[:16]}-{name}")
 
@@ -170,19 +170,19 @@ def _download(location: str, copy: Path) -> None:
     """Several processes may ask at once. One downloads, and a copy appears only when it is whole."""
     import fcntl
 
-    draft = copy.with_name(f".{copy.name}.partial")
+    temporary = copy.with_name(f".{copy.name}.partial")
     try:
         copy.parent.mkdir(parents=True, exist_ok=True)
-        with draft.open("ab") as target:
+        with temporary.open("ab") as target:
             fcntl.flock(target, fcntl.LOCK_EX)
             if copy.exists():
-                draft.unlink(missing_ok=True)
+                temporary.unlink(missing_ok=True)
                 return
             target.truncate(0)
             with _open_remote(location) as remote:
                 shutil.copyfileobj(remote, target, 8 << 20)
             target.flush()
-            draft.rename(copy)
+            temporary.rename(copy)
     except OSError as error:
         raise InputError(
             f"cannot keep {location} in {copy.parent}: {error.strerror}; check cache_dir"
@@ -218,23 +218,24 @@ def _expand_local(path: Path) -> Iterator[Path]:
 
 
 def is_loop(folder: Path) -> bool:
-    """Whether it is a link to a folder that the way to it has passed through."""
+    """Whether it is a symbolic link to one of its own parents."""
     return folder.is_symlink() and any(folder.samefile(each) for each in folder.parents)
 
 
 def _walk(root: Path) -> Iterator[Path]:
-    def refuse(error: OSError) -> None:
+    def fail(error: OSError) -> None:
         raise InputError(f"cannot read {error.filename}: {error.strerror}")
 
-    for folder, subfolders, names in os.walk(root, onerror=refuse, followlinks=True):
+    for folder, subfolders, names in os.walk(root, onerror=fail, followlinks=True):
         visible = (name for name in subfolders if not name.startswith((".", "__MACOSX")))
         subfolders[:] = [name for name in visible if not is_loop(Path(folder, name))]
         yield from (Path(folder, name) for name in names if not name.startswith("."))
 
 
 def _expand_fsspec(location: str) -> Sizes:
-    filesystem, path = locate(location)
-    entries = (filesystem.glob if re.search(r"[*?\[]", path) else filesystem.find)(path, detail=True)
+    with classify_fsspec_errors(location):
+        filesystem, path = locate(location)
+        entries = (filesystem.glob if re.search(r"[*?\[]", path) else filesystem.find)(path, detail=True)
     server = re.match(r"[^/]+://HIDDEN\d*@[^/]+", location)  # The file system's own names leave it out.
     return {
         server[0] + name if server else filesystem.unstrip_protocol(name): entry["size"]

@@ -40,7 +40,7 @@ class Folder:
             return bool(self._filesystem.exists(f"{self._root}/{name}"))
 
     def names(self, name: str) -> list[str]:
-        """What a subfolder holds."""
+        """The names of the visible entries of a subfolder."""
         with self._as_os_error(), suppress(FileNotFoundError):
             paths = self._filesystem.ls(f"{self._root}/{name}", detail=False)
             found = (path.rstrip("/").rpartition("/")[2] for path in paths)
@@ -48,7 +48,7 @@ class Folder:
         return []
 
     def read(self, name: str, start: int | None = None, stop: int | None = None) -> bytes | None:
-        """As a slice of the file would be, or None if there is no such file."""
+        """The bytes from `start` to `stop`, as in a slice, or None if there is no such file."""
         path = f"{self._root}/{name}"
         with self._as_os_error(), suppress(FileNotFoundError):
             try:
@@ -118,7 +118,7 @@ class Folder:
             self._filesystem.rm(f"{self._root}/{name}", recursive=True)
 
     def remove_drafts(self) -> None:
-        """Delete what killed writers left. No writer may be alive."""
+        """Delete the temporary files of writers that were killed. No writer may be alive."""
 
     @contextmanager
     def _as_os_error(self) -> Iterator[None]:
@@ -138,7 +138,7 @@ class LocalFolder(Folder):
         return Path(self._root, name)
 
     def write(self, name: str, data: bytes, *, durable: bool = True) -> None:
-        with self._draft(name, durable) as file:
+        with self.writer(name, durable) as file:
             file.write(data)
 
     def reserve(self, name: str) -> None:
@@ -165,11 +165,6 @@ class LocalFolder(Folder):
             return True
         return False
 
-    @contextmanager
-    def writer(self, name: str) -> Iterator[BinaryIO]:
-        with self._draft(name, durable=True) as file:
-            yield file
-
     def remove(self, name: str) -> None:
         path = self.local_path(name)
         if path.is_dir():
@@ -178,23 +173,23 @@ class LocalFolder(Folder):
             path.unlink(missing_ok=True)
 
     def remove_drafts(self) -> None:
-        for draft in list(Path(self._root).rglob(f".*.{'[0-9a-f]' * 8}.draft")):
-            draft.unlink(missing_ok=True)
+        for temporary in list(Path(self._root).rglob(f".*.{'[0-9a-f]' * 8}.draft")):
+            temporary.unlink(missing_ok=True)
 
     @contextmanager
-    def _draft(self, name: str, durable: bool) -> Iterator[BinaryIO]:
+    def writer(self, name: str, durable: bool = True) -> Iterator[BinaryIO]:
         path = self.local_path(name)
         path.parent.mkdir(parents=True, exist_ok=True)
-        draft = draft_of(path)
+        temporary = draft_of(path)
         try:
-            with draft.open("wb") as file:
+            with temporary.open("wb") as file:
                 yield file
                 file.flush()
                 if durable:
                     os.fsync(file.fileno())
-            draft.replace(path)
+            temporary.replace(path)
         finally:
-            draft.unlink(missing_ok=True)
+            temporary.unlink(missing_ok=True)
         if durable:
             _sync_folder(path.parent)
 

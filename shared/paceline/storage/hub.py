@@ -12,12 +12,11 @@ from typing import Any, TypeVar
 from urllib.parse import unquote
 
 from paceline.base.errors import InputError
-from paceline.storage.http import HttpRanges, is_passing, pause_asked_for
-from paceline.storage.remote import TransientError, with_retries
+from paceline.storage.remote import RemoteFile, with_retries
 
 _LOCATION = re.compile(r"hf://datasets/(?P<name>[^/@]+/[^/@]+)(@(?P<revision>[^/]+))?/?(?P<path>.*)")
 _redirects: dict[str, str] = {}
-"""Where each file's bytes lie. The hub answers about 3,000 such questions in five minutes."""
+"""Where the hub has redirected each file. It answers only about 3,000 such requests in five minutes."""
 
 T = TypeVar("T")
 
@@ -33,7 +32,7 @@ class Repository:
     def find(cls, name: str, revision: str | None = None) -> "Repository":
         from huggingface_hub import HfApi
 
-        with _explained(name):
+        with _explain_errors(name):
             info = ask_hub(lambda: HfApi().dataset_info(name, revision=revision, timeout=30), name)
         card: Any = info.card_data
         return cls(info.id, info.sha or revision or "main", card.to_dict() if card else {})
@@ -49,7 +48,7 @@ class Repository:
         matches = re.compile(glob_translate(pattern or "**")).match
         where: dict[str, Any] = {"revision": self.commit, "repo_type": "dataset"}
         entries = partial(HfApi().list_repo_tree, self.name, folder or None, recursive=True, **where)
-        with _explained(self.name):
+        with _explain_errors(self.name):
             try:
                 tree = ask_hub(lambda: list(entries()), self.name)
             except EntryNotFoundError:
@@ -65,17 +64,18 @@ class Repository:
 
 
 def ask_hub(call: Callable[[], T], name: str) -> T:
-    """Make a call of the hub's library, again while the hub is busy, and as late as it asks."""
+    """Call huggingface_hub, and retry while the hub is busy, after the pause that it asks for."""
 
     def attempt() -> T:
         try:
             return call()
         except Exception as error:
+            from paceline.storage.http import raise_if_transient
+
             # For a file that it could not fetch, the library raises the error of its cache.
-            response = getattr(error, "response", None) or getattr(error.__cause__, "response", None)
-            if response is None or not is_passing(status := response.status_code):
-                raise
-            raise TransientError(f"HTTP status {status}", pause_asked_for(status, response.headers)) from None
+            if response := getattr(error, "response", None) or getattr(error.__cause__, "response", None):
+                raise_if_transient(response.status_code, response.headers)
+            raise
 
     return with_retries(attempt, f"{name} on the hub")
 
@@ -90,17 +90,17 @@ def expand_hub(location: str) -> dict[str, int]:
     return {repository.location(path): size for path, size in repository.files(pattern.rstrip("/")).items()}
 
 
-def hub_ranges(location: str) -> HttpRanges:
+def open_hub_file(location: str, size: int | None) -> RemoteFile:
     from huggingface_hub import get_token, hf_hub_url
 
+    from paceline.storage.http import HttpFile
+
+    def explain(status: int) -> str:
+        return _gated_message(name) if status in (401, 403) else f"the hub has no file {location}"
+
     name, revision, path = _parse(location)
-    token = get_token()
-    return HttpRanges(
-        hf_hub_url(name, path, repo_type="dataset", revision=revision),
-        {"Authorization": f"Bearer {token}"} if token else {},
-        lambda status: _gated(name) if status in (401, 403) else f"the hub has no file {location}",
-        _redirects,
-    )
+    url = hf_hub_url(name, path, repo_type="dataset", revision=revision)
+    return HttpFile(location, size, url=url, token=get_token(), explain=explain, redirects=_redirects)
 
 
 def _parse(location: str) -> tuple[str, str | None, str]:
@@ -109,7 +109,7 @@ def _parse(location: str) -> tuple[str, str | None, str]:
     return match["name"], match["revision"] and unquote(match["revision"]), match["path"]
 
 
-def _gated(name: str) -> str:
+def _gated_message(name: str) -> str:
     return (
         f"the dataset {name} is gated or private. Accept its terms on its hub page, "
         "then set HF_TOKEN or run `hf auth login`"
@@ -117,13 +117,13 @@ def _gated(name: str) -> str:
 
 
 @contextmanager
-def _explained(name: str) -> Iterator[None]:
+def _explain_errors(name: str) -> Iterator[None]:
     from huggingface_hub import errors
 
     try:
         yield
     except errors.GatedRepoError:
-        raise InputError(_gated(name)) from None
+        raise InputError(_gated_message(name)) from None
     except errors.RevisionNotFoundError:
         raise InputError(f"the dataset {name} has no such revision; check `revision`") from None
     except (errors.RepositoryNotFoundError, errors.HFValidationError):

@@ -1,4 +1,4 @@
-"""The files that a command writes for its user. None takes the place of another unless that was asked for."""
+"""The files that a command writes for its user. None is overwritten unless the user asked for that."""
 
 import hashlib
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -10,11 +10,11 @@ from paceline.storage.folder import Folder, open_folder
 from paceline.storage.urls import anchor
 
 Contents = Callable[[], Iterable[bytes | memoryview]]
-"""It gives a file's bytes anew at each call, so that a large one need not be held."""
+"""Each call yields the file's bytes from the start, so a large file need not be held in memory."""
 
 
 def write_files(folder: Folder, files: Mapping[str, Contents], *, overwrite: bool) -> str:
-    """Returns the SHA-256 of them all, one after another. A refusal has written nothing."""
+    """Returns the SHA-256 of all the files, end to end. If one may not be overwritten, none is written."""
     if not overwrite and (taken := first_conflict(folder, files)):
         raise already_there(folder.url(taken))
     sha256 = hashlib.sha256()
@@ -35,7 +35,7 @@ def write_file(location: str, data: bytes, *, overwrite: bool) -> str:
 
 
 def check_free(location: str, *, overwrite: bool) -> None:
-    """Before work that takes long, or whose result is never the same twice."""
+    """Fail early if the file exists: before work that is slow, or whose result differs each time."""
     folder, name = split_location(location)
     with blaming_target(location):
         if not overwrite and folder.exists(name):
@@ -43,9 +43,11 @@ def check_free(location: str, *, overwrite: bool) -> None:
 
 
 def first_conflict(folder: Folder, files: Mapping[str, Contents]) -> str | None:
-    """One that is there with other bytes. Writing the same again loses nothing."""
-    there = (name for name in files if folder.exists(name))
-    return next((name for name in there if sha256_of(folder.blocks(name)) != sha256_of(files[name]())), None)
+    """The first file that exists with other contents. Writing the same bytes again loses nothing."""
+    existing = (name for name in files if folder.exists(name))
+    return next(
+        (name for name in existing if sha256_of(folder.blocks(name)) != sha256_of(files[name]())), None
+    )
 
 
 def sha256_of(pieces: Iterable[bytes | memoryview]) -> str:

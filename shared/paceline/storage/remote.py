@@ -1,9 +1,12 @@
 """A remote file as a seekable stream of ranged reads, which are retried where they stopped."""
 
 import logging
-import time
-from collections.abc import Callable
-from typing import Protocol, TypeVar
+from abc import abstractmethod
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import TypeVar, cast
+
+import tenacity
 
 from paceline.base.errors import InputError, JobError
 from paceline.storage.seekable import SeekableFile
@@ -14,68 +17,66 @@ T = TypeVar("T")
 
 RETRY_DELAYS = (0.0, 0.1, 0.3, 1.0, 2.0, 4.0, 8.0)
 _LONGEST_PAUSE_SECONDS = 900.0
-_MOST_AHEAD = 2 << 20
-_STAMP_KEYS = ("ETag", "etag", "mtime", "last_modified", "modify")
+_MOST_READ_AHEAD = 2 << 20
+_VERSION_KEYS = ("ETag", "etag", "mtime", "last_modified", "modify")
 """What one file system or another calls a file's version."""
 
 
 class TransientError(Exception):
-    """A read failed in a way that another try may not."""
+    """A read failed in a way that another try may not. The server may have asked for a pause, in seconds."""
 
     def __init__(self, cause: str, retry_after: float = 0.0) -> None:
         super().__init__(cause)
-        self.retry_after = retry_after
-        """The seconds that the server has asked to be left alone."""
-
-
-class Ranges(Protocol):
-    def size(self) -> int | None:
-        """The file's length, if the server tells it."""
-
-    def stamp(self) -> str:
-        """The server's tag of this version of the file, or its time. It may have neither."""
-
-    def read(self, start: int, count: int) -> bytes:
-        """Between 1 and `count` bytes from `start` on, or none at the end of the file."""
-
-    def close(self) -> None: ...
+        self.retry_after = min(retry_after, _LONGEST_PAUSE_SECONDS)
 
 
 def with_retries(action: Callable[[], T], name: str, *, first_contact: bool = False) -> T:
     """A location that fails at `first_contact` is probably wrong, so that gives up sooner, as a mistake."""
     delays = RETRY_DELAYS[:4] if first_contact else RETRY_DELAYS
-    for delay in delays:
-        try:
-            return action()
-        except TransientError as error:
-            pause = max(delay, min(error.retry_after, _LONGEST_PAUSE_SECONDS))
-            log.warning("reading %r failed (%s); trying again in %g s", name, error, pause)
-            time.sleep(pause)
+    backoff = tenacity.wait_chain(*map(tenacity.wait_fixed, delays))
+    retrying = tenacity.Retrying(
+        retry=tenacity.retry_if_exception_type(TransientError),
+        wait=lambda state: max(backoff(state), _error_of(state).retry_after),
+        stop=tenacity.stop_after_attempt(len(delays) + 1),
+        before_sleep=lambda state: log.warning(
+            "reading %r failed (%s); trying again in %g s", name, _error_of(state), state.upcoming_sleep
+        ),
+        reraise=True,
+    )
     try:
-        return action()
+        return retrying(action)
     except TransientError as error:
         kind = InputError if first_contact else JobError
         raise kind(f"cannot read {name}, after {len(delays) + 1} tries: {error}") from None
 
 
-class RemoteFile(SeekableFile):
-    """Reads further ahead the longer that reading stays sequential."""
+def _error_of(state: tenacity.RetryCallState) -> TransientError:
+    return cast(TransientError, state.outcome and state.outcome.exception())
 
-    def __init__(self, ranges: Ranges, name: str, size: int | None = None) -> None:
-        super().__init__(name, size)
-        self._ranges = ranges
-        self._buffer_start = 0
-        self._buffer = b""
+
+class RemoteFile(SeekableFile):
+    """Reads further ahead the longer that reading stays sequential. A subclass makes the requests."""
+
+    def __init__(self, name: str, expected_size: int | None) -> None:
+        super().__init__(name, expected_size)
+        self._size: int | None = None
+        self._version = ""
+        self._buffer_start, self._buffer = 0, b""
 
     def size(self, *, first_contact: bool = False) -> int | None:
-        return with_retries(self._ranges.size, self._name, first_contact=first_contact)
+        """The file's length, if the server tells it."""
+        if self._size is None:
+            with_retries(self._fetch_metadata, self._name, first_contact=first_contact)
+        return self._size
 
-    def stamp(self) -> str:
-        return with_retries(self._ranges.stamp, self._name)
+    def version(self) -> str:
+        """The server's tag of this version of the file, or its time. It may have neither."""
+        self.size()
+        return self._version
 
     def read(self, count: int = -1) -> bytes:
         if count < 0:
-            return b"".join(iter(lambda: self.read(_MOST_AHEAD), b""))
+            return b"".join(iter(lambda: self.read(_MOST_READ_AHEAD), b""))
         pieces = []
         while count and (piece := self._read_some(count)):
             pieces.append(piece)
@@ -83,54 +84,47 @@ class RemoteFile(SeekableFile):
             count -= len(piece)
         return b"".join(pieces)
 
-    def close(self) -> None:
-        self._ranges.close()
-        super().close()
-
     def _read_some(self, count: int) -> bytes:
         offset = self._position - self._buffer_start
         if not 0 <= offset < len(self._buffer):
-            ahead = min(2 * offset, _MOST_AHEAD) if offset == len(self._buffer) else 0
-            fetched = with_retries(lambda: self._ranges.read(self._position, max(count, ahead)), self._name)
+            ahead = min(2 * offset, _MOST_READ_AHEAD) if offset == len(self._buffer) else 0
+            fetched = with_retries(lambda: self._fetch(self._position, max(count, ahead)), self._name)
             if self._expected_size is not None:
                 self._check_size(self.size())
             self._buffer_start, self._buffer, offset = self._position, fetched, 0
         return self._buffer[offset : offset + count]
 
+    @abstractmethod
+    def _fetch_metadata(self) -> None:
+        """Set `_size` and `_version`."""
 
-class FsspecRanges:
-    def __init__(self, location: str) -> None:
-        self._location = location
-        self._filesystem, self._path = locate(location)
-        self._size: int | None = None
-
-    def size(self) -> int:
-        if self._size is None:
-            self._size = int(call_filesystem(lambda: self._filesystem.size(self._path), self._location))
-        return self._size
-
-    def stamp(self) -> str:
-        info = call_filesystem(lambda: self._filesystem.info(self._path), self._location)
-        return next((str(info[key]) for key in _STAMP_KEYS if info.get(key)), "")
-
-    def read(self, start: int, count: int) -> bytes:
-        end = min(start + count, self.size())
-        if start >= end:
-            return b""
-        return bytes(
-            call_filesystem(
-                lambda: self._filesystem.cat_file(self._path, start=start, end=end), self._location
-            )
-        )
-
-    def close(self) -> None:
-        pass
+    @abstractmethod
+    def _fetch(self, start: int, count: int) -> bytes:
+        """Between 1 and `count` bytes from `start` on, or none at the end of the file."""
 
 
-def call_filesystem(action: Callable[[], T], location: str) -> T:
-    """Sort the errors of an fsspec back end, each of which has classes of its own, into two kinds."""
+class FsspecFile(RemoteFile):
+    def __init__(self, name: str, expected_size: int | None) -> None:
+        super().__init__(name, expected_size)
+        self._filesystem, self._path = locate(name)
+
+    def _fetch_metadata(self) -> None:
+        with classify_fsspec_errors(self._name):
+            info = self._filesystem.info(self._path)
+            self._size = int(info["size"])
+        self._version = next((str(info[key]) for key in _VERSION_KEYS if info.get(key)), "")
+
+    def _fetch(self, start: int, count: int) -> bytes:
+        end = min(start + count, self.size() or 0)
+        with classify_fsspec_errors(self._name):
+            return bytes(self._filesystem.cat_file(self._path, start=start, end=end)) if start < end else b""
+
+
+@contextmanager
+def classify_fsspec_errors(location: str) -> Iterator[None]:
+    """Each back end has error classes of its own. They become InputError or TransientError."""
     try:
-        return action()
+        yield
     except InputError:
         raise
     except FileNotFoundError:

@@ -12,7 +12,6 @@ from paceline.base.url_secrets import conceal, is_concealed, reveal
 FileSystem = Any
 """An `fsspec.AbstractFileSystem`; fsspec ships no types."""
 
-
 WITHIN = "::/"
 """What lies between an archive's name and its member's."""
 
@@ -36,7 +35,7 @@ def anchor(location: str, folder: Path) -> str:
 
 
 def _unchain(location: str) -> str:
-    """fsspec's zip://MEMBER::ARCHIVE, under Paceline's name for it. Compression needs no naming."""
+    """Turn fsspec's zip://MEMBER::ARCHIVE into ARCHIVE::/MEMBER. Compression is detected, not named."""
     if not (chain := _CHAIN.fullmatch(location)):
         return location
     link, member, rest = chain.groups()
