@@ -49,7 +49,7 @@ async def test_work_is_handed_back_when_its_worker_fails(bus):
 
 
 async def test_the_work_of_a_dead_worker_goes_to_another(bus, monkeypatch):
-    monkeypatch.setattr(queue_module, "LAPSE_MS", 100)
+    monkeypatch.setattr(queue_module, "CLAIM_EXPIRY_MS", 100)
     queue = WorkQueue(bus, "work", limit=2)
     await queue.put(note(0))
     await bus.connection.redis.xgroup_create(bus.key("work"), queue_module.GROUP, "0")
@@ -62,7 +62,7 @@ async def test_long_work_stays_with_its_living_worker(bus):
     await queue.put(note(0))
     async with queue.take("slow"):
         thief = asyncio.create_task(take_one(queue, "idle"))
-        await asyncio.wait([thief], timeout=queue_module.LAPSE_MS / 1000 + 1.2)
+        await asyncio.wait([thief], timeout=queue_module.CLAIM_EXPIRY_MS / 1000 + 1.2)
         assert not thief.done()
     thief.cancel()
 

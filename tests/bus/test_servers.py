@@ -109,6 +109,22 @@ async def test_a_frozen_primary_and_a_frozen_sentinel_are_passed_over(servers, c
     assert f"failed over from 127.0.0.1:{primary.port} to 127.0.0.1:{replica.port}" in caplog.text
 
 
+async def test_sentinels_that_are_away_are_waited_for_and_untrusted_ones_are_refused(tmp_path):
+    with Servers(tmp_path, tls=True) as servers:
+        *_, (sentinel,) = servers.start_with_sentinels(count=1)
+        url = servers.sentinel_url([sentinel])
+        other = write_certificates(tmp_path / "other")
+        assert "is not trusted" in await refusal(url.replace(str(servers.certificates), str(other)))
+        sentinel.process.send_signal(signal.SIGSTOP)
+        async with Bus(url, "job") as bus:
+            taking = asyncio.create_task(lease.take(bus, "me"))
+            while not bus.connection.outage:
+                assert not (await asyncio.wait([taking], timeout=0.01))[0]
+            assert bus.connection.outage.endswith(f"(127.0.0.1:{sentinel.port}: no answer)")
+            sentinel.process.send_signal(signal.SIGCONT)
+            assert await taking == "me"
+
+
 def test_urls():
     url = RedisUrl.parse(
         "rediss+sentinel://me:a%40b@one,[::1]:7/jobs/2?sentinel_password=s&ssl_cert_reqs=none"

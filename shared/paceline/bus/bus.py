@@ -11,8 +11,9 @@ import itertools
 import logging
 import secrets
 from collections.abc import AsyncIterator, Iterable
+from contextlib import AbstractAsyncContextManager
 from dataclasses import dataclass
-from typing import Any, Self, TypeVar
+from typing import Any, TypeVar
 
 from redis.asyncio import Redis
 from redis.exceptions import ResponseError
@@ -45,7 +46,7 @@ class Envelope:
     call: str | None = None
 
 
-class Bus:
+class Bus(AbstractAsyncContextManager["Bus"]):
     def __init__(self, url: str, job_id: str) -> None:
         self.job_id = job_id
         self._prefix = keys.prefix(job_id)
@@ -55,9 +56,6 @@ class Bus:
         self._calls = itertools.count()
         self._waiting: dict[str, asyncio.Future[Message]] = {}
         self._reply_reader: asyncio.Task[None] | None = None
-
-    async def __aenter__(self) -> Self:
-        return self
 
     async def __aexit__(self, *_: object) -> None:
         if self._reply_reader:
@@ -122,10 +120,10 @@ class Bus:
         read: Command = ("XREAD", "COUNT", _READ_COUNT, "BLOCK", BLOCK_MS, "STREAMS", key, "0")
         entries: list[Entry] = []
         while True:
-            forget = [("XDEL", key, *(entry_id for entry_id, _ in entries))] if entries else []
-            entries = entries_of((await self.connection.run(*forget, read))[-1])
-            for delivery in self.unpack(stream, entries):
-                yield delivery
+            delete_read = [("XDEL", key, *(entry_id for entry_id, _ in entries))] if entries else []
+            entries = entries_of((await self.connection.run(*delete_read, read))[-1])
+            for envelope in self.unpack(stream, entries):
+                yield envelope
 
     async def follow(self, stream: str, after: str = "0", pause: float = 0.0) -> AsyncIterator[Envelope]:
         """The messages of a stream with any number of readers, from the entry id `after` on.
@@ -136,8 +134,8 @@ class Bus:
             read = ("XREAD", "COUNT", _FOLLOW_COUNT, "BLOCK", BLOCK_MS, "STREAMS", self.key(stream), after)
             entries = entries_of((await self.connection.run(read))[0])
             after = entries[-1][0].decode() if entries else after
-            for delivery in self.unpack(stream, entries):
-                yield delivery
+            for envelope in self.unpack(stream, entries):
+                yield envelope
             await asyncio.sleep(pause if len(entries) < _FOLLOW_COUNT else 0)
 
     async def history(self, stream: str, after: str = "0") -> list[Envelope]:
@@ -146,24 +144,23 @@ class Bus:
         return self.unpack(stream, entries)
 
     async def entry_id(self, seconds_ago: float = 0.0) -> str:
-        """The id that an entry would have got, by Redis's own clock."""
+        """The id that an entry added `seconds_ago` would have, by Redis's own clock."""
         ((seconds, microseconds),) = await self.connection.run(("TIME",))
         return f"{int((seconds - seconds_ago) * 1000) + microseconds // 1000}-0"
 
     def unpack(self, stream: str, entries: Iterable[Entry]) -> list[Envelope]:
         """Decode stream entries. Those that hold no valid message are refused."""
-        deliveries = []
+        envelopes = []
         for entry_id, fields in entries:
-            reply_to, call = (
-                fields.get(name, b"").decode(errors="replace") for name in (b"reply_to", b"call")
-            )
+            reply_to = fields.get(b"reply_to", b"").decode(errors="replace")
+            call = fields.get(b"call", b"").decode(errors="replace")
             try:
                 message = decode(fields.get(b"m", b""))
             except MessageError as error:
                 self.refuse(f"{stream}: {error}")
             else:
-                deliveries.append(Envelope(message, entry_id.decode(), reply_to or None, call or None))
-        return deliveries
+                envelopes.append(Envelope(message, entry_id.decode(), reply_to or None, call or None))
+        return envelopes
 
     def refuse(self, reason: str) -> None:
         """Count a message that cannot be used."""
@@ -194,10 +191,10 @@ class Bus:
         return digest(value.decode(), await self.connection.incarnation()) if value else await self.identity()
 
     async def _read_replies(self) -> None:
-        async for delivery in self.consume(self._replies):
-            answer = self._waiting.get(delivery.call or "")
+        async for envelope in self.consume(self._replies):
+            answer = self._waiting.get(envelope.call or "")
             if answer and not answer.done():
-                answer.set_result(delivery.message)
+                answer.set_result(envelope.message)
 
 
 def entries_of(reply: Any) -> list[Entry]:

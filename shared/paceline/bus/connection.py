@@ -10,15 +10,17 @@ import ssl
 import time
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
-from typing import Any, TypeVar
+from typing import Any, NoReturn, TypeVar
 
 from redis import exceptions
 from redis.asyncio import ConnectionPool, Redis
 from redis.asyncio.retry import Retry
 from redis.asyncio.sentinel import SentinelConnectionPool
 from redis.backoff import NoBackoff
+from tenacity import AsyncRetrying
 
 from paceline.base.errors import InputError
+from paceline.base.retries import retry_policy
 from paceline.base.tasks import cancel
 from paceline.bus.pipeline import Command, Pipeline
 from paceline.bus.sentinels import Sentinels
@@ -29,20 +31,19 @@ log = logging.getLogger(__name__)
 T = TypeVar("T")
 
 DEADLINE_SECONDS = 10.0
-_RETRY_SECONDS = 0.1
-_COMPLAIN_SECONDS = 10.0
-_FOLLOW_SECONDS = 1.0
+_WARN_EVERY_SECONDS = 10.0
+_FAILOVER_POLL_SECONDS = 1.0
 _OUTAGES = (
     *(exceptions.ConnectionError, exceptions.TimeoutError, exceptions.OutOfMemoryError, OSError),
     *(exceptions.ClusterDownError, exceptions.TryAgainError),
 )
 _NOT_PRIMARY = ("read only replica", "instance state changed", "Link with MASTER is down", "NOREPLICAS")
-_PASSING = re.compile(r"\b(MISCONF|BUSY|CLUSTERDOWN|TRYAGAIN|LOADING|MASTERDOWN)\b")
+_TRANSIENT = re.compile(r"\b(MISCONF|BUSY|CLUSTERDOWN|TRYAGAIN|LOADING|MASTERDOWN)\b")
 """A server that cannot save, runs a long script or waits for its peers. A script's error may quote these."""
 _FORBIDDEN = ("ACL failure in script", "The user executing the script")
 
 # The client's own retries and timeouts are off: they resend unseen, and swallow cancellation.
-_CLIENT: dict[str, Any] = {
+_CLIENT_SETTINGS: dict[str, Any] = {
     "protocol": 2,
     "legacy_responses": True,
     "socket_timeout": None,
@@ -50,6 +51,10 @@ _CLIENT: dict[str, Any] = {
     "retry": Retry(NoBackoff(), 0),
     "max_connections": 10_000,
 }
+
+
+class _Outage(Exception):
+    """A call failed because Redis is away for now."""
 
 
 class RedisConnection:
@@ -61,22 +66,22 @@ class RedisConnection:
         """The server or its first sentinel, unless it is on a Unix socket."""
         self.outage: str | None = None
         """Why calls are waiting, while they are."""
-        self._sentinels = Sentinels(self.url, _CLIENT) if self.url.primary else None
+        self._sentinels = Sentinels(self.url, _CLIENT_SETTINGS) if self.url.primary else None
         self._pool = _new_pool(self.url, self._sentinels)
         self.redis = Redis.from_pool(self._pool)
-        self._round_trips = Pipeline(self.redis)
+        self._pipeline = Pipeline(self.redis)
         self._server: ServerInfo | None = None
-        self._follower: asyncio.Task[None] | None = None
+        self._failover_watch: asyncio.Task[None] | None = None
         self._deadlines: set[asyncio.Timeout] = set()
-        self._complained = 0.0
+        self._warned_at = 0.0
 
     async def server(self) -> ServerInfo:
         """As it was at the first call. Raises InputError if no job should use it."""
         if self._server is None:
             try:
-                server = await self._persist(ServerInfo.ask)
+                server = await self._with_retries(ServerInfo.ask)
             except exceptions.ResponseError as error:
-                raise self._refused(error) from None
+                raise self._explain_refusal(error) from None
             if server.refusal:
                 raise InputError(f"Redis at {self.address} {server.refusal}")
             if server.warning and self._server is None:
@@ -87,11 +92,11 @@ class RedisConnection:
     async def call(self, operation: Callable[[Redis], Awaitable[T]]) -> T:
         """Run `operation`, and again for as long as Redis is away. It must be safe to repeat."""
         await self.server()
-        return await self._persist(operation)
+        return await self._with_retries(operation)
 
     async def run(self, *commands: Command) -> list[Any]:
         """Run commands in one round trip, as `call` does, and return their replies."""
-        return await self.call(lambda _: self._round_trips.run(commands))
+        return await self.call(lambda _: self._pipeline.run(commands))
 
     async def incarnation(self) -> str:
         """Changes when another process becomes the server. That one may lack the last writes."""
@@ -100,47 +105,56 @@ class RedisConnection:
         return str((await self.call(lambda redis: redis.info("server"))).get("run_id", ""))
 
     async def close(self) -> None:
-        if self._follower:
-            await cancel(self._follower)
+        if self._failover_watch:
+            await cancel(self._failover_watch)
         if self._sentinels:
-            await self._sentinels.close()
+            await self._sentinels.aclose()
         await self.redis.aclose()
 
-    async def _persist(self, operation: Callable[[Redis], Awaitable[T]]) -> T:
-        if isinstance(self._pool, SentinelConnectionPool) and not self._follower:
-            self._follower = asyncio.create_task(self._follow_primary(self._pool))
+    async def _with_retries(self, operation: Callable[[Redis], Awaitable[T]]) -> T:
+        if isinstance(self._pool, SentinelConnectionPool) and not self._failover_watch:
+            self._failover_watch = asyncio.create_task(self._watch_for_failover(self._pool))
         seconds = DEADLINE_SECONDS
-        while True:
+
+        async def attempt() -> T:
+            nonlocal seconds
             try:
-                result = await self._attempt(operation, seconds)
+                async with asyncio.timeout(seconds) as deadline:
+                    self._deadlines.add(deadline)
+                    try:
+                        result = await operation(self.redis)
+                    finally:
+                        self._deadlines.discard(deadline)
             except (exceptions.RedisError, OSError) as error:
-                if _is_refusal(error):
-                    raise self._refused(error) from None
-                if any(words in str(error) for words in _NOT_PRIMARY):
-                    with suppress(*_OUTAGES):  # Its name may stand for the new primary by now.
-                        await self._round_trips.forget()
-                        await self._pool.disconnect(inuse_connections=False)
-                elif not (isinstance(error, _OUTAGES) or _PASSING.search(str(error))):
-                    raise
                 if isinstance(error, TimeoutError):
                     seconds *= 2  # It may be a large message on a slow link.
-                self._complain(error)
-                await asyncio.sleep(_RETRY_SECONDS)
-            else:
-                if self.outage:
-                    self.outage = None
-                    log.info("reached Redis at %s", self.address)
-                return result
+                await self._handle_failure(error)
+            if self.outage:
+                self.outage = None
+                log.info("reached Redis at %s", self.address)
+            return result
 
-    async def _attempt(self, operation: Callable[[Redis], Awaitable[T]], seconds: float) -> T:
-        async with asyncio.timeout(seconds) as deadline:
-            self._deadlines.add(deadline)
-            try:
-                return await operation(self.redis)
-            finally:
-                self._deadlines.discard(deadline)
+        with suppress(_Outage):  # Nearly every call ends here, and is spared tenacity's bookkeeping.
+            return await attempt()
+        return await AsyncRetrying(**retry_policy(_Outage, first_pause=0.05, longest_pause=0.1))(attempt)
 
-    async def _follow_primary(self, pool: SentinelConnectionPool) -> None:
+    async def _handle_failure(self, error: Exception) -> NoReturn:
+        """Raises `_Outage` if trying again may help."""
+        if _is_refusal(error):
+            raise self._explain_refusal(error) from None
+        if any(words in str(error) for words in _NOT_PRIMARY):
+            with suppress(*_OUTAGES):  # Its name may stand for the new primary by now.
+                await self._pipeline.close_idle()
+                await self._pool.disconnect(inuse_connections=False)
+        elif not (isinstance(error, _OUTAGES) or _TRANSIENT.search(str(error))):
+            raise error
+        is_new, self.outage = not self.outage, str(error) or "no answer"
+        if is_new or time.monotonic() - self._warned_at > _WARN_EVERY_SECONDS:
+            self._warned_at = time.monotonic()
+            log.warning("waiting for Redis at %s: %s", self.address, self.outage)
+        raise _Outage
+
+    async def _watch_for_failover(self, pool: SentinelConnectionPool) -> None:
         """A primary that is frozen, or cut off from its sentinels, tells nobody that it has been replaced."""
         known = None
         while True:
@@ -151,11 +165,11 @@ class RedisConnection:
                     for deadline in self._deadlines:
                         if not deadline.expired():
                             deadline.reschedule(0)
-                    await self._round_trips.forget()
-            await asyncio.sleep(_FOLLOW_SECONDS)
+                    await self._pipeline.close_idle()
+            await asyncio.sleep(_FAILOVER_POLL_SECONDS)
 
-    def _refused(self, error: Exception) -> InputError:
-        if untrusted := _untrusted(error):
+    def _explain_refusal(self, error: Exception) -> InputError:
+        if untrusted := _certificate_error(error):
             return InputError(
                 f"the certificate of Redis at {self.address} is not trusted: {untrusted.verify_message}. "
                 "Use a host name that it carries, and add ?ssl_ca_certs=FILE to PACELINE_REDIS_URL."
@@ -164,15 +178,9 @@ class RedisConnection:
             return InputError(f"Redis at {self.address} is a cluster. Use a single server, or Sentinel.")
         return InputError(f"Redis at {self.address} refused us: {error} Check PACELINE_REDIS_URL.")
 
-    def _complain(self, error: Exception) -> None:
-        is_news, self.outage = not self.outage, str(error) or "no answer"
-        if is_news or time.monotonic() - self._complained > _COMPLAIN_SECONDS:
-            self._complained = time.monotonic()
-            log.warning("waiting for Redis at %s: %s", self.address, self.outage)
-
 
 def _new_pool(url: RedisUrl, sentinels: Sentinels | None) -> ConnectionPool:
-    settings = {**url.settings, **_CLIENT, "socket_read_size": 1 << 20}
+    settings = {**url.settings, **_CLIENT_SETTINGS, "socket_read_size": 1 << 20}
     if not sentinels:
         return ConnectionPool(**settings)
     for name in ("host", "port", "connection_class"):
@@ -183,10 +191,10 @@ def _new_pool(url: RedisUrl, sentinels: Sentinels | None) -> ConnectionPool:
 def _is_refusal(error: Exception) -> bool:
     refusals = (exceptions.AuthenticationError, exceptions.NoPermissionError, exceptions.AskError)
     is_forbidden = isinstance(error, refusals) or any(words in str(error) for words in _FORBIDDEN)
-    return is_forbidden or _untrusted(error) is not None
+    return is_forbidden or _certificate_error(error) is not None
 
 
-def _untrusted(error: BaseException | None) -> ssl.SSLCertVerificationError | None:
+def _certificate_error(error: BaseException | None) -> ssl.SSLCertVerificationError | None:
     if error is None or isinstance(error, ssl.SSLCertVerificationError):
         return error
-    return _untrusted(error.__cause__ or error.__context__)
+    return _certificate_error(error.__cause__ or error.__context__)

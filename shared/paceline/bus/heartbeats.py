@@ -1,4 +1,4 @@
-"""A member's side of the `members` stream."""
+"""Sends a member's heartbeats, and its departure, to the `members` stream."""
 
 import asyncio
 import math
@@ -13,7 +13,7 @@ from paceline.bus.bus import Bus
 from paceline.bus.membership import HEARTBEAT_SECONDS, MEMBERS_KEPT
 from paceline.wire.messages.members import Heartbeat, Left
 
-_CUT_OFF_SECONDS = 5.0
+_UNREACHABLE_SECONDS = 5.0
 _TIMER_SLACK_SECONDS = 0.005
 """A timer that fires early would send one heartbeat twice."""
 
@@ -37,28 +37,28 @@ class HeartbeatSender:
             host=socket.gethostname(),
             pid=os.getpid(),
         )
-        self._news = asyncio.Event()
-        self._sent = -math.inf
+        self._changed = asyncio.Event()
+        self._sent_at = -math.inf
 
     def update(self, **fields: object) -> None:
         """Change what the heartbeat says, and send the next one at once."""
         if any(getattr(self.heartbeat, name) != value for name, value in fields.items()):
             self.heartbeat = self.heartbeat.model_copy(update=fields)
-            self._news.set()
+            self._changed.set()
 
     def why_unready(self) -> str | None:
         if self.heartbeat.leaving:
             return "it is leaving"
-        if time.monotonic() - self._sent > _CUT_OFF_SECONDS:
+        if time.monotonic() - self._sent_at > _UNREACHABLE_SECONDS:
             return "it has not reached Redis"
         return None if self.heartbeat.ready else "it is starting"
 
     async def beat(self) -> None:
-        """Send heartbeats for ever. Members keep time with each other, so that readers wake less often."""
+        """Send heartbeats for ever. All members send at the same instants, so readers wake less often."""
         while True:
             self.update(refused=self._bus.refused)
-            self._news.clear()
+            self._changed.clear()
             await self._bus.send(keys.MEMBERS, self.heartbeat, keep=MEMBERS_KEPT)
-            self._sent = time.monotonic()
+            self._sent_at = time.monotonic()
             async with at_most(-time.time() % HEARTBEAT_SECONDS + _TIMER_SLACK_SECONDS):
-                await self._news.wait()
+                await self._changed.wait()

@@ -34,7 +34,7 @@ def replies() -> str:
 
 
 def seat(index: int) -> str:
-    """Hash: who is this standalone shard, and what its successor must restore."""
+    """Hash: which process holds this standalone shard, and what its successor must restore."""
     return f"seat:{index}"
 
 

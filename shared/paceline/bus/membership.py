@@ -1,13 +1,14 @@
 """Who is alive, from the `members` stream.
 
-Time here is the stream's own, and a gap in it counts for little. So a reader that was frozen, or a Redis that
-was, makes nobody look silent. A silent member is only passed over, and is live again with its next heartbeat.
+Time is read from the stream's entries, and a long gap between two counts as a short one. So nobody looks
+silent because the reader or Redis was frozen. A silent member is live again with its next heartbeat.
 """
 
 import asyncio
 import logging
 from collections import OrderedDict
 from collections.abc import Awaitable, Callable
+from contextlib import suppress
 from typing import TypeVar
 
 from paceline.bus import keys
@@ -33,10 +34,10 @@ class Membership:
     def __init__(self) -> None:
         self._members: dict[str, tuple[Heartbeat, float]] = {}
         self._left: OrderedDict[str, Left] = OrderedDict()
-        self._now = self._swept = self._stream_time = 0.0
+        self._now = self._checked_at = self._stream_time = 0.0
         self._silent: set[str] = set()
         self._live: dict[str | None, list[Heartbeat]] = {}
-        """By service, until the next change."""
+        """A cache by service, which each change clears."""
         self._change = asyncio.Event()
 
     def live(self, service: str | None = None) -> list[Heartbeat]:
@@ -67,33 +68,29 @@ class Membership:
     def observe(self, message: Heartbeat | Left, stream_time: float) -> None:
         self._now += min(max(stream_time - self._stream_time, 0.0), _LONGEST_GAP_SECONDS)
         self._stream_time = stream_time
-        changed = (
-            self._note_departure(message) if isinstance(message, Left) else self._note_heartbeat(message)
-        )
-        if self._note_silence() or changed:
+        changed = self._on_left(message) if isinstance(message, Left) else self._on_heartbeat(message)
+        if self._update_silent() or changed:
             self._live.clear()
             self._change.set()
             self._change = asyncio.Event()
 
     async def changed(self, timeout: float | None = None) -> None:
         """Wait until a member joins, leaves, falls silent or says something new, or for `timeout` seconds."""
-        try:
+        with suppress(TimeoutError):
             async with asyncio.timeout(timeout):
                 await self._change.wait()
-        except TimeoutError:
-            return
 
     async def wait_for(
         self, service: str, count: int = 1, say: Callable[[str], None] = log.info
     ) -> list[str]:
         """Wait until `count` members of a service take work, saying so every ten seconds."""
         clock = asyncio.get_running_loop().time
-        said = clock() - 9
+        logged_at = clock() - 9
         while len(found := self.working(service)) < count:
-            if clock() - said >= 10:
-                said = clock()
-                tally = f": {len(found)} of {count} ready" if count > 1 else ""
-                say(f"waiting for the {service} service{tally}")
+            if clock() - logged_at >= 10:
+                logged_at = clock()
+                progress = f": {len(found)} of {count} ready" if count > 1 else ""
+                say(f"waiting for the {service} service{progress}")
             await self.changed(1)
         return found
 
@@ -112,21 +109,21 @@ class Membership:
     async def catch_up(self, bus: Bus) -> str:
         """Learn who is live now. Returns the id of the last entry read."""
         after = await bus.entry_id(seconds_ago=SILENCE_SECONDS)
-        for delivery in await bus.history(keys.MEMBERS, after):
-            self._take(delivery)
-            after = delivery.id
+        for envelope in await bus.history(keys.MEMBERS, after):
+            self._observe_entry(envelope)
+            after = envelope.id
         return after
 
     async def watch(self, bus: Bus, pause: float = 0.1) -> None:
         """Follow the `members` stream for ever. The watcher's own heartbeats keep the clock going."""
-        async for delivery in bus.follow(keys.MEMBERS, await self.catch_up(bus), pause):
-            self._take(delivery)
+        async for envelope in bus.follow(keys.MEMBERS, await self.catch_up(bus), pause):
+            self._observe_entry(envelope)
 
-    def _take(self, delivery: Envelope) -> None:
-        if isinstance(delivery.message, Heartbeat | Left):
-            self.observe(delivery.message, int(delivery.id.partition("-")[0]) / 1000)
+    def _observe_entry(self, envelope: Envelope) -> None:
+        if isinstance(envelope.message, Heartbeat | Left):
+            self.observe(envelope.message, int(envelope.id.partition("-")[0]) / 1000)
 
-    def _note_heartbeat(self, beat: Heartbeat) -> bool:
+    def _on_heartbeat(self, beat: Heartbeat) -> bool:
         if beat.member in self._left:
             return False
         changed = not self.is_live(beat.member) or self._members[beat.member][0] != beat
@@ -134,7 +131,7 @@ class Membership:
         self._silent.discard(beat.member)
         return changed
 
-    def _note_departure(self, left: Left) -> bool:
+    def _on_left(self, left: Left) -> bool:
         self._members.pop(left.member, None)
         self._silent.discard(left.member)
         self._left.setdefault(left.member, left)
@@ -142,10 +139,10 @@ class Membership:
             self._left.popitem(last=False)
         return True
 
-    def _note_silence(self) -> bool:
-        if self._now - self._swept < HEARTBEAT_SECONDS / 2:
+    def _update_silent(self) -> bool:
+        if self._now - self._checked_at < HEARTBEAT_SECONDS / 2:
             return False
-        self._swept = self._now
+        self._checked_at = self._now
         for member in [member for member in self._silent if self.silence(member) > _FORGET_SECONDS]:
             del self._members[member]
         before, self._silent = self._silent, {m for m in self._members if self.silence(m) > SILENCE_SECONDS}

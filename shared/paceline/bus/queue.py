@@ -1,7 +1,7 @@
 """A bounded queue that any number of workers share: a Redis stream with a consumer group.
 
 A worker keeps its claim on an entry fresh while it works, however long that takes. An entry whose claim
-has lapsed goes to another worker. An entry is deleted when it is done, so the stream's length is the backlog.
+has expired goes to another worker. An entry is deleted once done, so the stream's length is the backlog.
 """
 
 import asyncio
@@ -16,7 +16,7 @@ from paceline.bus.bus import BLOCK_MS, Bus, Entry, Envelope, entries_of
 from paceline.wire.message import Message
 
 GROUP = "workers"
-LAPSE_MS = 2000
+CLAIM_EXPIRY_MS = 2000
 _ROOM_POLL_SECONDS = 0.02
 
 _CLAIM = "redis.call('XCLAIM', KEYS[1], ARGV[1], ARGV[2], 0, ARGV[3], 'IDLE', ARGV[4], 'JUSTID')"
@@ -48,17 +48,17 @@ class WorkQueue:
 
         Each task that takes work needs a `worker` name of its own.
         """
-        delivery = await self._next(worker)
-        holding = asyncio.create_task(self._hold(worker, delivery.id))
+        envelope = await self._next(worker)
+        renewal = asyncio.create_task(self._renew_claim(worker, envelope.id))
         try:
-            yield delivery
+            yield envelope
         except BaseException:
-            holding.cancel()
+            renewal.cancel()
             async with at_most(1):
-                await self._claim(worker, delivery.id, idle_ms=LAPSE_MS)
+                await self._claim(worker, envelope.id, idle_ms=CLAIM_EXPIRY_MS)
             raise
-        holding.cancel()
-        await self._finish(delivery.id)
+        renewal.cancel()
+        await self._finish(envelope.id)
 
     async def _next(self, worker: str) -> Envelope:
         while True:
@@ -69,51 +69,35 @@ class WorkQueue:
                     raise
                 await self._create()
                 continue
-            if deliveries := self._bus.unpack(self._name, entries):
-                return deliveries[0]
+            if envelopes := self._bus.unpack(self._name, entries):
+                return envelopes[0]
             for entry_id, _ in entries:
                 await self._finish(entry_id.decode())
 
     async def _read(self, worker: str) -> list[Entry]:
-        """A lapsed entry if there is one, which covers those whose delivery was lost, or else a new one."""
+        """An expired entry if there is one, which covers those whose delivery was lost, or else a new one."""
         cursor = b"0-0"
         while True:
-            (claimed,) = await self._run(
-                ("XAUTOCLAIM", self._key, GROUP, worker, LAPSE_MS, cursor, "COUNT", 1)
-            )
-            cursor, lapsed = claimed[:2]
-            if lapsed:
-                return list(lapsed)
+            claim = ("XAUTOCLAIM", self._key, GROUP, worker, CLAIM_EXPIRY_MS, cursor, "COUNT", 1)
+            ((cursor, expired, *_),) = await self._run(claim)
+            if expired:
+                return list(expired)
             if cursor == b"0-0":
                 break
-        read = (
-            "XREADGROUP",
-            "GROUP",
-            GROUP,
-            worker,
-            "COUNT",
-            1,
-            "BLOCK",
-            BLOCK_MS,
-            "STREAMS",
-            self._key,
-            ">",
-        )
-        return entries_of((await self._run(read))[0])
+        read = ("XREADGROUP", "GROUP", GROUP, worker, "COUNT", 1, "BLOCK", BLOCK_MS, "STREAMS", self._key)
+        return entries_of((await self._run((*read, ">")))[0])
 
     async def _create(self) -> None:
+        create = ("XGROUP", "CREATE", self._key, GROUP, "0", "MKSTREAM")
         try:
-            await self._run(
-                ("XGROUP", "CREATE", self._key, GROUP, "0", "MKSTREAM"),
-                ("EXPIRE", self._key, keys.TTL_SECONDS),
-            )
+            await self._run(create, ("EXPIRE", self._key, keys.TTL_SECONDS))
         except ResponseError as error:
             if "BUSYGROUP" not in str(error):
                 raise
 
-    async def _hold(self, worker: str, entry_id: str) -> None:
+    async def _renew_claim(self, worker: str, entry_id: str) -> None:
         while True:
-            await asyncio.sleep(LAPSE_MS / 4000)
+            await asyncio.sleep(CLAIM_EXPIRY_MS / 4000)
             await self._claim(worker, entry_id, idle_ms=0)
 
     async def _claim(self, worker: str, entry_id: str, idle_ms: int) -> None:

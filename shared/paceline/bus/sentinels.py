@@ -1,10 +1,11 @@
-"""Asks Redis Sentinel which server is the primary."""
+"""redis-py's Sentinel discovery, with a time limit for each sentinel and errors that a user can act on."""
 
 import asyncio
 from typing import Any
 
 from redis import exceptions
 from redis.asyncio import Redis
+from redis.asyncio.sentinel import MasterNotFoundError, Sentinel
 
 from paceline.base.address import Address
 from paceline.base.errors import InputError
@@ -13,55 +14,46 @@ from paceline.bus.url import RedisUrl
 _ANSWER_SECONDS = 2.0
 
 
-class Sentinels:
-    """Stands in for the client's own `Sentinel`, which waits for ever for a frozen one."""
-
+class Sentinels(Sentinel):
     def __init__(self, url: RedisUrl, client_settings: dict[str, Any]) -> None:
-        self._url = url
-        self._clients = {
-            host: Redis(
-                host=host.host, port=host.port, ssl=url.has_tls, **url.sentinel_settings, **client_settings
-            )
-            for host in url.hosts
-        }
-        self._first = url.hosts[0]
-        """The one that answered last."""
+        super().__init__([])
+        settings = {"ssl": url.has_tls, **url.sentinel_settings, **client_settings}
+        self._clients = [_SentinelClient(host, url.primary, settings) for host in url.hosts]
+        self.sentinels = list(self._clients)
 
-    async def discover_master(self, name: str) -> Address:
-        """A wrong URL is blamed only if every sentinel does so, since one may have just been set up."""
-        failures: dict[Address, Exception] = {}
-        for host in sorted(self._clients, key=lambda host: host != self._first):
-            try:
-                primary = await self._ask(host, name)
-            except (exceptions.RedisError, OSError, InputError) as error:
-                failures[host] = error
-            else:
-                self._first = host
-                return primary
-        if all(isinstance(error, InputError) for error in failures.values()):
-            raise failures[self._first]
-        causes = "; ".join(f"{host}: {str(error) or 'no answer'}" for host, error in failures.items())
-        raise exceptions.ConnectionError(f"no sentinel names the primary ({causes})") from failures[
-            self._first
-        ]
-
-    async def close(self) -> None:
-        for client in self._clients.values():
-            await client.aclose()
-
-    async def _ask(self, sentinel: Address, name: str) -> Address:
+    async def discover_master(self, service_name: str) -> Address:
+        """The URL counts as wrong only if every sentinel says so, since one may have just been set up."""
         try:
-            async with asyncio.timeout(_ANSWER_SECONDS):
-                found = await self._clients[sentinel].execute_command(
-                    "SENTINEL", "GET-MASTER-ADDR-BY-NAME", name
-                )
+            return Address(*await super().discover_master(service_name))
+        except MasterNotFoundError:
+            failures = {client.address: client.failure for client in self._clients}
+        if all(isinstance(error, InputError) for error in failures.values()):
+            raise self._clients[0].failure
+        causes = "; ".join(f"{host}: {str(error) or 'no answer'}" for host, error in failures.items())
+        raise MasterNotFoundError(f"no sentinel names the primary ({causes})") from self._clients[0].failure
+
+
+class _SentinelClient(Redis):
+    failure: Exception
+    """Why its last answer was of no use, if it was not. redis-py would keep only the text."""
+
+    def __init__(self, address: Address, primary: str | None, settings: dict[str, Any]) -> None:
+        super().__init__(host=address.host, port=address.port, **settings)
+        self.address, self._primary = address, primary
+
+    async def sentinel_masters(self) -> Any:
+        try:
+            async with asyncio.timeout(_ANSWER_SECONDS):  # `socket_timeout` can swallow a cancellation.
+                primaries = await super().sentinel_masters()
         except (exceptions.AuthenticationError, exceptions.ResponseError) as error:
-            raise InputError(
-                f"{sentinel} refused us as a sentinel: {error} Check its port in PACELINE_REDIS_URL, "
-                "and ?sentinel_password=."
-            ) from None
-        if not found:
-            raise InputError(
-                f"the sentinel at {sentinel} knows no primary {name!r}; check PACELINE_REDIS_URL"
-            )
-        return Address(found[0].decode(), int(found[1]))
+            advice = "Check its port in PACELINE_REDIS_URL, and ?sentinel_password=."
+            self.failure = InputError(f"{self.address} refused us as a sentinel: {error} {advice}")
+        except (exceptions.RedisError, OSError) as error:
+            self.failure = error
+        else:
+            if self._primary in primaries:
+                self.failure = exceptions.ConnectionError("it reports that the primary is down")
+                return primaries
+            unknown = f"the sentinel at {self.address} knows no primary {self._primary!r}"
+            self.failure = InputError(f"{unknown}; check PACELINE_REDIS_URL")
+        return {}

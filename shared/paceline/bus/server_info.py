@@ -45,7 +45,7 @@ class ServerInfo:
 
     @property
     def refusal(self) -> str | None:
-        """Why no job should start on it. Like `warning`, it reads on from "Redis at HOST"."""
+        """Why no job should start on it. Like `warning`, it continues a sentence that opens "Redis at X"."""
         if int(self.version.partition(".")[0]) < OLDEST_MAJOR_VERSION:
             return (
                 f"is too old: version {self.version}. Use Redis {OLDEST_MAJOR_VERSION}.0 or newer, or Valkey."

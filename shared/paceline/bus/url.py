@@ -40,13 +40,13 @@ class RedisUrl:
     @classmethod
     def parse(cls, url: str) -> Self:
         if url.partition("://")[0].lower() not in SCHEMES:
-            raise _wrong(f"it must start with one of {', '.join(f'{each}://' for each in SCHEMES)}")
+            raise _url_error(f"it must start with one of {', '.join(f'{each}://' for each in SCHEMES)}")
         try:
             return cls._parse(url)
         except InputError:
             raise
         except ValueError:
-            raise _wrong(
+            raise _url_error(
                 "write it as redis://USER:PASSWORD@HOST:PORT/DB, with /?#@ in PASSWORD percent-encoded"
             ) from None
 
@@ -59,11 +59,13 @@ class RedisUrl:
         if scheme != "unix" and "@" in after_host:  # Part of a password would be taken for the host.
             raise ValueError
         listed = places.split(",") if has_sentinels else [places] if scheme != "unix" else []
-        hosts = tuple(_host(each, _SENTINEL_PORT if has_sentinels else _PORT) for each in listed)
+        hosts = tuple(_parse_host(each, _SENTINEL_PORT if has_sentinels else _PORT) for each in listed)
         _check_options(dict(parse_qsl(parts.query)), scheme == "rediss", bool(has_sentinels))
         primary, _, database = parts.path[1:].partition("/") if has_sentinels else ("", "", parts.path[1:])
         if has_sentinels and not primary:
-            raise _wrong("name the primary after its sentinels, as in redis+sentinel://HOST:26379/mymaster")
+            raise _url_error(
+                "name the primary after its sentinels, as in redis+sentinel://HOST:26379/mymaster"
+            )
         if hosts and database and not database.isdigit():
             raise ValueError
         place = hosts[0] if hosts else ""
@@ -74,7 +76,7 @@ class RedisUrl:
         return cls(address, hosts, unquote(primary) or None, scheme == "rediss", settings, login | tls)
 
 
-def _host(text: str, default_port: int) -> Address:
+def _parse_host(text: str, default_port: int) -> Address:
     parts = urlsplit(f"//{text}")
     return Address(parts.hostname or "localhost", parts.port or default_port)
 
@@ -84,10 +86,10 @@ def _check_options(options: dict[str, str], has_tls: bool, has_sentinels: bool) 
     known = (*_OPTIONS, *(_TLS_OPTIONS if has_tls else ()), *(_SENTINEL_OPTIONS if has_sentinels else ()))
     for name in options.keys() - known:
         if name in _TLS_OPTIONS:
-            raise _wrong(f"{name} needs TLS, which is rediss:// with two s")
-        raise _wrong(f"it has no option {name!r}. {suggest(name, known)}")
+            raise _url_error(f"{name} needs TLS, which is rediss:// with two s")
+        raise _url_error(f"it has no option {name!r}. {suggest(name, known)}")
     if options.get("ssl_cert_reqs", "required") not in ("required", "optional", "none"):
-        raise _wrong("ssl_cert_reqs is required, optional or none")
+        raise _url_error("ssl_cert_reqs is required, optional or none")
     authority, certificate, key = map(options.get, _TLS_FILES)
     context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT) if authority or certificate or key else None
     try:
@@ -97,8 +99,8 @@ def _check_options(options: dict[str, str], has_tls: bool, has_sentinels: bool) 
             context.load_cert_chain(certificate or "", key, password="")
     except OSError as error:
         files = ", ".join(f"{name}={options[name]}" for name in _TLS_FILES if name in options)
-        raise _wrong(f"cannot use {files} as PEM files: {error}") from None
+        raise _url_error(f"cannot use {files} as PEM files: {error}") from None
 
 
-def _wrong(why: str) -> InputError:
+def _url_error(why: str) -> InputError:
     return InputError(f"PACELINE_REDIS_URL is not a Redis URL: {why}")
