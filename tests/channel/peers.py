@@ -7,8 +7,7 @@ import traceback
 
 import torch
 
-from paceline.channel import incoming_connection as inlet
-from paceline.channel import outgoing_connection as outlet
+from paceline.channel import incoming_connection, outgoing_connection
 from paceline.channel.peers import PeerLost
 from paceline.channel.receiver import Receiver
 from paceline.channel.sender import Sender
@@ -60,7 +59,7 @@ def sink():
 
 def cut_off():
     """In a network namespace of its own: listens on every address, and then loses its network."""
-    outlet.STALL_SECONDS, inlet._MOST_RETRIES = 1, 2
+    outgoing_connection.STALL_SECONDS, incoming_connection._MOST_RETRIES = 1, 2
     with Receiver("tcp://0.0.0.0:7100", secret="s") as receiver:
         sender = Sender("near", secret="s")
         sender.connect("tcp://127.0.0.1:7100", "far")

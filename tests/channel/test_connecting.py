@@ -7,9 +7,8 @@ import pytest
 import torch
 
 from paceline import InputError
-from paceline.channel import connecting as dialing
 from paceline.channel import receiver as receiver_module
-from paceline.channel import receiver_thread as listener
+from paceline.channel import receiver_thread
 from paceline.channel.frames import LENGTHS
 from paceline.channel.peers import parse_address
 from paceline.channel.receiver import Receiver
@@ -79,7 +78,7 @@ def test_a_receiver_without_senders_does_not_wait_for_ever(monkeypatch):
 
 
 def test_ids_are_unique_on_both_ends(pair, monkeypatch):
-    monkeypatch.setattr(dialing, "_SHORTEST_ATTEMPT", 60)
+    monkeypatch.setattr("paceline.channel.connecting._SHORTEST_ATTEMPT", 60)
     sender, receiver = pair()
     with pytest.raises(InputError, match="receiver 'r' is already connected"):
         sender.connect(receiver.address, "r")
@@ -93,7 +92,7 @@ def test_ids_are_unique_on_both_ends(pair, monkeypatch):
 @pytest.mark.skipif(sys.platform != "linux", reason="only Linux can shut a listening socket down")
 def test_closing_frees_the_port_although_a_forked_child_holds_it():
     receiver = Receiver()
-    with receiver._listener._socket.dup():
+    with receiver._thread._socket.dup():
         receiver.close()
         Receiver(receiver.address).close()
 
@@ -116,11 +115,11 @@ def test_it_is_closed_by_default():
         Receiver("tcp://0.0.0.0:0")
 
 
-@pytest.mark.parametrize("first_words", [b"GET / HTTP/1", LENGTHS.pack(1025, 0)])
-def test_a_stranger_is_refused_and_disturbs_nobody(pair, first_words, caplog, until):
+@pytest.mark.parametrize("first_bytes", [b"GET / HTTP/1", LENGTHS.pack(1025, 0)])
+def test_a_stranger_is_refused_and_disturbs_nobody(pair, first_bytes, caplog, until):
     sender, receiver = pair()
     with socket.create_connection(parse_address(receiver.address)) as stranger:
-        stranger.sendall(first_words)
+        stranger.sendall(first_bytes)
         until(lambda: "over the limit of 1,024" in caplog.text)
     sender.send("r", meta="unharmed")
     assert receiver.receive().meta == "unharmed"
@@ -128,7 +127,7 @@ def test_a_stranger_is_refused_and_disturbs_nobody(pair, first_words, caplog, un
 
 
 def test_without_common_memory_auto_says_tcp_and_insisting_fails(pair, monkeypatch):
-    monkeypatch.setattr(listener, "attach", lambda ref: None)
+    monkeypatch.setattr(receiver_thread, "attach", lambda ref: None)
     sender, receiver = pair("auto")
     assert (sender.carriers, receiver.carriers) == ({"r": "tcp"}, {"s": "tcp"})
     sender.send("r", torch.ones(1 << 20))

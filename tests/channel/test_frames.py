@@ -4,7 +4,7 @@ import tracemalloc
 import pytest
 
 from paceline.base.errors import MessageError
-from paceline.channel.frames import LENGTHS, Frame, FrameParser, frame_head, pour
+from paceline.channel.frames import LENGTHS, Frame, FrameParser, copy_into, frame_head
 from paceline.wire.codec import encode
 from paceline.wire.messages.parameters import Accepted, Challenge, Pull
 
@@ -17,7 +17,7 @@ def parse(stream, step):
     parser, data, seen = FrameParser(1000, 1000), memoryview(stream), []
     try:
         while data:
-            count = pour(data[:step], parser.space)
+            count = copy_into(data[:step], parser.space)
             data = data[count:]
             if frame := parser.advance(count):
                 seen.append(frame)

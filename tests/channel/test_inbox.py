@@ -1,6 +1,6 @@
 import pytest
 
-from paceline.channel.inbox import Arrival, Inbox
+from paceline.channel.inbox import Inbox, QueuedMessage
 from paceline.channel.peers import PeerLost
 
 
@@ -13,7 +13,7 @@ def inbox_of(*senders, max_messages=10):
 
 def deliver(inbox, sender, size):
     assert inbox.reserve(sender, size)
-    inbox.put(Arrival(sender, (), [], size))
+    inbox.put(QueuedMessage(sender, (), [], size))
 
 
 def test_messages_under_way_count_against_the_bound():
@@ -26,9 +26,9 @@ def test_small_messages_cannot_starve_a_large_one():
     deliver(inbox, "small", 1)
     assert not inbox.reserve("large", 100)
     assert not inbox.reserve("small", 1)
-    assert inbox.next_in_line() is None
+    assert inbox.next_to_reserve() is None
     inbox.take()
-    assert inbox.next_in_line() == "large"
+    assert inbox.next_to_reserve() == "large"
 
 
 def test_a_lost_sender_frees_its_room_and_its_place():
@@ -36,7 +36,7 @@ def test_a_lost_sender_frees_its_room_and_its_place():
     assert [inbox.reserve(sender, 60) for sender in (2, 1, 0)] == [True, False, False]
     inbox.leave(1)
     inbox.leave(2)
-    assert inbox.next_in_line() == 0
+    assert inbox.next_to_reserve() == 0
 
 
 def test_a_loss_comes_once_and_after_that_senders_messages():

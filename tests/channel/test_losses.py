@@ -15,13 +15,12 @@ import pytest
 import torch
 
 from paceline import InputError
-from paceline.channel import incoming_connection as inlet
-from paceline.channel import outgoing_connection as outlet
+from paceline.channel import incoming_connection, outgoing_connection
 from paceline.channel.connection import Connection
 from paceline.channel.frames import frame_head
 from paceline.channel.handshake import introduce
 from paceline.channel.peers import RECEIVER, PeerLost, parse_address
-from paceline.channel.receive_loop import Pump
+from paceline.channel.receive_loop import ReceiveLoop
 from paceline.channel.receiver import Receiver
 from paceline.channel.sender import Sender
 from paceline.channel.shared_ring import SLOTS
@@ -86,7 +85,7 @@ def test_a_killed_receiver_raises_in_every_sender(start_peer, carrier):
 def test_a_frozen_receiver_raises(start_peer, monkeypatch):
     process, sender = start_peer("sink"), Sender()
     sender.connect(process.stdout.readline().strip(), 0)
-    monkeypatch.setattr(outlet, "STALL_SECONDS", 0.2)
+    monkeypatch.setattr(outgoing_connection, "STALL_SECONDS", 0.2)
     process.send_signal(signal.SIGSTOP)
     os.waitpid(process.pid, os.WUNTRACED)
     with pytest.raises(PeerLost, match="silent for"):
@@ -104,7 +103,7 @@ def test_both_ends_notice_a_network_that_vanishes(pytestconfig):
 @pytest.mark.filterwarnings("ignore::pytest.PytestUnhandledThreadExceptionWarning")
 def test_a_failure_of_the_receivers_thread_is_no_clean_end(pair, monkeypatch):
     _, receiver = pair()
-    monkeypatch.setattr(Pump, "tick", lambda _: 1 / 0)
+    monkeypatch.setattr(ReceiveLoop, "tick", lambda _: 1 / 0)
     with pytest.raises(PeerLost, match="thread failed with ZeroDivisionError"):
         list(receiver)
 
@@ -238,8 +237,8 @@ async def test_a_frame_over_the_limit_is_refused_and_both_ends_learn_why():
 
 
 async def test_a_sender_that_stalls_in_a_message_gives_up_its_room(monkeypatch):
-    monkeypatch.setattr(inlet, "TICK_SECONDS", 0.01)
-    monkeypatch.setattr(inlet, "STALL_SECONDS", 0.05)
+    monkeypatch.setattr(incoming_connection, "TICK_SECONDS", 0.01)
+    monkeypatch.setattr(incoming_connection, "STALL_SECONDS", 0.05)
     async with Receiver(max_messages=1) as receiver, by_hand(receiver) as connection:
         with connection.detach() as stalled:
             stalled.send(frame_head(Parcel(tensors=[("uint8", (2,))]), 2) + b"x")
@@ -251,8 +250,8 @@ async def test_a_sender_that_stalls_in_a_message_gives_up_its_room(monkeypatch):
 
 
 async def test_a_sender_that_is_held_back_hears_that_the_receiver_lives(monkeypatch):
-    monkeypatch.setattr(inlet, "TICK_SECONDS", 0.01)
-    monkeypatch.setattr(inlet, "STALL_SECONDS", 0.05)
+    monkeypatch.setattr(incoming_connection, "TICK_SECONDS", 0.01)
+    monkeypatch.setattr(incoming_connection, "STALL_SECONDS", 0.05)
     async with Receiver(max_messages=1) as receiver, by_hand(receiver) as connection:
         for _ in range(2):
             await connection.send(Parcel())

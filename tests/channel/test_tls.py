@@ -16,7 +16,7 @@ from paceline.channel.handshake import WrongSecret, introduce
 from paceline.channel.peers import RECEIVER, parse_address
 from paceline.channel.receiver import Receiver
 from paceline.channel.sender import Sender
-from paceline.channel.tls import caller_context, listener_identity
+from paceline.channel.tls import client_context, listener_identity
 from paceline.wire.messages.channel import StartTls
 from tests.bus.servers import write_certificates
 
@@ -120,7 +120,7 @@ async def test_a_proxy_with_another_trusted_certificate_cannot_pass_the_proof_on
             closing(await Connection.open(parse_address(receiver.address))) as far,
         ):
             await near.send(await far.expect(StartTls))
-            await far.start_tls(caller_context())
+            await far.start_tls(client_context())
             await near.start_tls(listener_identity().context)
             await together(copy(near, far), copy(far, near))
 

@@ -14,12 +14,12 @@ import time
 from collections import deque
 from collections.abc import Coroutine
 from concurrent import futures
-from typing import Any, Protocol, TypeVar
+from typing import Any, TypeVar
 
 from paceline.base.errors import InputError
 
 T = TypeVar("T")
-Signal = futures.Future[None]
+OneShotEvent = futures.Future[None]
 
 _LONGEST_WAIT = 3600.0
 
@@ -37,38 +37,28 @@ class Deadline:
         return max(0.0, min(self._at - time.monotonic(), at_most))
 
 
-def new_signal() -> Signal:
-    """A future that any number may wait for, since none of them can cancel it."""
-    signal = Signal()
-    signal.set_running_or_notify_cancel()
-    return signal
-
-
-class Waiter(Protocol):
-    async def ready(self, descriptor: int, seconds: float, *, or_writable: bool = False) -> bool:
-        """Wait until the descriptor is readable. False if the time ran out."""
-
-    async def until(self, signal: Signal, seconds: float) -> None: ...
-
-    async def sleep(self, seconds: float) -> None: ...
-
-    async def run(self, coroutine: Coroutine[Any, Any, T]) -> T:
-        """Run a coroutine that needs a real event loop."""
+def new_event() -> OneShotEvent:
+    """A future that many threads and tasks may wait for, since none of them can cancel it."""
+    event = OneShotEvent()
+    event.set_running_or_notify_cancel()
+    return event
 
 
 class _Blocking:
     async def ready(self, descriptor: int, seconds: float, *, or_writable: bool = False) -> bool:
+        """Wait until the descriptor is readable. False if the time ran out."""
         return poll(descriptor, seconds, or_writable)
 
-    async def until(self, signal: Signal, seconds: float) -> None:
-        futures.wait([signal], seconds)
+    async def until(self, event: OneShotEvent, seconds: float) -> None:
+        futures.wait([event], seconds)
 
     async def sleep(self, seconds: float) -> None:
         if seconds:
             time.sleep(seconds)
 
     async def run(self, coroutine: Coroutine[Any, Any, T]) -> T:
-        with futures.ThreadPoolExecutor(1) as thread:  # This one may have a loop already, as in a notebook.
+        """Run a coroutine that needs a real event loop. In a notebook, this thread has one running."""
+        with futures.ThreadPoolExecutor(1) as thread:
             return thread.submit(asyncio.run, coroutine).result()
 
 
@@ -103,8 +93,8 @@ class _OnLoop:
             if own != descriptor:
                 os.close(own)
 
-    async def until(self, signal: Signal, seconds: float) -> None:
-        wrapped = asyncio.wrap_future(signal)
+    async def until(self, event: OneShotEvent, seconds: float) -> None:
+        wrapped = asyncio.wrap_future(event)
         try:
             await asyncio.wait([wrapped], timeout=seconds)
         finally:
@@ -117,8 +107,9 @@ class _OnLoop:
         return await coroutine
 
 
-BLOCKING: Waiter = _Blocking()
-ON_LOOP: Waiter = _OnLoop()
+Waiter = _Blocking | _OnLoop
+BLOCKING = _Blocking()
+ON_LOOP = _OnLoop()
 
 
 def run_blocking(coroutine: Coroutine[Any, Any, T]) -> T:
@@ -130,46 +121,46 @@ def run_blocking(coroutine: Coroutine[Any, Any, T]) -> T:
     raise AssertionError("a coroutine suspended although it was given BLOCKING")
 
 
-class Turns:
+class FairLock:
     """A lock for threads and tasks alike, which they get in the order in which they asked."""
 
     def __init__(self) -> None:
         self._lock = threading.Lock()
-        self._line: deque[tuple[int, Signal | None]] = deque()
-        """Each with its thread. The first has the turn."""
+        self._queue: deque[tuple[int, OneShotEvent | None]] = deque()
+        """The holder and then those that wait, each with the id of its thread."""
 
     @property
-    def is_taken(self) -> bool:
-        return bool(self._line)
+    def is_locked(self) -> bool:
+        return bool(self._queue)
 
-    async def take(self, waiter: Waiter, deadline: Deadline) -> bool:
+    async def acquire(self, waiter: Waiter, deadline: Deadline) -> bool:
         """False if the deadline passed first."""
         thread = threading.get_ident()
         with self._lock:
-            if not self._line:
-                self._line.append((thread, None))
+            if not self._queue:
+                self._queue.append((thread, None))
                 return True
-            if waiter is BLOCKING and any(other == thread for other, _ in self._line):
+            if waiter is BLOCKING and any(other == thread for other, _ in self._queue):
                 raise InputError("this would block the event loop that it waits for; use the `_async` form")
-            signal = new_signal()
-            self._line.append((thread, signal))
-        is_mine = False
+            event = new_event()
+            self._queue.append((thread, event))
+        is_acquired = False
         try:
-            while not (is_mine := signal.done()) and not deadline.has_passed:
-                await waiter.until(signal, deadline.left())
+            while not (is_acquired := event.done()) and not deadline.has_passed:
+                await waiter.until(event, deadline.left())
         finally:
-            if not is_mine:
-                self._leave((thread, signal))
-        return is_mine
+            if not is_acquired:
+                self._remove((thread, event))
+        return is_acquired
 
-    def give_up(self) -> None:
-        self._leave(self._line[0])
+    def release(self) -> None:
+        self._remove(self._queue[0])
 
-    def _leave(self, place: tuple[int, Signal | None]) -> None:
+    def _remove(self, entry: tuple[int, OneShotEvent | None]) -> None:
         with self._lock:
-            self._line.remove(place)
-            if self._line and (signal := self._line[0][1]) and not signal.done():
-                signal.set_result(None)
+            self._queue.remove(entry)
+            if self._queue and (event := self._queue[0][1]) and not event.done():
+                event.set_result(None)
 
 
 def poll(descriptor: int, seconds: float, or_writable: bool = False) -> bool:

@@ -9,9 +9,11 @@ import ssl
 from contextlib import suppress
 from typing import Self, TypeVar
 
+from aiohappyeyeballs import start_connection
+
 from paceline.base.address import Address
 from paceline.base.errors import MessageError
-from paceline.channel.frames import Frame, FrameParser, frame_head
+from paceline.channel.frames import FrameParser, frame_head
 from paceline.channel.secure_socket import SecureSocket
 from paceline.wire.codec import MAX_MESSAGE_BYTES
 from paceline.wire.message import Message
@@ -37,26 +39,15 @@ class Connection:
 
     @classmethod
     async def open(cls, address: Address) -> Self:
-        loop = asyncio.get_running_loop()
-        failure = OSError(f"{address} has no address")
-        for family, kind, _, _, target in await loop.getaddrinfo(*address, type=socket.SOCK_STREAM):
-            connection = cls(socket.socket(family, kind))
-            try:
-                await loop.sock_connect(connection._socket, target)
-                return connection
-            except BaseException as error:
-                connection.close()
-                if not isinstance(error, OSError):
-                    raise
-                failure = error
-        raise failure
+        candidates = await asyncio.get_running_loop().getaddrinfo(*address, type=socket.SOCK_STREAM)
+        return cls(await start_connection(candidates))
 
     async def start_tls(self, context: ssl.SSLContext) -> bytes:
         """Encrypt all that follows. Returns the peer's certificate, if it showed one."""
         self._unwatch()
         self._socket = secure = SecureSocket(self._socket, context)
         async with asyncio.timeout(STALL_SECONDS):
-            await secure.shake_hands()
+            await secure.handshake()
         return secure.peer_certificate
 
     async def send(self, message: Message, payload: memoryview = _NO_PAYLOAD) -> None:
@@ -68,7 +59,13 @@ class Connection:
 
         An `idle` connection may wait for ever for the frame to begin.
         """
-        return await self._read_frame(FrameParser(limit), idle)
+        parser = FrameParser(limit)
+        if idle:
+            parser.advance(await self._read_some(parser.space))
+        while True:
+            await self.read_into(parser.space)
+            if frame := parser.advance(len(parser.space)):
+                return frame
 
     async def expect(self, kind: type[M], limit: int = MAX_MESSAGE_BYTES) -> M:
         message, payload_size = await self.receive(limit=limit)
@@ -94,14 +91,6 @@ class Connection:
         self._unwatch()
         if not self._is_detached:
             self._socket.close()
-
-    async def _read_frame(self, parser: FrameParser, idle: bool) -> Frame:
-        if idle:
-            parser.advance(await self._read_some(parser.space))
-        while True:
-            await self.read_into(parser.space)
-            if frame := parser.advance(len(parser.space)):
-                return frame
 
     async def _read_some(self, destination: memoryview) -> int:
         if isinstance(self._socket, SecureSocket) and self._socket.has_unread:

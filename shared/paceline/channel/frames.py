@@ -17,8 +17,8 @@ from paceline.wire.codec import MAX_MESSAGE_BYTES, decode, encode
 from paceline.wire.message import Message
 
 LENGTHS = struct.Struct("<IQ")
-_MOST_REMEMBERED = 6
-"""Enough for a parcel and a piece in each slot of a ring."""
+_DECODED_CACHE_SIZE = 6
+"""Enough for a tensor message's header, and for the frame that announces each slot of a ring."""
 
 
 class Frame(NamedTuple):
@@ -41,7 +41,7 @@ class FrameParser:
         self._lengths = memoryview(bytearray(LENGTHS.size))
         self._encoded: bytearray | None = None
         self._payload_size = 0
-        self._recent: deque[tuple[bytearray, Message]] = deque(maxlen=_MOST_REMEMBERED)
+        self._recent: deque[tuple[bytearray, Message]] = deque(maxlen=_DECODED_CACHE_SIZE)
         self.space = self._lengths
 
     @property
@@ -81,7 +81,7 @@ class FrameParser:
         return int(size)
 
 
-def pour(data: memoryview, space: memoryview) -> int:
+def copy_into(data: memoryview, space: memoryview) -> int:
     """Copy as much as fits, and return how much that was."""
     count = min(len(data), len(space))
     space[:count] = data[:count]

@@ -10,7 +10,7 @@ from typing import Self
 
 from paceline.base.errors import InputError, MessageError
 from paceline.channel.connection import Connection
-from paceline.channel.tls import Identity, caller_context
+from paceline.channel.tls import TlsIdentity, client_context
 from paceline.wire.messages.channel import StartTls
 from paceline.wire.messages.parameters import Challenge, Proof
 from paceline.wire.messages.shards import Endpoint
@@ -37,7 +37,7 @@ def check_token(peer: Endpoint, secret: str | None) -> None:
         raise WrongSecret.of(peer)
 
 
-async def admit(connection: Connection, own: Endpoint, secret: str | None, tls: Identity | None) -> None:
+async def admit(connection: Connection, own: Endpoint, secret: str | None, tls: TlsIdentity | None) -> None:
     if tls:
         await connection.send(StartTls(member=own.member))
         try:
@@ -54,7 +54,7 @@ async def admit(connection: Connection, own: Endpoint, secret: str | None, tls: 
 
 
 async def introduce(connection: Connection, peer: Endpoint, secret: str | None) -> None:
-    challenge, certificate = await _hear_challenge(connection, peer.member)
+    challenge, certificate = await _receive_challenge(connection, peer.member)
     nonce = secrets.token_bytes(16)
     await connection.send(Proof(mac=_mac(secret, peer, b"caller", certificate, challenge.nonce), nonce=nonce))
     proof = await connection.expect(Proof, _LIMIT)
@@ -62,14 +62,14 @@ async def introduce(connection: Connection, peer: Endpoint, secret: str | None) 
         raise WrongSecret.of(peer)
 
 
-async def _hear_challenge(connection: Connection, member: str) -> tuple[Challenge, bytes]:
-    """And the listener's certificate, if it has one."""
+async def _receive_challenge(connection: Connection, member: str) -> tuple[Challenge, bytes]:
+    """Returns the challenge, and the listener's certificate if it has one."""
     first, size = await connection.receive(limit=_LIMIT)
     if size or not isinstance(first, Challenge | StartTls):
         raise MessageError(f"expected Challenge, not {type(first).__name__}")
     if first.member != member:
         raise ConnectionRefusedError(f"{first.member} is listening there")
-    context = caller_context()
+    context = client_context()
     if isinstance(first, Challenge):
         if context:
             raise InputError(f"{member} does not use TLS; set PACELINE_TLS there too, or unset it here")

@@ -14,7 +14,7 @@ from paceline.channel.peers import Carrier, PeerLost
 from paceline.wire.messages.channel import PeerId, Shape
 
 
-class Arrival(NamedTuple):
+class QueuedMessage(NamedTuple):
     sender: PeerId
     tensors: tuple[tuple[str, Shape], ...]
     buffers: list[memoryview]
@@ -26,12 +26,12 @@ class Inbox:
         self.max_bytes = max_bytes
         self.expected: int | None = None
         self.carriers: dict[PeerId, Carrier] = {}
-        """Of every sender that has come, whether or not it is still there."""
+        """The carrier of every sender that has connected, whether or not it still is."""
         self.connected: set[PeerId] = set()
         self._free_messages, self._free_bytes = max_messages, max_bytes
-        self._queue: deque[tuple[Arrival, int] | PeerLost] = deque()
+        self._queue: deque[tuple[QueuedMessage, int] | PeerLost] = deque()
         self._reserved: dict[PeerId, int] = {}
-        self._line: dict[PeerId, int] = {}
+        self._waiting: dict[PeerId, int] = {}
 
     def __len__(self) -> int:
         return len(self._queue)
@@ -48,40 +48,40 @@ class Inbox:
 
     def leave(self, sender: PeerId, loss: PeerLost | None = None) -> None:
         self.connected.remove(sender)
-        self._line.pop(sender, None)
+        self._waiting.pop(sender, None)
         if sender in self._reserved:
             self._release(self._reserved.pop(sender))
         if loss:
             self._queue.append(loss)
 
     def reserve(self, sender: PeerId, size: int) -> bool:
-        """Room for the sender's next message. If there is none, it keeps its place in the line."""
-        self._line[sender] = size
-        if self.next_in_line() != sender:
+        """Reserve room for the sender's next message. If there is none, the sender waits for its turn."""
+        self._waiting[sender] = size
+        if self.next_to_reserve() != sender:
             return False
-        self._reserved[sender] = self._line.pop(sender)
+        self._reserved[sender] = self._waiting.pop(sender)
         self._free_messages -= 1
         self._free_bytes -= size
         return True
 
-    def next_in_line(self) -> PeerId | None:
+    def next_to_reserve(self) -> PeerId | None:
         """The waiting sender for which `reserve` would now succeed."""
-        for sender, size in self._line.items():
+        for sender, size in self._waiting.items():
             return sender if self._free_messages and size <= self._free_bytes else None
         return None
 
-    def put(self, arrival: Arrival) -> None:
-        self._queue.append((arrival, self._reserved.pop(arrival.sender)))
+    def put(self, message: QueuedMessage) -> None:
+        self._queue.append((message, self._reserved.pop(message.sender)))
 
-    def take(self) -> Arrival | None:
+    def take(self) -> QueuedMessage | None:
         if not self._queue:
             return None
         entry = self._queue.popleft()
         if isinstance(entry, PeerLost):
             raise entry
-        arrival, size = entry
+        message, size = entry
         self._release(size)
-        return arrival
+        return message
 
     def _release(self, size: int) -> None:
         self._free_messages += 1

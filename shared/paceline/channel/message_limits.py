@@ -1,4 +1,4 @@
-"""What both ends know about a parcel's size and its `meta`."""
+"""The sizes of a message's parts and the encoding of its `meta`, on which both ends agree."""
 
 import math
 from typing import Any
@@ -9,13 +9,13 @@ from paceline.base.errors import MessageError
 from paceline.config.tensor_spec import ITEM_SIZES
 from paceline.wire.messages.channel import Parcel
 
-DESCRIPTION_BYTES = 16 << 20
-"""The limit of a parcel's dtypes and shapes."""
+MAX_HEADER_BYTES = 16 << 20
+"""The limit of a message's header, which lists its dtypes and shapes."""
 
 
-def part_sizes(parcel: Parcel) -> list[int]:
-    """Of its meta, and then of each tensor."""
-    return [parcel.meta_size, *(_size(shape, ITEM_SIZES[dtype]) for dtype, shape in parcel.tensors)]
+def part_sizes(header: Parcel) -> list[int]:
+    """The size of the message's meta, and then of each tensor."""
+    return [header.meta_size, *(_size(shape, ITEM_SIZES[dtype]) for dtype, shape in header.tensors)]
 
 
 def pack_meta(meta: object) -> bytes:

@@ -13,7 +13,7 @@ Carrier = Literal["tcp", "shared memory"]
 CONNECT_SECONDS = 60.0
 """How long one end waits for the other to come up, unless it is told otherwise."""
 CONTROL_BYTES = 4096
-"""The limit of every message but a parcel."""
+"""The limit of every frame but the header of a user's message."""
 RECEIVER = Endpoint(member="receiver", address="", token="channel")
 """What every receiver is in the handshake, where only the secret tells them apart."""
 

@@ -13,7 +13,7 @@ from paceline.channel.memory import allocate
 _LARGE_BYTES = 256 << 10
 
 
-class Recycler:
+class ReceiveBuffers:
     """Buffers come back on any thread, even inside the garbage collector, so it can take no lock."""
 
     def __init__(self, most_idle_bytes: int) -> None:
@@ -32,13 +32,13 @@ class Recycler:
             buffer = allocate(capacity)
         # Every view of these bytes, a tensor's storage included, keeps `lease` alive.
         lease = np.frombuffer(buffer, np.uint8, size)
-        weakref.finalize(lease, self._give_back, buffer).atexit = False  # At exit it may be in use.
+        weakref.finalize(lease, self._release, buffer).atexit = False  # At exit it may be in use.
         return lease.data
 
     def close(self) -> None:
         self._most_idle_bytes, self._idle = 0, {}
 
-    def _give_back(self, buffer: memoryview) -> None:
+    def _release(self, buffer: memoryview) -> None:
         if self._has_room(len(buffer)):
             self._idle.setdefault(len(buffer), []).append(buffer)
 

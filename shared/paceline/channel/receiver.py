@@ -2,6 +2,7 @@
 
 import asyncio
 import weakref
+from collections.abc import AsyncIterator, Iterator
 from typing import Self
 
 from paceline.base.address import Address
@@ -10,14 +11,14 @@ from paceline.channel.blocking_or_async import BLOCKING, ON_LOOP, Deadline, Wait
 from paceline.channel.inbox import Inbox
 from paceline.channel.listening_socket import listen
 from paceline.channel.peers import CONNECT_SECONDS, Carrier, find_secret, parse_address
-from paceline.channel.receive_loop import Pump
+from paceline.channel.receive_loop import ReceiveLoop
 from paceline.channel.receiver_thread import ReceiverThread
 from paceline.channel.tensor_packing import Delivery, unpack
 from paceline.channel.tls import listener_identity
 from paceline.wire.messages.channel import PeerId
 
 
-class Receiver:
+class Receiver(Iterator[Delivery], AsyncIterator[Delivery]):
     """Hands out the messages of any number of `Sender`s from one bounded queue, each sender's in order.
 
         with paceline.Receiver("tcp://127.0.0.1:7100") as receiver:
@@ -45,9 +46,9 @@ class Receiver:
         listening = listen(parse_address(address), secret)
         self.address = f"tcp://{Address(*listening.getsockname()[:2]).advertised(None)}"
         self._inbox = inbox
-        self._pump = Pump(inbox)
-        self._listener = ReceiverThread(listening, secret, tls, inbox, self._pump)
-        weakref.finalize(self, self._listener.begin_stopping).atexit = False
+        self._reader = ReceiveLoop(inbox)
+        self._thread = ReceiverThread(listening, secret, tls, self._reader)
+        weakref.finalize(self, self._thread.begin_stopping).atexit = False
 
     @property
     def carriers(self) -> dict[PeerId, Carrier]:
@@ -63,12 +64,12 @@ class Receiver:
         """Expect this many senders, and tell whether they have all connected.
 
         If `blocking`, it waits until they have, or raises `TimeoutError`. Either way, the stream of messages
-        now has an end: when that many have come, and all have gone.
+        now has an end: when that many have connected, and all have gone.
         """
         if blocking:
             run_blocking(self._wait(senders, BLOCKING, Deadline(timeout)))
         else:
-            self._pump.expect(_check_count("senders", senders))
+            self._reader.expect(_check_count("senders", senders))
         return len(self._inbox.carriers) >= senders
 
     async def wait_async(self, senders: int, *, timeout: float = CONNECT_SECONDS) -> None:
@@ -87,22 +88,16 @@ class Receiver:
 
     def close(self) -> None:
         """Stop listening, and tell every sender. What is already in the queue can still be received."""
-        self._listener.stop()
+        self._thread.stop()
 
     async def close_async(self) -> None:
         await asyncio.to_thread(self.close)
-
-    def __iter__(self) -> Self:
-        return self
 
     def __next__(self) -> Delivery:
         try:
             return self.receive()
         except EOFError:
             raise StopIteration from None
-
-    def __aiter__(self) -> Self:
-        return self
 
     async def __anext__(self) -> Delivery:
         try:
@@ -123,35 +118,35 @@ class Receiver:
         await self.close_async()
 
     async def _wait(self, senders: int, waiter: Waiter, deadline: Deadline) -> None:
-        self._pump.expect(_check_count("senders", senders))
+        self._reader.expect(_check_count("senders", senders))
         while True:
-            joined = self._pump.joined  # Before the count, so that no sender slips in between.
-            if len(come := self.carriers) >= senders:
+            joined = self._reader.joined  # Before the count, so that no sender slips in between.
+            if len(connected := self.carriers) >= senders:
                 return
-            if self._pump.is_closed:
+            if self._reader.is_closed:
                 raise EOFError("the Receiver is closed")
             if deadline.has_passed:
                 raise TimeoutError(
-                    f"{len(come)} of {senders} senders connected to {self.address} within "
-                    f"{deadline.seconds:g} s: {list(come)}. Start the others with that address and the same "
-                    "secret, or allow more time."
+                    f"{len(connected)} of {senders} senders connected to {self.address} within "
+                    f"{deadline.seconds:g} s: {list(connected)}. Start the others with that address and "
+                    "the same secret, or allow more time."
                 )
             await waiter.until(joined, deadline.left())
 
     async def _receive(self, waiter: Waiter, timeout: float | None) -> Delivery:
-        deadline, alone = Deadline(timeout), None
-        while not (arrival := self._pump.take()):
+        deadline, no_senders = Deadline(timeout), None
+        while not (message := self._reader.take()):
             if deadline.has_passed:
                 raise TimeoutError(f"no message came to {self.address} within {deadline.seconds:g} s")
             if timeout is not None or self._inbox.connected:
-                alone = None
-            elif (alone := alone or Deadline(CONNECT_SECONDS)).has_passed:
+                no_senders = None
+            elif (no_senders := no_senders or Deadline(CONNECT_SECONDS)).has_passed:
                 raise TimeoutError(
                     f"no sender has been connected to {self.address} for {CONNECT_SECONDS:g} s. Call "
                     "`wait(senders)` to end the stream when they have closed, or pass a longer `timeout`."
                 )
-            await self._pump.wait(waiter, (alone or deadline).left(1.0))
-        return unpack(arrival)
+            await self._reader.wait(waiter, (no_senders or deadline).left(1.0))
+        return unpack(message)
 
 
 def _check_count(name: str, value: int) -> int:

@@ -1,4 +1,4 @@
-"""A receiver's own thread. It admits senders, checks on them, and fills the queue while nobody receives."""
+"""A receiver's own thread. It accepts senders, checks on them, and fills the queue while nobody receives."""
 
 import asyncio
 import logging
@@ -10,15 +10,14 @@ import uvloop
 
 from paceline.base.errors import InputError, MessageError
 from paceline.base.tasks import first
-from paceline.channel import incoming_connection as inlet
-from paceline.channel.blocking_or_async import ON_LOOP, new_signal
+from paceline.channel import incoming_connection
+from paceline.channel.blocking_or_async import ON_LOOP, new_event
 from paceline.channel.connection import STALL_SECONDS, Connection
 from paceline.channel.handshake import admit
-from paceline.channel.inbox import Inbox
 from paceline.channel.memory import attach
 from paceline.channel.peers import CONTROL_BYTES, RECEIVER
-from paceline.channel.receive_loop import Pump
-from paceline.channel.tls import Identity
+from paceline.channel.receive_loop import ReceiveLoop
+from paceline.channel.tls import TlsIdentity
 from paceline.wire.messages.channel import OpenChannel
 from paceline.wire.messages.errors import Failed
 from paceline.wire.messages.parameters import Declined
@@ -26,7 +25,7 @@ from paceline.wire.messages.parameters import Declined
 log = logging.getLogger(__name__)
 
 _GRACE_SECONDS = 0.005
-"""How long after a consumer last pumped the thread takes over."""
+"""How long after a consumer's last read the thread takes over."""
 _NO_SHARED_MEMORY = (
     "the two have no memory in common, which takes Linux, one host, one user and one process namespace; "
     'use carrier="auto"'
@@ -35,14 +34,14 @@ _NO_SHARED_MEMORY = (
 
 class ReceiverThread:
     def __init__(
-        self, listening: socket.socket, secret: str | None, tls: Identity | None, inbox: Inbox, pump: Pump
+        self, listening: socket.socket, secret: str | None, tls: TlsIdentity | None, reader: ReceiveLoop
     ) -> None:
         self._socket = listening
         self._secret = secret
         self._tls = tls
-        self._inbox = inbox
-        self._pump = pump
-        self._stopping = new_signal()
+        self._inbox = reader.inbox
+        self._reader = reader
+        self._stopping = new_event()
         self._stopped_once = threading.Lock()
         self._thread = threading.Thread(target=self._run, name="paceline-receiver", daemon=True)
         self._thread.start()
@@ -59,30 +58,30 @@ class ReceiverThread:
     def _run(self) -> None:
         try:
             with self._socket:
-                uvloop.run(first(self._until_stopped(), self._accept(), self._stand_in(), self._tick()))
+                uvloop.run(first(self._until_stopped(), self._accept(), self._read_ahead(), self._tick()))
                 with suppress(OSError):
                     self._socket.shutdown(socket.SHUT_RDWR)  # A forked child would keep the port.
         except BaseException as error:
-            self._pump.close(f"the receiver's thread failed with {error!r}")
+            self._reader.close(f"the receiver's thread failed with {error!r}")
             raise
-        self._pump.close()
+        self._reader.close()
 
     async def _until_stopped(self) -> None:
         await asyncio.wrap_future(self._stopping)
 
-    async def _stand_in(self) -> None:
-        visits = 0
+    async def _read_ahead(self) -> None:
+        reads = 0
         while True:
-            if visits != self._pump.visits:
-                visits = self._pump.visits
+            if reads != self._reader.consumer_reads:
+                reads = self._reader.consumer_reads
                 await asyncio.sleep(_GRACE_SECONDS)
-            elif await ON_LOOP.ready(self._pump.fileno(), 3600) and visits == self._pump.visits:
-                self._pump.pump()
+            elif await ON_LOOP.ready(self._reader.fileno(), 3600) and reads == self._reader.consumer_reads:
+                self._reader.read_available()
 
     async def _tick(self) -> None:
         while True:
-            await asyncio.sleep(inlet.TICK_SECONDS)
-            self._pump.tick()
+            await asyncio.sleep(incoming_connection.TICK_SECONDS)
+            self._reader.tick()
 
     async def _accept(self) -> None:
         async with asyncio.TaskGroup() as callers:
@@ -91,11 +90,11 @@ class ReceiverThread:
                     accepted, origin = await asyncio.get_running_loop().sock_accept(self._socket)
                 except OSError as error:
                     log.warning("cannot accept a sender: %s", error)
-                    await asyncio.sleep(inlet.TICK_SECONDS)
+                    await asyncio.sleep(incoming_connection.TICK_SECONDS)
                 else:
-                    callers.create_task(self._greet(accepted, origin[0]))
+                    callers.create_task(self._handshake(accepted, origin[0]))
 
-    async def _greet(self, accepted: socket.socket, host: str) -> None:
+    async def _handshake(self, accepted: socket.socket, host: str) -> None:
         try:
             with closing(Connection(accepted)) as connection:
                 async with asyncio.timeout(STALL_SECONDS):
@@ -115,5 +114,5 @@ class ReceiverThread:
             reason = f"it already has a sender {request.sender!r}, and each needs an id of its own"
             await connection.send(Declined(reason=reason))
         else:
-            self._pump.add(request.sender, connection.detach(), ring)
+            self._reader.add(request.sender, connection.detach(), ring)
             log.info("receiving from sender %r over %s", request.sender, self._inbox.carriers[request.sender])

@@ -4,7 +4,7 @@
 `sendmsg`. Here the two rules by which callers wait for a socket still hold:
 
 - Bytes that count as sent are with the kernel. While some of a batch are not, its last byte does not count.
-- A read with room for `ROOMY_BYTES` leaves nothing behind that `select` cannot see. After a smaller one,
+- A read with room for `FULL_READ_BYTES` leaves nothing behind that `select` cannot see. After a smaller one,
   ask `has_unread`.
 
 The stream ends without TLS's closing alert. Frames have lengths, so a cut one is noticed all the same.
@@ -19,7 +19,7 @@ from contextlib import suppress
 from typing import Any
 
 _RECORD_BYTES = 16 << 10
-ROOMY_BYTES = 4 * _RECORD_BYTES
+FULL_READ_BYTES = 4 * _RECORD_BYTES
 _BATCH_BYTES = 16 * _RECORD_BYTES
 
 
@@ -33,7 +33,7 @@ class SecureSocket(socket.socket):
         self._tls = context.wrap_bio(self._incoming, self._outgoing, server_side=is_listener)
         self._unsent = memoryview(b"")
 
-    async def shake_hands(self) -> None:
+    async def handshake(self) -> None:
         while True:
             try:
                 self._tls.do_handshake()

@@ -9,8 +9,8 @@ import torch
 
 from paceline.base.errors import InputError, suggest
 from paceline.channel.blocking_or_async import BLOCKING, ON_LOOP, Deadline, Waiter, run_blocking
-from paceline.channel.connecting import Dialer
-from paceline.channel.outgoing_connection import Outlet
+from paceline.channel.connecting import Connector
+from paceline.channel.outgoing_connection import OutgoingConnection
 from paceline.channel.peers import CONNECT_SECONDS, Carrier, PeerLost, find_secret, parse_address
 from paceline.wire.messages.channel import PeerId
 
@@ -40,15 +40,16 @@ class Sender:
     ) -> None:
         if carrier not in _CARRIERS:
             raise InputError(f"there is no carrier {carrier!r}. {suggest(str(carrier), _CARRIERS)}")
-        self.id = f"{socket.gethostname()}-{os.getpid()}-{secrets.token_hex(2)}" if id is None else _check(id)
-        self._dialer = Dialer(self.id, find_secret(secret), carrier)
-        self._outlets: dict[PeerId, Outlet] = {}
-        self._is_closed = self._has_let_go = False
+        default_id = f"{socket.gethostname()}-{os.getpid()}-{secrets.token_hex(2)}"
+        self.id = default_id if id is None else _check_id(id)
+        self._connector = Connector(self.id, find_secret(secret), carrier)
+        self._connections: dict[PeerId, OutgoingConnection] = {}
+        self._is_closed = self._is_disconnected = False
 
     @property
     def carriers(self) -> dict[PeerId, Carrier]:
         """The carrier to each receiver."""
-        return {receiver: outlet.carrier for receiver, outlet in self._outlets.copy().items()}
+        return {receiver: outgoing.carrier for receiver, outgoing in self._connections.copy().items()}
 
     def connect(self, address: str, id: PeerId, *, timeout: float = CONNECT_SECONDS) -> None:
         """Connect to the receiver at `tcp://HOST:PORT`, trying until it is up, and call it `id` from now on.
@@ -67,14 +68,14 @@ class Sender:
 
         It waits while the receiver's queue is full, and raises `PeerLost` if the receiver has gone.
         """
-        outlet = self._outlet(to)
-        run_blocking(outlet.send(outlet.packer.pack(tensors, meta), BLOCKING, Deadline(timeout)))
+        outgoing = self._connection_to(to)
+        run_blocking(outgoing.send(outgoing.packer.pack(tensors, meta), BLOCKING, Deadline(timeout)))
 
     async def send_async(
         self, to: PeerId, *tensors: torch.Tensor, meta: object = None, timeout: float | None = None
     ) -> None:
-        outlet = self._outlet(to)
-        await outlet.send(outlet.packer.pack(tensors, meta), ON_LOOP, Deadline(timeout))
+        outgoing = self._connection_to(to)
+        await outgoing.send(outgoing.packer.pack(tensors, meta), ON_LOOP, Deadline(timeout))
 
     def close(self, *, timeout: float | None = None) -> None:
         """Return once every message is in its receiver's queue, or raise `PeerLost` if one is not."""
@@ -87,7 +88,7 @@ class Sender:
         return self
 
     def __exit__(self, failure: type[BaseException] | None, *_: object) -> None:
-        """An exception breaks off, so that no receiver takes half of a stream for the whole."""
+        """An exception disconnects at once, so that no receiver takes half of a stream for the whole."""
         self._abort() if failure else self.close()
 
     async def __aenter__(self) -> Self:
@@ -100,30 +101,30 @@ class Sender:
         target = parse_address(address)
         if not target.port:
             raise InputError(f"{address!r} has no port; use the receiver's `address`")
-        if earlier := self._outlets.get(_check(id)):
-            await earlier.look_for_loss(waiter)
-        self._check_free(id)
+        if earlier := self._connections.get(_check_id(id)):
+            await earlier.check_for_loss(waiter)
+        self._check_unused(id)
         if earlier:
             await earlier.finish_closing(waiter, Deadline(timeout))
-        outlet = await self._dialer.dial(target, id, waiter, Deadline(timeout))
+        outgoing = await self._connector.connect(target, id, waiter, Deadline(timeout))
         try:
-            self._check_free(id)  # Another thread or task may have been quicker.
+            self._check_unused(id)  # Another thread or task may have been quicker.
         except InputError:
-            outlet.abort()
+            outgoing.abort()
             raise
-        self._outlets[id] = outlet
+        self._connections[id] = outgoing
 
     async def _close(self, waiter: Waiter, deadline: Deadline) -> None:
-        if self._has_let_go:
+        if self._is_disconnected:
             return
         self._is_closed = True
-        outlets, losses = list(self._outlets.values()), []
+        connections, losses = list(self._connections.values()), []
         try:
-            for outlet in outlets:
-                await outlet.begin_closing(waiter, deadline)
-            for outlet in outlets:
+            for outgoing in connections:
+                await outgoing.begin_closing(waiter, deadline)
+            for outgoing in connections:
                 try:
-                    await outlet.finish_closing(waiter, deadline)
+                    await outgoing.finish_closing(waiter, deadline)
                 except PeerLost as loss:
                     losses.append(loss)
         finally:
@@ -132,22 +133,22 @@ class Sender:
             raise PeerLost.of(losses[0].peer, "\n".join(map(str, losses)))
 
     def _abort(self) -> None:
-        self._is_closed = self._has_let_go = True
-        for outlet in list(self._outlets.values()):
-            outlet.abort()
+        self._is_closed = self._is_disconnected = True
+        for outgoing in list(self._connections.values()):
+            outgoing.abort()
 
-    def _outlet(self, receiver: PeerId) -> Outlet:
+    def _connection_to(self, receiver: PeerId) -> OutgoingConnection:
         self._check_open()
-        if receiver not in self._outlets:
+        if receiver not in self._connections:
             raise InputError(
-                f"there is no receiver {receiver!r:.60} among {list(self._outlets)}; "
+                f"there is no receiver {receiver!r:.60} among {list(self._connections)}; "
                 "`connect(address, id)` first, and then `send(id, *tensors)`"
             )
-        return self._outlets[receiver]
+        return self._connections[receiver]
 
-    def _check_free(self, receiver: PeerId) -> None:
+    def _check_unused(self, receiver: PeerId) -> None:
         self._check_open()
-        if receiver in self._outlets and not self._outlets[receiver].problem:
+        if receiver in self._connections and not self._connections[receiver].problem:
             raise InputError(f"receiver {receiver!r} is already connected; give each one an id of its own")
 
     def _check_open(self) -> None:
@@ -155,7 +156,7 @@ class Sender:
             raise InputError("this Sender is closed; make a new one")
 
 
-def _check(id: PeerId) -> PeerId:
+def _check_id(id: PeerId) -> PeerId:
     if (type(id) is int and abs(id) < 2**63) or (isinstance(id, str) and len(id) <= _LONGEST_ID):
         return id
     raise InputError(f"an id is an int or a string of up to {_LONGEST_ID} characters, not {id!r:.60}")

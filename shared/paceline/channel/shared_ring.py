@@ -10,7 +10,7 @@ from functools import lru_cache
 import numpy as np
 
 from paceline.base.errors import MessageError
-from paceline.channel.frames import frame_head, pour
+from paceline.channel.frames import copy_into, frame_head
 from paceline.channel.memory import Segment
 from paceline.wire.messages.channel import ParcelPiece
 
@@ -20,7 +20,7 @@ WORTH_SHARING_BYTES = 64 << 10
 """Less than this is quicker through the socket, which has to announce it anyway."""
 
 
-class Ring:
+class SharedRing:
     """The sender's end. Slots are freed in the order in which they were filled."""
 
     def __init__(self) -> None:
@@ -33,16 +33,16 @@ class Ring:
         return self._filled - self._freed == SLOTS
 
     def fill(self, buffers: Iterable[memoryview]) -> memoryview:
-        """Returns the frame that tells the receiver of them."""
+        """Copy the buffers into the next slot. Returns the frame that tells the receiver of it."""
         if self._filled == self._freed:  # The first slot is the likeliest to be in the cache.
             self._filled = self._freed = 0
         start = stop = self._filled % SLOTS * SLOT_BYTES
         for buffer in buffers:
-            stop += copy(buffer, self._segment.memory[stop : start + SLOT_BYTES])
+            stop += bulk_copy(buffer, self._segment.memory[stop : start + SLOT_BYTES])
         self._filled += 1
-        return _announcement(start, stop - start)
+        return _piece_frame(start, stop - start)
 
-    def take_back(self) -> None:
+    def undo_fill(self) -> None:
         """Undo the last `fill`, of which the receiver was never told."""
         self._filled -= 1
 
@@ -53,14 +53,14 @@ class Ring:
 
 
 @lru_cache(maxsize=64)
-def _announcement(offset: int, size: int) -> memoryview:
+def _piece_frame(offset: int, size: int) -> memoryview:
     return memoryview(frame_head(ParcelPiece(offset=offset, size=size)))
 
 
-def copy(data: memoryview, space: memoryview) -> int:
-    """As `pour`, but a large copy lets other threads run."""
+def bulk_copy(data: memoryview, space: memoryview) -> int:
+    """Like `copy_into`, but a large copy lets other threads run."""
     count = min(len(data), len(space))
     if count < WORTH_SHARING_BYTES:
-        return pour(data, space)
+        return copy_into(data, space)
     np.frombuffer(space, np.uint8, count)[:] = np.frombuffer(data, np.uint8, count)
     return count

@@ -1,4 +1,4 @@
-"""A user's tensors to bytes and back. It stands apart because it needs torch."""
+"""A user's tensors to bytes and back. It is a module of its own because it needs torch."""
 
 from collections.abc import Sequence
 from functools import lru_cache
@@ -8,8 +8,8 @@ import torch
 
 from paceline.base.errors import InputError, MessageError
 from paceline.channel.frames import LENGTHS, frame_head
-from paceline.channel.inbox import Arrival
-from paceline.channel.message_limits import DESCRIPTION_BYTES, pack_meta, part_sizes
+from paceline.channel.inbox import QueuedMessage
+from paceline.channel.message_limits import MAX_HEADER_BYTES, pack_meta, part_sizes
 from paceline.channel.shared_ring import WORTH_SHARING_BYTES
 from paceline.config.tensor_spec import ITEM_SIZES
 from paceline.wire.messages.channel import Parcel, PeerId, Shape
@@ -30,21 +30,21 @@ class Delivery(NamedTuple):
     meta: Any = None
 
 
-class Packed(NamedTuple):
+class PackedMessage(NamedTuple):
     head: memoryview
     is_shared: bool
     parts: list[memoryview]
 
 
-class Packer:
-    """For one connection. Most messages have the shapes of the one before, and so its head too."""
+class TensorPacker:
+    """One for each connection. It caches frame heads, since most messages repeat the same shapes."""
 
     def __init__(self, max_bytes: int, can_share: bool) -> None:
         self._max_bytes = max_bytes
         self._can_share = can_share
         self._head = lru_cache(maxsize=8)(self._make_head)
 
-    def pack(self, tensors: Sequence[torch.Tensor], meta: object) -> Packed:
+    def pack(self, tensors: Sequence[torch.Tensor], meta: object) -> PackedMessage:
         try:
             packed_meta = pack_meta(meta)
         except MessageError as error:
@@ -52,17 +52,17 @@ class Packer:
                 f"this meta cannot be sent: {error}. Use None, numbers, strings, bytes, lists and dicts."
             ) from None
         head, is_shared = self._head(tuple(map(_describe, tensors)), len(packed_meta))
-        return Packed(head, is_shared, [memoryview(packed_meta), *map(_bytes, tensors)])
+        return PackedMessage(head, is_shared, [memoryview(packed_meta), *map(_bytes, tensors)])
 
     def _make_head(self, tensors: tuple[tuple[str, Shape], ...], meta_size: int) -> tuple[memoryview, bool]:
         try:
             size = sum(part_sizes(Parcel(tensors=tensors, meta_size=meta_size)))
             is_large = size >= WORTH_SHARING_BYTES
             is_shared, padding = is_large and self._can_share, _PADDING if is_large else b""
-            parcel = Parcel(tensors=tensors, meta_size=meta_size, shared=is_shared, padding=padding)
-            head = frame_head(parcel, 0 if is_shared else size)
-            if len(head) - LENGTHS.size > DESCRIPTION_BYTES:
-                raise MessageError(f"its shapes take over {DESCRIPTION_BYTES:,} bytes; send fewer tensors")
+            header = Parcel(tensors=tensors, meta_size=meta_size, shared=is_shared, padding=padding)
+            head = frame_head(header, 0 if is_shared else size)
+            if len(head) - LENGTHS.size > MAX_HEADER_BYTES:
+                raise MessageError(f"its shapes take over {MAX_HEADER_BYTES:,} bytes; send fewer tensors")
         except MessageError as error:
             raise InputError(f"this message cannot be sent: {error}") from None
         if size > self._max_bytes:
@@ -73,8 +73,8 @@ class Packer:
         return memoryview(head), is_shared
 
 
-def unpack(arrival: Arrival) -> Delivery:
-    return Delivery(arrival.sender, tuple(map(_tensor, arrival.tensors, arrival.buffers)), arrival.meta)
+def unpack(message: QueuedMessage) -> Delivery:
+    return Delivery(message.sender, tuple(map(_tensor, message.tensors, message.buffers)), message.meta)
 
 
 def _describe(tensor: torch.Tensor) -> tuple[str, Shape]:

@@ -18,13 +18,13 @@ from paceline.base.errors import InputError
 _CERTIFICATE, _KEY, _AUTHORITY = "tls.crt", "tls.key", "ca.crt"
 
 
-class Identity(NamedTuple):
+class TlsIdentity(NamedTuple):
     context: ssl.SSLContext
     certificate: bytes
     """In DER, as a caller sees it."""
 
 
-def listener_identity() -> Identity | None:
+def listener_identity() -> TlsIdentity | None:
     """None where TLS is off."""
     if not (folder := _folder()):
         return None
@@ -34,10 +34,10 @@ def listener_identity() -> Identity | None:
         context.load_cert_chain(folder / _CERTIFICATE, folder / _KEY, password=_no_password)
         chain = (folder / _CERTIFICATE).read_text(errors="replace")
         first, *_ = re.findall(f"{ssl.PEM_HEADER}.*?{ssl.PEM_FOOTER}", chain, re.DOTALL)
-        return Identity(context, ssl.PEM_cert_to_DER_cert(first))
+        return TlsIdentity(context, ssl.PEM_cert_to_DER_cert(first))
 
 
-def caller_context() -> ssl.SSLContext | None:
+def client_context() -> ssl.SSLContext | None:
     """None where TLS is off."""
     if not (folder := _folder()):
         return None

@@ -7,7 +7,7 @@ import pytest
 from paceline.base.errors import MessageError
 from paceline.channel.frames import frame_head
 from paceline.channel.inbox import Inbox
-from paceline.channel.message_assembler import Assembler
+from paceline.channel.message_assembler import MessageAssembler
 from paceline.channel.tensor_packing import unpack
 from paceline.config.tensor_spec import ITEM_SIZES
 from paceline.wire.messages.channel import CloseChannel, Parcel, ParcelPiece, PieceCopied
@@ -33,7 +33,7 @@ class Bench:
 
     def __init__(self, ring=RING):
         self.inbox, self.allocated, self.seen = Inbox(1, LIMIT), [], []
-        self.assembler = Assembler("s", self.inbox, self.allocate, ring)
+        self.assembler = MessageAssembler("s", self.inbox, self.allocate, ring)
 
     def allocate(self, size):
         self.allocated.append(size)
@@ -44,7 +44,7 @@ class Bench:
         try:
             for at in range(0, len(stream), step):
                 self.assembler.feed(stream[at : at + step])
-                while self.assembler.is_held:
+                while self.assembler.is_paused:
                     self.take()
                     self.assembler.resume()
         except MessageError as error:
@@ -67,17 +67,17 @@ def test_messages_do_not_depend_on_how_the_bytes_come(step):
         ("None", [b"ab", b"", b"cd"]),
         ("None", [bytes([10, 11, 12]), bytes([13, 14, 0, 1])]),
     ]
-    assert (bench.assembler.parcels, bench.assembler.is_finished) == (3, True)
+    assert (bench.assembler.message_count, bench.assembler.is_finished) == (3, True)
     assert bench.assembler.replies == 2 * frame_head(PieceCopied())
 
 
 def test_a_message_takes_no_memory_until_it_has_room():
     bench = Bench()
     bench.assembler.feed(frame_head(Parcel()) + SHARED)
-    assert (bench.assembler.is_held, bench.allocated) == (True, [0])
+    assert (bench.assembler.is_paused, bench.allocated) == (True, [0])
     bench.take()
     bench.assembler.resume()
-    assert (bench.assembler.is_held, bench.allocated, len(bench.inbox)) == (False, [0, 0, 3, 4], 0)
+    assert (bench.assembler.is_paused, bench.allocated, len(bench.inbox)) == (False, [0, 0, 3, 4], 0)
 
 
 @pytest.mark.parametrize(
