@@ -1,7 +1,7 @@
 """Where a step's time goes, and which setting would help. No I/O.
 
-A step is seen from its trainers. What their spans leave over is time in which they had no batch: because the
-coordinator had none to deal, because the shards were stepping, or else because they waited for each other.
+A step is measured at its trainers. Outside their spans they had no batch: because the coordinator had
+none to assign, because the shards were stepping, or else because they waited for each other.
 """
 
 from collections.abc import Mapping
@@ -26,8 +26,8 @@ _PHRASES = {
     "validate": "validation",
     "others": "waiting for others",
 }
-_WORTH_NAMING = 0.03
-_BUSY = 0.5
+_SMALLEST_SHARE_NAMED = 0.03
+_BUSY_SHARE = 0.5
 _STRAGGLER_FACTOR = 2.0
 _STRAGGLER_WAIT = 0.2
 
@@ -37,94 +37,86 @@ class Bottleneck(BaseModel):
     sentence: str
     step_seconds: float
     shares: dict[str, float]
-    """Of a step's time. They add up to 1."""
+    """The fractions of a step's time. They add up to 1."""
 
 
-def find_bottleneck(ledger: TimeUsage, job: Job) -> Bottleneck | None:
-    if not (ledger.steps and ledger.service("trainer").spent):
+def find_bottleneck(usage: TimeUsage, job: Job) -> Bottleneck | None:
+    if not (usage.steps and usage.service("trainer").spent):
         return None
-    shares, seconds = _shares(ledger, job), ledger.seconds / ledger.steps
-    cause, verdict, advice = _diagnose(ledger, job, shares)
+    shares, seconds = _shares(usage, job), usage.seconds / usage.steps
+    cause, finding, advice = _diagnose(usage, job, shares)
     largest = sorted(shares, key=lambda name: -shares[name])
-    parts = ", ".join(f"{shares[n]:.0%} {_PHRASES[n]}" for n in largest if shares[n] >= _WORTH_NAMING)
-    sentence = f"{verdict}: a step takes {_duration(seconds)} ({parts}); {advice}."
+    parts = ", ".join(f"{shares[n]:.0%} {_PHRASES[n]}" for n in largest if shares[n] >= _SMALLEST_SHARE_NAMED)
+    sentence = f"{finding}: a step takes {_duration(seconds)} ({parts}); {advice}."
     return Bottleneck(cause=cause, sentence=sentence, step_seconds=seconds, shares=shares)
 
 
-def _shares(ledger: TimeUsage, job: Job) -> dict[str, float]:
-    trainers = ledger.service("trainer")
+def _shares(usage: TimeUsage, job: Job) -> dict[str, float]:
+    trainers = usage.service("trainer")
     if job.train.mode != "async":  # A spare's idleness holds nothing up.
-        at_work = min(trainers.seconds, ledger.seconds * job.train.batches_per_step)
+        at_work = min(trainers.seconds, usage.seconds * job.train.batches_per_step)
         trainers.seconds = max(at_work, sum(trainers.spent.values()))
     own = {name: trainers.share(name) for name in ("fetch", "compute", "validate")}
     own["pull"] = trainers.share("pull", "rows")
     # The last rank to come waits for the link alone. The others wait for that rank too.
-    reducing = [each.share("reduce") for each in ledger.members("trainer").values() if each.times["reduce"]]
+    reducing = [each.share("reduce") for each in usage.members("trainer").values() if each.times["reduce"]]
     own["push"] = trainers.share("push") + min(reducing, default=0.0)
     own["update"] = trainers.share("apply", "snapshot")  # In `allreduce` mode they step by themselves.
     idle = max(1 - sum(own.values()), 0.0)
-    data = min(_highest_share(ledger, "coordinator", "data"), idle)
-    update = min(_highest_share(ledger, "params", "apply", "snapshot"), idle - data)
-    shares = own | {
-        "data": data + own["fetch"],
-        "update": update + own["update"],
-        "others": idle - data - update,
-    }
+    data = min(_highest_share(usage, "coordinator", "data"), idle)
+    update = min(_highest_share(usage, "params", "apply", "snapshot"), idle - data)
+    others = idle - data - update
+    shares = own | {"data": data + own["fetch"], "update": update + own["update"], "others": others}
     total = sum(shares[name] for name in _PHRASES)
     return {name: shares[name] / total for name in _PHRASES}
 
 
-def _highest_share(ledger: TimeUsage, service: str, *spans: str) -> float:
+def _highest_share(usage: TimeUsage, service: str, *spans: str) -> float:
     """A member that was there for only part of the time counts for no more than that."""
-    accounts = ledger.members(service).values()
-    return max((each.share(*spans) * each.seconds / ledger.seconds for each in accounts), default=0.0)
+    times = usage.members(service).values()
+    return max((each.share(*spans) * each.seconds / usage.seconds for each in times), default=0.0)
 
 
-def _diagnose(ledger: TimeUsage, job: Job, shares: Mapping[str, float]) -> tuple[Cause, str, str]:
+def _diagnose(usage: TimeUsage, job: Job, shares: Mapping[str, float]) -> tuple[Cause, str, str]:
     groups = {name: shares[name] for name in ("data", "compute", "update", "validate", "others")}
     groups["link"] = shares["pull"] + shares["push"]
     largest = max(groups, key=lambda name: groups[name])
-    trainers = max(round(ledger.service("trainer").seconds / ledger.seconds), 1)
-    if (
-        largest in ("compute", "others")
-        and shares["others"] >= _STRAGGLER_WAIT
-        and (slow := _straggler(ledger))
-    ):
+    trainers = max(round(usage.service("trainer").seconds / usage.seconds), 1)
+    waits_for_others = largest in ("compute", "others") and shares["others"] >= _STRAGGLER_WAIT
+    if waits_for_others and (slow := _straggler(usage)):
         return "straggler", slow, "stop or replace that trainer"
     match largest:
         case "data":
-            return _blame_data(ledger)
+            return _diagnose_data(usage)
         case "link":
             return "link", "The link that carries the parameters is the bottleneck", _link_advice(job)
         case "compute":
             return "trainer", "The trainers are the bottleneck", _compute_advice(job, trainers)
         case "update":
-            advice = (
-                "data.batch_size" if job.train.mode == "allreduce" else "replicas.params or data.batch_size"
-            )
-            return "optimizer", "The optimizer is the bottleneck", f"raise {advice}"
+            shards = "" if job.train.mode == "allreduce" else "replicas.params or "
+            return "optimizer", "The optimizer is the bottleneck", f"raise {shards}data.batch_size"
         case "validate":
             advice = "raise train.validate_every, or lower train.validation_batches"
             return "validation", "Validation is the bottleneck", advice
     return "waiting", "Waiting between batches is the bottleneck", _waiting_advice(job, trainers)
 
 
-def _blame_data(ledger: TimeUsage) -> tuple[Cause, str, str]:
-    loader, tokenizer = ledger.service("loader").share(), ledger.service("tokenizer").share()
-    if tokenizer >= max(loader, _BUSY):
+def _diagnose_data(usage: TimeUsage) -> tuple[Cause, str, str]:
+    loader, tokenizer = usage.service("loader").share(), usage.service("tokenizer").share()
+    if tokenizer >= max(loader, _BUSY_SHARE):
         return "tokenizer", "The tokenizer is the bottleneck", "raise replicas.tokenizer"
-    if loader >= _BUSY:
+    if loader >= _BUSY_SHARE:
         return "loader", "The loader is the bottleneck", "raise replicas.loader, or use faster storage"
     advice = "no loader or tokenizer is busy, so raise data.buffer_size, or bring Redis closer"
     return "data", "The delivery of batches is the bottleneck", advice
 
 
-def _straggler(ledger: TimeUsage) -> str | None:
+def _straggler(usage: TimeUsage) -> str | None:
     costs = {
-        member: sum(spent for name, spent in account.spent.items() if name not in ("validate", "reduce"))
-        / max(account.times["compute"], 1)
-        for member, account in ledger.members("trainer").items()
-        if account.spent.get("compute")
+        member: sum(spent for name, spent in time.spent.items() if name not in ("validate", "reduce"))
+        / max(time.times["compute"], 1)
+        for member, time in usage.members("trainer").items()
+        if time.spent.get("compute")
     }
     if len(costs) < 2:
         return None

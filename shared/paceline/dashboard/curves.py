@@ -48,13 +48,13 @@ class Buckets:
                 old = self.series.get(name, np.empty((5, 0)))
                 self.series[name] = np.hstack([old[:, :-1], _pool(np.hstack([old[:, -1:], new]), self.width)])
 
-    def draw(self, first: int, last: int, points: int) -> Json:
+    def downsample(self, first: int, last: int, points: int) -> Json:
         width = self.width * max(-(-(last - first + 1) // (points * self.width)), 1)
         pooled = {name: _pool(_within(each, first, last), width) for name, each in self.series.items()}
         pooled = {name: each for name, each in pooled.items() if each.size}
         if "seconds" not in pooled:
             return {"width": width, "unit": "batches", "series": {}}
-        clock = self.series["seconds"]
+        seconds = self.series["seconds"]
         series = {
             name: {"step": _steps(each), "mean": _means(each), "low": each[_LOW], "high": each[_HIGH]}
             for name, each in pooled.items()
@@ -63,7 +63,7 @@ class Buckets:
         unit = "tokens" if "tokens" in pooled and pooled["tokens"][_HIGH].any() else "batches"
         series["throughput"] = _rate(pooled[unit], pooled["seconds"])
         for each in series.values():
-            each["seconds"] = np.interp(each["step"], _steps(clock), _means(clock))
+            each["seconds"] = np.interp(each["step"], _steps(seconds), _means(seconds))
         return {"width": width, "unit": unit, "series": series}
 
 
@@ -72,32 +72,32 @@ class Curves:
 
     def __init__(self, folder: Folder) -> None:
         self._folder = folder
-        self._forget()
+        self._reset()
 
     def refresh(self, unpublished: Iterable[Json] = ()) -> None:
-        """Take in the file's new lines, and then any that an object store has yet to get."""
+        """Read the file's new lines, and then add those that have not been uploaded yet."""
         while self._read_block():
             pass
-        lines = [orjson.dumps(line) for line in unpublished if line["step"] > self._filed_step]
+        lines = [orjson.dumps(line) for line in unpublished if line["step"] > self._last_stored_step]
         self._shown = self._buckets
         if lines:
             self._shown = copy.copy(self._buckets)
             self._shown.series = dict(self._buckets.series)
             self._shown.add(_parse(b"\n".join(lines)))
 
-    def draw(self, first: int | None, last: int | None, points: int) -> Json:
+    def downsample(self, first: int | None, last: int | None, points: int) -> Json:
         buckets, last_step = self._shown, self._shown.last_step
         first, last = max(first or 1, 1), min(last or last_step, last_step)
         is_coarse = buckets.width > max((last - first + 1) / points, 1)
-        if is_coarse and 0 <= last - first < _MOST_STEPS_REREAD and last <= self._filed_step:
+        if is_coarse and 0 <= last - first < _MOST_STEPS_REREAD and last <= self._last_stored_step:
             buckets = self._reread(first, last)
-        return {"last_step": last_step, **buckets.draw(first, last, points)}
+        return {"last_step": last_step, **buckets.downsample(first, last, points)}
 
     @property
-    def _filed_step(self) -> int:
+    def _last_stored_step(self) -> int:
         return self._buckets.last_step
 
-    def _forget(self) -> None:
+    def _reset(self) -> None:
         self._shown = self._buckets = Buckets()
         self._offset, self._last_line = 0, b""
         self._blocks: list[tuple[int, int]] = []
@@ -108,7 +108,7 @@ class Curves:
         start = self._offset - len(self._last_line)
         data = self._folder.read(METRICS, start, self._offset + _BLOCK_BYTES) or b""
         if not data.startswith(self._last_line):
-            self._forget()
+            self._reset()
             return True
         data = data[len(self._last_line) : data.rfind(b"\n") + 1]
         if not data:
@@ -139,7 +139,7 @@ def _parse(data: bytes) -> dict[str, Floats]:
         table = pyarrow.json.read_json(pa.BufferReader(data), options)
         columns = {name: _floats(table[name]) for name in table.column_names}
     except pa.ArrowException:
-        columns = _parse_slowly(data)
+        columns = _parse_line_by_line(data)
     if "step" not in columns or not (known := np.isfinite(columns["step"])).any():
         return {}
     return {name: values[known] for name, values in columns.items()}
@@ -149,7 +149,7 @@ def _floats(column: pa.ChunkedArray) -> Floats:
     return np.asarray(column.cast(pa.float64(), safe=False), np.float64)
 
 
-def _parse_slowly(data: bytes) -> dict[str, Floats]:
+def _parse_line_by_line(data: bytes) -> dict[str, Floats]:
     lines: list[Json] = []
     for line in data.splitlines():
         with suppress(orjson.JSONDecodeError, AttributeError):

@@ -1,4 +1,4 @@
-"""marks.json: what has happened to a run, in order."""
+"""marks.json: a run's events, such as checkpoints, kills and joins, in order."""
 
 from typing import Literal
 

@@ -1,4 +1,4 @@
-"""overview.json: how a run stands. Its coordinator renews it, and it stays when the run has ended."""
+"""overview.json: a run's current state. Its coordinator rewrites it, and it stays when the run has ended."""
 
 from pydantic import BaseModel
 
@@ -58,7 +58,7 @@ class Overview(Document):
     skipped_records: int = 0
     bad_records: tuple[Json, ...] = ()
     last_mark: float | None = None
-    """The time of the newest mark."""
+    """The time of the newest event."""
 
 
 def read_overview(folder: RunFolder) -> Overview:

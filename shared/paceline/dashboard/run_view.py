@@ -15,6 +15,7 @@ from paceline.dashboard.overview import Overview, read_overview
 
 _SAMPLE = re.compile(r"step-(\d+)\.(txt|png)")
 _SAMPLES_LISTED = 100
+_FROM_SUMMARY = {"state", "error", "loss", "validation", "seconds", "skipped_records"}
 
 
 class RunView:
@@ -23,11 +24,11 @@ class RunView:
         folder: RunFolder,
         live: Callable[[], Overview | None] = lambda: None,
         unpublished: Callable[[], Sequence[Json]] = tuple,
-        marks: Callable[[], Sequence[RunEvent]] = tuple,
+        events: Callable[[], Sequence[RunEvent]] = tuple,
     ) -> None:
-        """The run's coordinator is ahead of the folder, with its `live` overview, lines and `marks`."""
+        """A coordinator knows more than the folder: the `live` overview, metrics lines and events."""
         self.folder = folder
-        self._live, self._unpublished, self._marks = live, unpublished, marks
+        self._live, self._unpublished, self._events = live, unpublished, events
         self._curves = Curves(folder.files)
         self._sizes: dict[CheckpointId, int] = {}
 
@@ -36,10 +37,10 @@ class RunView:
 
     def curves(self, first: int | None, last: int | None, points: int) -> Json:
         self._curves.refresh(self._unpublished())
-        return self._curves.draw(first, last, points)
+        return self._curves.downsample(first, last, points)
 
-    def marks(self) -> Json:
-        live = tuple(self._marks())
+    def events(self) -> Json:
+        live = tuple(self._events())
         return (RunEvents(marks=live) if live else read_marks(self.folder)).model_dump()
 
     def checkpoints(self) -> Json:
@@ -59,17 +60,14 @@ class RunView:
         return self.folder.files.read(f"{SAMPLES}/{name}") if _SAMPLE.fullmatch(name) else None
 
     def _stored_overview(self) -> Overview:
-        """The file says how things stood. Whether they still do, the rest of the folder knows."""
+        """overview.json may be stale, so the summary and the live processes decide the state."""
         overview, summary = read_overview(self.folder), self.folder.read_summary()
         if not summary and (live_launch(self.folder) or self.folder.live_generation()):
-            return (
-                overview if overview.state == "running" else overview.model_copy(update={"state": "pending"})
-            )
+            state = "running" if overview.state == "running" else "pending"
+            return overview.model_copy(update={"state": state})
         ended: Json = {"state": "stopped", "seconds_left": None, "stalled_seconds": None, "notice": None}
         if summary:
-            ended |= summary.model_dump(
-                include={"state", "error", "loss", "validation", "seconds", "skipped_records"}
-            )
+            ended |= summary.model_dump(include=_FROM_SUMMARY)
             ended |= {"step": summary.steps, "bad_records": tuple(summary.data.get("bad_records", ()))}
         return overview.model_copy(update=ended)
 

@@ -1,4 +1,4 @@
-"""What the members did over some steps. No I/O."""
+"""How the members spent their time over some steps. No I/O."""
 
 from collections import Counter
 from collections.abc import Iterable
@@ -12,7 +12,7 @@ _WITHIN_COMPUTE = ("rows", "reduce")
 
 @dataclass
 class MemberTime:
-    """One member's time."""
+    """Of `seconds` observed, how many `times` a member entered each span, and the seconds `spent` in it."""
 
     service: str
     seconds: float = 0.0
@@ -24,9 +24,8 @@ class MemberTime:
         times = Counter({name: times for name, (times, _) in usage.totals.items()})
         spent = {name: seconds for name, (_, seconds) in usage.totals.items()}
         if "compute" in spent:
-            spent["compute"] = max(
-                spent["compute"] - sum(spent.get(name, 0.0) for name in _WITHIN_COMPUTE), 0.0
-            )
+            nested = sum(spent.get(name, 0.0) for name in _WITHIN_COMPUTE)
+            spent["compute"] = max(spent["compute"] - nested, 0.0)
         return cls(service, usage.seconds, times, spent)
 
     def add(self, other: "MemberTime") -> None:
@@ -46,30 +45,29 @@ class TimeUsage:
     seconds: float = 0.0
     steps: int = 0
     batches: int = 0
-    accounts: dict[str, MemberTime] = field(default_factory=dict)
+    by_member: dict[str, MemberTime] = field(default_factory=dict)
 
     @classmethod
-    def total(cls, ledgers: Iterable["TimeUsage"]) -> Self:
+    def total(cls, usages: Iterable["TimeUsage"]) -> Self:
         total = cls()
-        for ledger in ledgers:
-            total.add(ledger)
+        for usage in usages:
+            total.add(usage)
         return total
 
     def add(self, other: "TimeUsage") -> None:
         self.seconds += other.seconds
         self.steps += other.steps
         self.batches += other.batches
-        for member, account in other.accounts.items():
-            self.accounts.setdefault(member, MemberTime(account.service)).add(account)
+        for member, time in other.by_member.items():
+            self.by_member.setdefault(member, MemberTime(time.service)).add(time)
 
     def members(self, service: str) -> dict[str, MemberTime]:
-        return {
-            name: each for name, each in self.accounts.items() if each.service == service and each.seconds
-        }
+        members = self.by_member.items()
+        return {name: time for name, time in members if time.service == service and time.seconds}
 
     def service(self, name: str) -> MemberTime:
-        """All of its members as one."""
+        """The sum over the service's members."""
         total = MemberTime(name)
-        for account in self.members(name).values():
-            total.add(account)
+        for time in self.members(name).values():
+            total.add(time)
         return total

@@ -1,4 +1,4 @@
-"""The job's token, which opens its dashboard. It follows from the secret, and gives nothing of it away."""
+"""The job's token, which opens its dashboard. It is derived from the secret, and does not reveal it."""
 
 import hmac
 
@@ -8,5 +8,5 @@ def token_of(secret: str) -> str:
 
 
 def link_to(dashboard: str, secret: str | None) -> str:
-    """For a person's eyes, and never for a log."""
+    """The link holds the token, so show it to the user and never log it."""
     return f"{dashboard}/?token={token_of(secret)}" if secret else dashboard

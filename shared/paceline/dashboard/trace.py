@@ -76,10 +76,8 @@ def to_chrome(timeline: Timeline, steps: int) -> Json:
         events.append({"ph": "M", "name": "process_sort_index", "pid": pid, "args": {"sort_index": pid}})
         rows: list[float] = []
         for span in sorted(track.spans, key=lambda span: span.start):
-            start, end = (
-                round((max(span.start, since) - since) * 1e6),
-                round((min(span.end, until) - since) * 1e6),
-            )
+            start = round((max(span.start, since) - since) * 1e6)
+            end = round((min(span.end, until) - since) * 1e6)
             if start <= end:
                 place = {"pid": pid, "tid": _take_row(rows, start, end), "ts": start, "dur": end - start}
                 events.append(

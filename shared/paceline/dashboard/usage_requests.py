@@ -13,15 +13,14 @@ from paceline.wire.messages.members import AskUsage, Heartbeat, Usage
 async def ask_members(
     bus: Bus, membership: Membership, ask: AskUsage, seconds: float
 ) -> list[tuple[Heartbeat, Usage]]:
-    """A member that goes, does not answer in time, or does not know the question, is left out."""
+    """A member that leaves, answers too late or answers with an error is left out."""
     members = [beat for beat in membership.live() if beat.service in SERVICES]
     answers: dict[str, Usage] = {}
 
     async def ask_one(member: str) -> None:
         with suppress(PacelineError, MemberGone):
-            answers[member] = await membership.while_live(
-                member, bus.request(member, ask, Usage, resend=2 * seconds)
-            )
+            request = bus.request(member, ask, Usage, resend=2 * seconds)
+            answers[member] = await membership.while_live(member, request)
 
     async with at_most(seconds):
         await together(*(ask_one(beat.member) for beat in members))

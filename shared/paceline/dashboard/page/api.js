@@ -1,10 +1,10 @@
 // The JSON API, and the token that opens it.
 
-const PATIENCE_MS = 30000;
+const TIMEOUT_MS = 30000;
 const KEY = "paceline-token";
 
 // Its status is null if no answer came.
-export class Refusal extends Error {
+export class ApiError extends Error {
   constructor(status, reason) {
     super(reason);
     this.status = status;
@@ -25,12 +25,12 @@ export function setToken(text) {
 }
 
 // An object for JSON, and a Blob for anything else.
-export async function read(path, query = {}) {
+export async function get(path, query = {}) {
   const given = Object.entries(query).filter(([, value]) => value != null);
   return call(`${path}?${new URLSearchParams(given)}`);
 }
 
-export async function act(name, body = {}) {
+export async function postAction(name, body = {}) {
   await call(`actions/${name}`, { method: "POST", body: JSON.stringify(body) });
 }
 
@@ -38,11 +38,11 @@ async function call(path, options = {}) {
   const headers = { Authorization: `Bearer ${sessionStorage.getItem(KEY) ?? ""}` };
   let response, body;
   try {
-    response = await fetch(`api/v1/${path}`, { ...options, headers, signal: AbortSignal.timeout(PATIENCE_MS) });
+    response = await fetch(`api/v1/${path}`, { ...options, headers, signal: AbortSignal.timeout(TIMEOUT_MS) });
     body = await (response.headers.get("Content-Type") === "application/json" ? response.json() : response.blob());
   } catch {
-    throw new Refusal(null, "the server did not answer");
+    throw new ApiError(null, "the server did not answer");
   }
-  if (!response.ok) throw new Refusal(response.status, body.error ?? response.statusText);
+  if (!response.ok) throw new ApiError(response.status, body.error ?? response.statusText);
   return body;
 }

@@ -1,9 +1,9 @@
 // The curves. The server thins them to what a screen can show, and zooming asks it for finer ones.
 
-import { read } from "./api.js";
+import { get } from "./api.js";
 import { $, el, fill, glyph } from "./dom.js";
 import { duration, whole, words } from "./format.js";
-import { colorOf, MARKS } from "./looks.js";
+import { colorOf, EVENT_STYLES } from "./theme.js";
 
 const POINTS = 500;
 const TITLES = { lr: "Learning rate", lr_factor: "Learning rate factor", validation_auc: "Validation AUC" };
@@ -18,7 +18,7 @@ const view = { axis: "step", isLogarithmic: false, zoom: null, width: 0 };
 let runs = [];
 let chosen;
 
-export function wireCharts() {
+export function setUpCharts() {
   for (const axis of ["step", "seconds"]) {
     $(`by-${axis}`).onclick = () => {
       view.axis = axis;
@@ -40,7 +40,7 @@ export function wireCharts() {
 }
 
 export async function fetchCurves(run) {
-  run.curves = await read("curves", { run: run.number, points: POINTS });
+  run.curves = await get("curves", { run: run.number, points: POINTS });
 }
 
 export async function drawCharts(allRuns, chosenRun) {
@@ -64,7 +64,7 @@ async function zoomTo(range) {
     const [first, last] = range.map((x) => (view.axis === "step" ? x : convert(run, "seconds", "step", x)));
     const margin = view.axis === "step" ? 1 : 2 * run.curves.width;
     const query = { first: Math.max(Math.floor(first) - margin, 1), last: Math.max(Math.ceil(last) + margin, 1) };
-    run.zoomed = await read("curves", { run: run.number, points: POINTS, ...query }).catch(() => null);
+    run.zoomed = await get("curves", { run: run.number, points: POINTS, ...query }).catch(() => null);
   }
   await drawCharts(runs, chosen);
 }
@@ -107,8 +107,9 @@ function showLegend(losses) {
     ? runs.map((run) => entry("━", colorOf(run.number), run.name))
     : losses.map(({ name, color }) => entry(isValidation(name) ? "●" : "━", color, label(name)));
   if (runs.length > 1 && losses.some(({ name }) => isValidation(name))) lines.push(entry("●", "soft", "validation"));
-  const kinds = Object.keys(MARKS).filter((kind) => MARKS[kind].symbol && chosen.marks.some((m) => m.kind === kind));
-  fill($("legend"), lines, kinds.map((kind) => entry(MARKS[kind].glyph, MARKS[kind].color, kind)));
+  const isDrawn = ([kind, { symbol }]) => symbol && chosen.events.some((event) => event.kind === kind);
+  const kinds = Object.entries(EVENT_STYLES).filter(isDrawn);
+  fill($("legend"), lines, kinds.map(([kind, style]) => entry(style.glyph, style.color, kind)));
 }
 
 function plotFor(name, place) {
@@ -124,12 +125,12 @@ function plotFor(name, place) {
 
 function draw(plot, name, lines) {
   const style = getComputedStyle(document.body);
-  const paint = (color) => expand(style.getPropertyValue(`--${color}`).trim());
-  const marks = placeMarks();
-  const traces = lines.flatMap((line) => tracesOf(line, paint(line.color)));
-  if (name === "loss") traces.push(markTrace(marks, paint));
+  const cssColor = (color) => longHex(style.getPropertyValue(`--${color}`).trim());
+  const events = placeEvents();
+  const traces = lines.flatMap((line) => tracesOf(line, cssColor(line.color)));
+  if (name === "loss") traces.push(eventTrace(events, cssColor));
   const isNew = !plot.data;
-  const layout = layoutOf(plot, name, lines, marks, paint, style.fontFamily);
+  const layout = layoutOf(plot, name, lines, events, cssColor, style.fontFamily);
   Plotly.react(plot, traces, layout, { displayModeBar: false, showTips: false, doubleClick: false });
   if (!isNew) return;
   plot.on("plotly_doubleclick", () => zoomTo(null));
@@ -139,12 +140,12 @@ function draw(plot, name, lines) {
 }
 
 // Plotly reads tags in its labels, so whatever comes from a run is escaped.
-const plain = (text) => text.replace(/[&<>%]/g, (character) => `&#${character.charCodeAt(0)};`);
-const expand = (hex) => (hex.length === 4 ? hex.replace(/\w/g, "$&$&") : hex);
+const escapeLabel = (text) => text.replace(/[&<>%]/g, (character) => `&#${character.charCodeAt(0)};`);
+const longHex = (hex) => (hex.length === 4 ? hex.replace(/\w/g, "$&$&") : hex);
 
 function tracesOf({ run, name, width, points }, color) {
   const x = points[view.axis];
-  const title = plain(runs.length > 1 ? `${run.name}: ${words(name)}` : TITLES[name] ?? words(name));
+  const title = escapeLabel(runs.length > 1 ? `${run.name}: ${words(name)}` : TITLES[name] ?? words(name));
   const isPooled = width > 1 && !isValidation(name);
   const line = {
     x,
@@ -161,45 +162,45 @@ function tracesOf({ run, name, width, points }, color) {
   return [{ ...edge, y: points.low }, { ...edge, y: points.high, fill: "tonexty", fillcolor: `${color}2e` }, line];
 }
 
-function placeMarks() {
+function placeEvents() {
   const steps = (chosen.zoomed ?? chosen.curves).series.throughput?.step ?? [];
   const isInView = ({ step }) => !view.zoom || (steps[0] <= step && step <= steps.at(-1));
   const at = (step) => (view.axis === "step" ? step : convert(chosen, "step", "seconds", step));
-  return chosen.marks
-    .filter((mark) => MARKS[mark.kind].symbol && isInView(mark))
-    .map((mark) => ({ ...mark, ...MARKS[mark.kind], x: at(mark.step) }));
+  return chosen.events
+    .filter((event) => EVENT_STYLES[event.kind].symbol && isInView(event))
+    .map((event) => ({ ...event, ...EVENT_STYLES[event.kind], x: at(event.step) }));
 }
 
-function markTrace(marks, paint) {
+function eventTrace(events, cssColor) {
   return {
-    x: marks.map((mark) => mark.x),
-    y: marks.map((mark) => mark.height),
+    x: events.map((event) => event.x),
+    y: events.map((event) => event.height),
     yaxis: "y2",
-    meta: "marks",
+    meta: "events",
     mode: "markers",
     cliponaxis: false,
-    text: marks.map((mark) => `${plain(mark.text)}<br>step ${whole(mark.step)}`),
+    text: events.map((event) => `${escapeLabel(event.text)}<br>step ${whole(event.step)}`),
     hovertemplate: "%{text}<extra></extra>",
     marker: {
-      symbol: marks.map((mark) => mark.symbol),
-      color: marks.map((mark) => paint(mark.color)),
-      size: marks.map((mark) => (mark.kind === "checkpoint" ? 6 : 9)),
+      symbol: events.map((event) => event.symbol),
+      color: events.map((event) => cssColor(event.color)),
+      size: events.map((event) => (event.kind === "checkpoint" ? 6 : 9)),
       opacity: 1,
       line: { width: 0 },
     },
   };
 }
 
-function layoutOf(plot, name, lines, marks, paint, family) {
+function layoutOf(plot, name, lines, events, cssColor, family) {
   const ends = runs.flatMap((run) => Object.values(run.curves.series).map((each) => each[view.axis].at(-1) ?? 0));
   const range = view.zoom ? [...view.zoom] : [0, 1.01 * Math.max(...ends, view.axis === "step" ? 5 : 1)];
-  const axis = { gridcolor: paint("line"), zeroline: false };
+  const axis = { gridcolor: cssColor("line"), zeroline: false };
   const room = Math.max(Math.floor(plot.clientWidth / 90), 3);
   const isSmall = lines.every(({ points }) => points.mean.every((value) => Math.abs(value) < 0.01));
   const isLog = name === "loss" && view.isLogarithmic;
   const rule = ({ x, color }) => ({
     type: "line", x0: x, x1: x, y0: 0, y1: 1, yref: "paper", layer: "below", opacity: 0.55,
-    line: { color: paint(color), width: 1, dash: "dot" },
+    line: { color: cssColor(color), width: 1, dash: "dot" },
   });
   return {
     width: plot.clientWidth,
@@ -207,14 +208,14 @@ function layoutOf(plot, name, lines, marks, paint, family) {
     margin: { l: 48, r: 18, t: 6, b: 24 },
     paper_bgcolor: "transparent",
     plot_bgcolor: "transparent",
-    font: { family, size: 11.5, color: paint("soft") },
+    font: { family, size: 11.5, color: cssColor("soft") },
     showlegend: false,
     hovermode: "closest",
     hoverdistance: 40,
-    hoverlabel: { bgcolor: paint("card"), bordercolor: paint("gray"), font: { family, color: paint("text") } },
+    hoverlabel: { bgcolor: cssColor("card"), bordercolor: cssColor("gray"), font: { family, color: cssColor("text") } },
     dragmode: matchMedia("(pointer: coarse)").matches ? false : "zoom",
-    shapes: marks.filter((mark) => mark.ruled).slice(-40).map(rule),
-    xaxis: { ...axis, range, showgrid: false, showline: true, linecolor: paint("line"), ticklabelstandoff: 4, ...ticksOf(range, room) },
+    shapes: events.filter((event) => event.ruled).slice(-40).map(rule),
+    xaxis: { ...axis, range, showgrid: false, showline: true, linecolor: cssColor("line"), ticklabelstandoff: 4, ...ticksOf(range, room) },
     yaxis: {
       ...axis,
       fixedrange: true,

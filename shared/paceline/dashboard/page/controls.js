@@ -1,17 +1,17 @@
 // The buttons that act on a job.
 
-import { act, setToken } from "./api.js";
+import { postAction, setToken } from "./api.js";
 import { $, el } from "./dom.js";
 
 let toastTimer;
 
-export function wireButtons(currentStages) {
+export function setUpButtons(currentServices) {
   $("checkpoint").onclick = () => perform("checkpoint", {}, "A checkpoint is on its way.");
   $("stop").onclick = async () => {
     if (await confirmed("stop-dialog")) await perform("stop", {}, "Stopping, after a checkpoint.");
   };
   $("scale").onclick = async () => {
-    const inputs = currentStages().map(({ service, replicas }) =>
+    const inputs = currentServices().map(({ service, replicas }) =>
       el("input", { name: service, type: "number", min: 1, max: 4096, required: "", value: Math.max(replicas, 1) }),
     );
     $("counts").replaceChildren(...inputs.map((input) => el("label", {}, input.name, input)));
@@ -33,7 +33,7 @@ export async function askForToken() {
 
 async function perform(name, body, done) {
   try {
-    await act(name, body);
+    await postAction(name, body);
     toast(done);
   } catch (error) {
     if (error.status !== 401) toast(`That failed: ${error.message}.`);

@@ -1,11 +1,11 @@
 // Polls the API and keeps the page current. It needs no connection to last, so a restart only delays it.
 
-import { read, Refusal, takeTokenFromAddress } from "./api.js";
-import { drawCharts, fetchCurves, wireCharts } from "./charts.js";
-import { askForToken, wireButtons } from "./controls.js";
+import { ApiError, get, takeTokenFromAddress } from "./api.js";
+import { drawCharts, fetchCurves, setUpCharts } from "./charts.js";
+import { askForToken, setUpButtons } from "./controls.js";
 import { $ } from "./dom.js";
 import { duration, moment, percent } from "./format.js";
-import { hasEnded, MARKS } from "./looks.js";
+import { EVENT_STYLES, hasEnded } from "./theme.js";
 import { showCheckpoints, showEvents, showOverview, showRuns } from "./panels.js";
 import { showSamples } from "./samples.js";
 
@@ -17,29 +17,29 @@ const REDRAW_MS = { soonest: 2000, latest: 20000 };
 let runs = [];
 let chosen;
 let canAct = false;
-let heardAt = null;
+let lastAnswerAt = null;
 let folderReadAt = -Infinity;
 
 async function connect() {
-  const listed = await read("runs");
-  runs = listed.runs.map((run, number) => ({ ...run, number, marks: [] }));
+  const listed = await get("runs");
+  runs = listed.runs.map((run, number) => ({ ...run, number, events: [] }));
   [chosen, canAct] = [runs[0], listed.actions.length > 0];
 }
 
 async function refresh() {
   if (!runs.length) await connect();
-  const late = setTimeout(showTrouble, LATE_MS);
+  const late = setTimeout(showConnectionError, LATE_MS);
   try {
-    for (const run of runs) run.overview = await read("overview", { run: run.number });
+    for (const run of runs) run.overview = await get("overview", { run: run.number });
   } finally {
     clearTimeout(late);
   }
-  heardAt = Date.now() / 1000;
+  lastAnswerAt = Date.now() / 1000;
   show();
   const stale = runs.filter(needsCurves);
-  for (const run of stale) await renew(run);
+  for (const run of stale) await reloadRun(run);
   if (stale.length) drawCharts(runs, chosen);
-  if (stale.some((run) => run.hasNews) || performance.now() - folderReadAt > FOLDER_MS) await showFolder();
+  if (stale.some((run) => run.hasNewEvents) || performance.now() - folderReadAt > FOLDER_MS) await showFolder();
 }
 
 // Drawing is the page's one large cost, so it waits until there is a difference to see.
@@ -50,9 +50,12 @@ function needsCurves({ overview, drawn }) {
   return growth > 0 && waited >= (growth > 0.01 ? REDRAW_MS.soonest : REDRAW_MS.latest);
 }
 
-async function renew(run) {
-  run.hasNews = run.drawn?.last_mark !== run.overview.last_mark;
-  if (run.hasNews) run.marks = (await read("marks", { run: run.number })).marks.filter(({ kind }) => kind in MARKS);
+async function reloadRun(run) {
+  run.hasNewEvents = run.drawn?.last_mark !== run.overview.last_mark;
+  if (run.hasNewEvents) {
+    const { marks } = await get("marks", { run: run.number });
+    run.events = marks.filter(({ kind }) => kind in EVENT_STYLES);
+  }
   await fetchCurves(run);
   run.drawn = { ...run.overview, at: performance.now() };
 }
@@ -60,8 +63,8 @@ async function renew(run) {
 async function showFolder() {
   const run = chosen;
   folderReadAt = performance.now();
-  showEvents(run.marks);
-  showCheckpoints((await read("checkpoints", { run: run.number })).checkpoints, run.marks);
+  showEvents(run.events);
+  showCheckpoints((await get("checkpoints", { run: run.number })).checkpoints, run.events);
   await showSamples(run.number);
 }
 
@@ -80,28 +83,28 @@ function show() {
   showOverview(overview);
 }
 
-function showTrouble(error) {
+function showConnectionError(error) {
   if (error?.status) return showState("reconnecting", `The server says: ${error.message}`);
   if (chosen?.overview && hasEnded(chosen.overview)) return;
-  const since = heardAt ? ` since ${moment(heardAt)}` : "";
+  const since = lastAnswerAt ? ` since ${moment(lastAnswerAt)}` : "";
   const hint = chosen ? ` If the run has ended, this shows it: paceline dashboard ${chosen.location}` : "";
   showState("reconnecting", `The server has not answered${since}.${hint}`);
 }
 
 function showState(state, text) {
-  const isCutOff = state === "reconnecting";
+  const isDisconnected = state === "reconnecting";
   $("state").textContent = $("state").dataset.state = $("banner").dataset.state = state;
   Object.assign($("banner"), { textContent: text, hidden: !text });
-  document.body.classList.toggle("stale", isCutOff);
-  for (const button of $("actions").children) button.disabled = isCutOff;
+  document.body.classList.toggle("stale", isDisconnected);
+  for (const button of $("actions").children) button.disabled = isDisconnected;
 }
 
 async function poll() {
   try {
-    if (!document.hidden || !heardAt) await refresh();
+    if (!document.hidden || !lastAnswerAt) await refresh();
   } catch (error) {
-    if (!(error instanceof Refusal)) reportError(error);
-    showTrouble(error);
+    if (!(error instanceof ApiError)) reportError(error);
+    showConnectionError(error);
     if (error.status === 401) await askForToken();
   }
   setTimeout(poll, POLL_MS);
@@ -115,6 +118,6 @@ $("runs").onclick = ({ target }) => {
 };
 
 takeTokenFromAddress();
-wireButtons(() => chosen.overview.stages);
-wireCharts();
+setUpButtons(() => chosen.overview.stages);
+setUpCharts();
 poll();

@@ -2,7 +2,7 @@
 
 import { $, el, fill, glyph, pill, table, tone } from "./dom.js";
 import { brief, bytes, duration, figure, moment, percent, whole, words } from "./format.js";
-import { colorOf, hasEnded, MARKS } from "./looks.js";
+import { colorOf, EVENT_STYLES, hasEnded } from "./theme.js";
 
 const SHARES = {
   data: ["waiting for data", "orange"],
@@ -47,19 +47,19 @@ export function showRuns(runs, chosen) {
   fill($("runs"), heading("Runs", "Choose one to see its details"), table(columns, runs));
 }
 
-export function showEvents(marks) {
-  const look = (mark) => MARKS[mark.kind];
+export function showEvents(events) {
+  const styleOf = (event) => EVENT_STYLES[event.kind];
   const columns = [
-    ["When", (mark) => moment(mark.time), "soft"],
-    ["Step", (mark) => whole(mark.step), "number"],
-    ["What", (mark) => [glyph(look(mark).glyph, look(mark).color), mark.text], "wrap"],
+    ["When", (event) => moment(event.time), "soft"],
+    ["Step", (event) => whole(event.step), "number"],
+    ["What", (event) => [glyph(styleOf(event).glyph, styleOf(event).color), event.text], "wrap"],
   ];
-  const events = marks.filter((mark) => mark.kind !== "checkpoint").reverse();
-  fill($("events"), heading("Events"), events.length ? table(columns, events) : empty("No kills, joins or rollbacks."));
+  const listed = events.filter((event) => event.kind !== "checkpoint").reverse();
+  fill($("events"), heading("Events"), listed.length ? table(columns, listed) : empty("No kills, joins or rollbacks."));
 }
 
-export function showCheckpoints(checkpoints, marks) {
-  const written = ({ step }) => marks.findLast((mark) => mark.kind === "checkpoint" && mark.step === step)?.time;
+export function showCheckpoints(checkpoints, events) {
+  const written = ({ step }) => events.findLast((event) => event.kind === "checkpoint" && event.step === step)?.time;
   const columns = [
     ["Step", (each) => whole(each.step)],
     ["Folder", (each) => el("code", { title: each.location }, each.location.split("/").pop()), "minor"],
@@ -90,14 +90,14 @@ function showFigures(overview) {
 function showBottleneck({ bottleneck }) {
   $("bottleneck").hidden = !bottleneck;
   if (!bottleneck) return;
-  const [verdict, ...rest] = bottleneck.sentence.split(":");
+  const [finding, ...rest] = bottleneck.sentence.split(":");
   const parts = Object.entries(SHARES).map(([key, [name, color]]) => ({ name, color, share: bottleneck.shares[key] }));
   const seen = parts.filter(({ share }) => share >= 0.005);
   const piece = ({ color, share }) => el("span", { style: `${tone(color)}; flex: ${Math.round(1000 * share)}` });
   const entry = ({ name, color, share }) => el("span", {}, glyph("■", color), `${name} ${percent(share)}`);
   fill(
     $("bottleneck"),
-    el("p", {}, el("strong", {}, `${verdict}:`), rest.join(":")),
+    el("p", {}, el("strong", {}, `${finding}:`), rest.join(":")),
     el("div", { class: "shares" }, seen.map(piece)),
     el("div", { class: "legend" }, seen.map(entry)),
   );
@@ -105,22 +105,22 @@ function showBottleneck({ bottleneck }) {
 
 function showPipeline(overview) {
   const cause = overview.bottleneck?.cause.replace("straggler", "trainer").replace("optimizer", "params");
-  const box = (stage) => {
-    const role = stage.service === cause ? "limiting" : cause === "link" && stage.service === "params" ? "link" : "";
-    const queue = !hasEnded(overview) && el("span", {}, `${whole(stage.queue)} queued`);
+  const box = (view) => {
+    const role = view.service === cause ? "limiting" : cause === "link" && view.service === "params" ? "link" : "";
+    const queue = !hasEnded(overview) && el("span", {}, `${whole(view.queue)} queued`);
     const badge = role === "limiting" && el("span", { class: "pill" }, "bottleneck");
     return el(
       "li",
-      { class: `stage ${role}`, "data-stage": stage.service },
-      el("h3", {}, words(stage.service), el("small", {}, `× ${stage.replicas}`), badge),
-      el("p", { class: "rate" }, brief(stage.rate), unit(`${stage.unit}/s`)),
-      el("span", { class: "meter" }, el("span", { style: `width: ${percent(stage.busy ?? 0)}` })),
-      el("footer", { class: "soft" }, el("span", {}, `${percent(stage.busy)} busy`), queue),
+      { class: `service ${role}`, "data-service": view.service },
+      el("h3", {}, words(view.service), el("small", {}, `× ${view.replicas}`), badge),
+      el("p", { class: "rate" }, brief(view.rate), unit(`${view.unit}/s`)),
+      el("span", { class: "meter" }, el("span", { style: `width: ${percent(view.busy ?? 0)}` })),
+      el("footer", { class: "soft" }, el("span", {}, `${percent(view.busy)} busy`), queue),
     );
   };
   $("pipeline").hidden = !overview.stages.length;
-  const stages = el("ol", { class: "stages" }, overview.stages.map(box));
-  fill($("pipeline"), heading("Pipeline", `${overview.mode} mode`), stages);
+  const boxes = el("ol", { class: "services" }, overview.stages.map(box));
+  fill($("pipeline"), heading("Pipeline", `${overview.mode} mode`), boxes);
 }
 
 function showMembers(overview) {

@@ -1,13 +1,13 @@
 // The model's latest sample, or an earlier one that was chosen.
 
-import { read } from "./api.js";
+import { get } from "./api.js";
 import { $, el, fill } from "./dom.js";
 import { whole } from "./format.js";
 
 let shown;
 
 export async function showSamples(run) {
-  const { samples } = await read("samples", { run });
+  const { samples } = await get("samples", { run });
   const choice = $("sample-choice");
   $("samples").hidden = !samples.length;
   if (!samples.length) return;
@@ -17,7 +17,7 @@ export async function showSamples(run) {
   choice.value = name;
   choice.onchange = () => showSamples(run);
   if (shown !== `${run}/${name}`) {
-    const content = await contentOf(await read(`samples/${name}`, { run }), name);
+    const content = await contentOf(await get(`samples/${name}`, { run }), name);
     URL.revokeObjectURL($("sample").firstChild?.src ?? "");
     $("sample").replaceChildren(content);
     shown = `${run}/${name}`;

@@ -47,7 +47,7 @@ def opened(browser, url, **options):
 
 
 def traces(page, chart, name):
-    """What a chart draws for one figure, or for the marks: one trace for each run."""
+    """What a chart draws for one figure, or for the events: one trace for each run."""
     script = """([chart, name]) => (document.querySelector(`[data-chart="${chart}"] .plot`)?.data ?? [])
         .filter((trace) => trace.meta === name).map(({x, y, text}) => ({x, y, text}))"""
     return page.evaluate(script, [chart, name])

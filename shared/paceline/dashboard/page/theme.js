@@ -5,8 +5,8 @@ const PALETTE = ["blue", "orange", "green", "purple", "teal", "pink", "red", "gr
 export const colorOf = (number) => PALETTE[number % PALETTE.length];
 export const hasEnded = (overview) => !["pending", "running"].includes(overview.state);
 
-// A mark with no `symbol` is listed, but not drawn. Those that often coincide differ in `height`.
-export const MARKS = {
+// An event with no `symbol` is listed, but not drawn. Those that often coincide differ in `height`.
+export const EVENT_STYLES = {
   checkpoint: { color: "gray", glyph: "◆", symbol: "diamond", height: 0 },
   join: { color: "green", glyph: "▲", symbol: "triangle-up", height: 0.93 },
   leave: { color: "gray", glyph: "▼", symbol: "triangle-down", height: 1 },

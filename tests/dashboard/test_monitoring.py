@@ -1,4 +1,4 @@
-"""Marks, stretches of time, spans, traces and TensorBoard's files, without a job."""
+"""Events, usage windows, spans, traces and TensorBoard's files, without a job."""
 
 import time
 
@@ -12,7 +12,7 @@ from paceline.wire.messages.members import AskUsage, Heartbeat, Left
 from paceline_coordinator.monitor.event_log import EventLog
 from paceline_coordinator.monitor.tensorboard import TensorBoardWriter
 from paceline_coordinator.monitor.usage_windows import UsageWindows
-from tests.watch.runs import line_of
+from tests.dashboard.runs import line_of
 
 
 def beat(member):
@@ -20,44 +20,44 @@ def beat(member):
 
 
 def test_kills_joins_and_silences_are_marked_once_but_not_the_first_gathering():
-    membership, chronicle = Membership(), EventLog()
+    membership, event_log = Membership(), EventLog()
 
     def hear(*messages, now, is_training=True):
         for message in messages:
             membership.observe(message, now)
-        chronicle.observe(membership, 7, now, is_training)
+        event_log.observe(membership, 7, now, is_training)
 
     hear(beat("trainer-0-aaaaaa"), beat("trainer-1-bbbbbb"), now=0, is_training=False)
     crash = Left(member="trainer-0-aaaaaa", crash="was killed by SIGKILL")
     hear(crash, now=0.1)
-    chronicle.add_departure(crash, 7, 0.2)
+    event_log.add_departure(crash, 7, 0.2)
     for tick in range(1, 15):
         hear(beat("trainer-0-cccccc"), now=0.4 * tick)
     hear(beat("trainer-1-bbbbbb"), Left(member="trainer-0-cccccc"), now=6)
-    assert [(mark.kind, mark.text) for mark in chronicle.marks] == [
+    assert [(mark.kind, mark.text) for mark in event_log.marks] == [
         ("kill", "trainer-0-aaaaaa was killed by SIGKILL"),
         ("join", "trainer-0-cccccc joined"),
         ("kill", "trainer-1-bbbbbb fell silent"),
         ("leave", "trainer-0-cccccc left"),
         ("join", "trainer-1-bbbbbb is back"),
     ]
-    assert list(chronicle.restarts(["trainer-0-dddddd", "trainer-1-bbbbbb"]).values()) == [1, 0]
+    assert list(event_log.restarts(["trainer-0-dddddd", "trainer-1-bbbbbb"]).values()) == [1, 0]
 
 
 @pytest.mark.parametrize("kinds", [("kill", "warning"), ("warning", "warning", "kill")])
 def test_a_warning_that_repeats_a_mark_is_left_out(kinds):
-    chronicle = EventLog()
+    event_log = EventLog()
     for kind in kinds:
-        chronicle.add(kind, "params-0 was killed", 5, 0.0)
-    assert [mark.kind for mark in chronicle.marks] == ["kill"]
+        event_log.add(kind, "params-0 was killed", 5, 0.0)
+    assert [mark.kind for mark in event_log.marks] == ["kill"]
 
 
 def test_many_checkpoints_crowd_out_no_kill():
-    chronicle = EventLog()
-    chronicle.add("kill", "gone", 0, 0.0)
+    event_log = EventLog()
+    event_log.add("kill", "gone", 0, 0.0)
     for step in range(1, 301):
-        chronicle.add("checkpoint", "saved", step, step)
-    assert [mark.step for mark in chronicle.marks] == [0, *range(101, 301)]
+        event_log.add("checkpoint", "saved", step, step)
+    assert [mark.step for mark in event_log.marks] == [0, *range(101, 301)]
 
 
 def test_time_is_counted_from_step_to_step_and_never_across_a_fault():
@@ -123,11 +123,11 @@ async def test_tensorboard_reads_each_step_once_after_a_rollback(tmp_path, where
 
     folder = open_folder(where.format(tmp_path / "run"))
     (tmp_path / "run").mkdir()
-    board = TensorBoardWriter(folder)
+    writer = TensorBoardWriter(folder)
     for losses in ({1: 9, 2: 8, 3: 7}, {2: 6, 3: 5, 4: 4}):
         for step, loss in losses.items():
-            board.add(line_of(step, loss, validation_loss=loss + 1) | {"gradient_norm": None}, time.time())
-        await board.flush(is_last=True)
+            writer.add(line_of(step, loss, validation_loss=loss + 1) | {"gradient_norm": None}, time.time())
+        await writer.flush(is_last=True)
     for name in folder.names("tensorboard"):
         (tmp_path / name).write_bytes(folder.read(f"tensorboard/{name}"))
     events = EventAccumulator(str(tmp_path)).Reload()

@@ -13,9 +13,9 @@ from PIL import Image
 from playwright.sync_api import expect
 
 from paceline.dashboard.events import RunEvent, RunEvents
+from tests.dashboard.browser import CHROMIUM, MISSING, chromium, opened, traces
+from tests.dashboard.runs import line_of, viewer, write_run
 from tests.system.harness import Run, paceline, wait_until, write_job
-from tests.watch.browser import CHROMIUM, MISSING, chromium, opened, traces
-from tests.watch.runs import line_of, viewer, write_run
 
 pytestmark = pytest.mark.skipif(not CHROMIUM, reason=MISSING)
 
@@ -32,8 +32,8 @@ def drawn_step(page):
     return max((trace["x"][-1] for trace in traces(page, "loss", "loss") if trace["x"]), default=0)
 
 
-def until_marked(run, page, words):
-    run.until(lambda: words in str(traces(page, "loss", "marks")), f"a mark said {words!r}")
+def until_event_shown(run, page, words):
+    run.until(lambda: words in str(traces(page, "loss", "events")), f"an event said {words!r}")
 
 
 def kill(run, service):
@@ -69,25 +69,25 @@ def test_a_live_job_from_its_first_step_to_the_stop_button(tmp_path, browser):
             expect(page.locator("#bad-records")).to_contain_text("<i>.jsonl line 31")
             check_the_commands(run, link, tmp_path / "trace.json")
 
-            until_marked(run, page, kill(run, "trainer"))
+            until_event_shown(run, page, kill(run, "trainer"))
             restarted = page.locator("#members tr", has_text="trainer-0").locator("td")
             expect(restarted.nth(4)).to_have_text("1")
-            until_marked(run, page, "joined")
+            until_event_shown(run, page, "joined")
 
             before = run.checkpoints
             page.click("#checkpoint")
             step = run.until(lambda: run.checkpoints != before and run.checkpoints[0], "a checkpoint came")
-            until_marked(run, page, f"checkpoint of step {step} ")
+            until_event_shown(run, page, f"checkpoint of step {step} ")
             expect(page.locator("#checkpoints")).to_contain_text(f"step-{step:08}")
 
             page.click("#scale")
             page.fill("input[name=tokenizer]", "2")
             page.press("input[name=tokenizer]", "Enter")
-            expect(page.locator("[data-stage=tokenizer] h3")).to_contain_text("× 2")  # noqa: RUF001
+            expect(page.locator("[data-service=tokenizer] h3")).to_contain_text("× 2")  # noqa: RUF001
 
             kill(run, "params")
             expect(page.locator("#legend")).to_contain_text("rollback")
-            until_marked(run, page, kill(run, "coordinator"))
+            until_event_shown(run, page, kill(run, "coordinator"))
             reached = drawn_step(page)
             run.until(lambda: drawn_step(page) > reached, "the curve grew under a new coordinator")
 

@@ -1,4 +1,4 @@
-"""Each ledger is ten steps of a second."""
+"""Each usage is ten steps of a second."""
 
 from collections import Counter
 
@@ -11,13 +11,13 @@ from paceline.wire.messages.members import Usage
 
 
 def judge(members, transport="auto", **train):
-    accounts = {
+    by_member = {
         member: MemberTime(member.partition("-")[0], 10.0, Counter(dict.fromkeys(spent, 10)), spent)
         for member, spent in members.items()
     }
     job = {"out": "run", "data": {"path": "a.txt"}, "model": {"recipe": "lm"}, "transport": transport}
     return find_bottleneck(
-        TimeUsage(10.0, 10, 40, accounts), Job.parse(job | {"train": {"steps": 9, **train}})
+        TimeUsage(10.0, 10, 40, by_member), Job.parse(job | {"train": {"steps": 9, **train}})
     )
 
 

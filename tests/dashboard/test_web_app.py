@@ -9,7 +9,7 @@ from aiohttp.test_utils import TestClient, TestServer
 from paceline.base.errors import JobError
 from paceline.dashboard.run_view import RunView
 from paceline.dashboard.web_app import Site
-from tests.watch.runs import line_of, write_run
+from tests.dashboard.runs import line_of, write_run
 
 TOKEN = {"Authorization": "Bearer right"}
 READING = ["runs", "overview", "curves", "marks", "checkpoints", "samples", "samples/step-00000002.txt"]
@@ -23,7 +23,7 @@ def folder(tmp_path):
 
 
 @asynccontextmanager
-async def site(folder, host="127.0.0.1", token="right"):
+async def serving(folder, host="127.0.0.1", token="right"):
     async def stop(body):
         if body:
             raise JobError("not now")
@@ -41,7 +41,7 @@ async def statuses(client, headers=None):
 
 
 async def test_on_loopback_reading_is_open_but_an_action_needs_the_token(folder):
-    async with site(folder) as (client, stops):
+    async with serving(folder) as (client, stops):
         assert await statuses(client) == await statuses(client, {"Host": "localhost:1"}) == {200}
         assert await statuses(client, {"Host": "another-site.example"}) == {401}
         for headers in (None, {"Authorization": "Bearer wrong"}, {"Authorization": "Bearer é"}):
@@ -52,21 +52,21 @@ async def test_on_loopback_reading_is_open_but_an_action_needs_the_token(folder)
 
 
 async def test_beyond_loopback_everything_needs_the_token(folder):
-    async with site(folder, host="0.0.0.0") as (client, _):
+    async with serving(folder, host="0.0.0.0") as (client, _):
         assert await statuses(client) == await statuses(client, {"Authorization": "Bearer wrong"}) == {401}
         assert await statuses(client, TOKEN) == {200}
         assert (await client.get("/?token=right")).status == 200
 
 
 async def test_a_job_without_a_secret_lets_nobody_in(folder):
-    async with site(folder, host="0.0.0.0", token=None) as (client, _):
+    async with serving(folder, host="0.0.0.0", token=None) as (client, _):
         for response in (await client.get("/api/v1/overview"), await client.post("/api/v1/actions/stop")):
             assert response.status == 403
             assert "PACELINE_SECRET" in (await response.json())["error"]
 
 
 async def test_wrong_requests_are_told_what_is_wrong(folder):
-    async with site(folder) as (client, _):
+    async with serving(folder) as (client, _):
         for method, path, body, status, words in [
             ("GET", "curves?first=-1", None, 400, "first must be a whole number"),
             ("GET", "overview?run=1", None, 404, "no run 1"),
@@ -83,7 +83,7 @@ async def test_wrong_requests_are_told_what_is_wrong(folder):
 async def test_a_damaged_overview_leaves_what_the_summary_says(folder):
     folder.files.write("overview.json", b"{")
     folder.files.write("marks.json", b"\0")
-    async with site(folder) as (client, _):
+    async with serving(folder) as (client, _):
         overview = await (await client.get("/api/v1/overview")).json()
         assert (overview["state"], overview["step"]) == ("succeeded", 2)
         assert await (await client.get("/api/v1/marks")).json() == {"marks": []}
