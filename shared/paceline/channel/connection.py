@@ -13,7 +13,7 @@ from aiohappyeyeballs import start_connection
 
 from paceline.base.address import Address
 from paceline.base.errors import MessageError
-from paceline.channel.frames import FrameParser, frame_head
+from paceline.channel.frames import Frame, FrameParser, frame_head
 from paceline.channel.secure_socket import SecureSocket
 from paceline.wire.codec import MAX_MESSAGE_BYTES
 from paceline.wire.message import Message
@@ -59,13 +59,7 @@ class Connection:
 
         An `idle` connection may wait for ever for the frame to begin.
         """
-        parser = FrameParser(limit)
-        if idle:
-            parser.advance(await self._read_some(parser.space))
-        while True:
-            await self.read_into(parser.space)
-            if frame := parser.advance(len(parser.space)):
-                return frame
+        return await self._read_frame(FrameParser(limit), idle)
 
     async def expect(self, kind: type[M], limit: int = MAX_MESSAGE_BYTES) -> M:
         message, payload_size = await self.receive(limit=limit)
@@ -91,6 +85,14 @@ class Connection:
         self._unwatch()
         if not self._is_detached:
             self._socket.close()
+
+    async def _read_frame(self, parser: FrameParser, idle: bool) -> Frame:
+        if idle:
+            parser.advance(await self._read_some(parser.space))
+        while True:
+            await self.read_into(parser.space)
+            if frame := parser.advance(len(parser.space)):
+                return frame
 
     async def _read_some(self, destination: memoryview) -> int:
         if isinstance(self._socket, SecureSocket) and self._socket.has_unread:
