@@ -9,6 +9,8 @@ import ssl
 from contextlib import suppress
 from typing import Self, TypeVar
 
+from aiohappyeyeballs import start_connection
+
 from paceline.base.address import Address
 from paceline.base.errors import MessageError
 from paceline.channel.frames import Frame, FrameParser, frame_head
@@ -37,26 +39,15 @@ class Connection:
 
     @classmethod
     async def open(cls, address: Address) -> Self:
-        loop = asyncio.get_running_loop()
-        failure = OSError(f"{address} has no address")
-        for family, kind, _, _, target in await loop.getaddrinfo(*address, type=socket.SOCK_STREAM):
-            connection = cls(socket.socket(family, kind))
-            try:
-                await loop.sock_connect(connection._socket, target)
-                return connection
-            except BaseException as error:
-                connection.close()
-                if not isinstance(error, OSError):
-                    raise
-                failure = error
-        raise failure
+        candidates = await asyncio.get_running_loop().getaddrinfo(*address, type=socket.SOCK_STREAM)
+        return cls(await start_connection(candidates))
 
     async def start_tls(self, context: ssl.SSLContext) -> bytes:
         """Encrypt all that follows. Returns the peer's certificate, if it showed one."""
         self._unwatch()
         self._socket = secure = SecureSocket(self._socket, context)
         async with asyncio.timeout(STALL_SECONDS):
-            await secure.shake_hands()
+            await secure.handshake()
         return secure.peer_certificate
 
     async def send(self, message: Message, payload: memoryview = _NO_PAYLOAD) -> None:
