@@ -6,12 +6,12 @@ from paceline.base.errors import InputError
 from paceline.service.command import new_app, run_app
 from paceline.service.options import ServeOptions
 from paceline.service.service import serve
-from paceline_params import commands as tools
+from paceline_params import commands
 
 app = new_app("paceline-params", "Holds one shard of the parameters, and applies the optimizer.")
 
-for tool in (tools.stat, tools.save, tools.load, tools.shrink, tools.clear, tools.export, tools.profile):
-    app.command(tool)
+for name in ("stat", "save", "load", "shrink", "clear", "export", "profile"):
+    app.command(getattr(commands, name))
 
 
 @app.command(name="serve")
@@ -59,13 +59,13 @@ def serve_command(
 
         serve("params", options, job, lambda own: serve_job(own, load_rules()))
     if job:
-        raise InputError("a job's coordinator seats its shards; leave out --shard and --shards, or the job")
+        raise InputError("a job's coordinator assigns its shards; leave out --shard and --shards, or the job")
     if shard is None or shards is None or not 0 <= shard < shards <= PARTITIONS:
         raise InputError(f"give --shards, from 1 to {PARTITIONS}, and --shard, from 0 to one less than that")
     from paceline_params.standalone.service import main as serve_clients
 
-    seat = ShardSlot(index=shard, count=shards)
-    serve("params", options, None, lambda own: serve_clients(own, seat, load_rules(), saves, state))
+    slot = ShardSlot(index=shard, count=shards)
+    serve("params", options, None, lambda own: serve_clients(own, slot, load_rules(), saves, state))
 
 
 def main() -> None:

@@ -21,7 +21,7 @@ if TYPE_CHECKING:
 
 @Parameter(name="*")
 @dataclass(frozen=True, kw_only=True)
-class Where:
+class Target:
     job: str | None = None
     """A running job's file or run folder. Without it, the shards are those on PACELINE_REDIS_URL."""
     job_id: str | None = None
@@ -44,8 +44,8 @@ class Where:
         return ParamClient(url, transport=self.transport, connect_timeout=self.timeout)
 
     @contextmanager
-    def informed(self, table: str | None) -> "Iterator[ParamClient]":
-        """A client that has heard of any restart that the table, or any table, has been through."""
+    def connect_past_restarts(self, table: str | None) -> "Iterator[ParamClient]":
+        """Print a warning for each restart that the table, or any table, has been through, and go on."""
         from paceline.client.params.errors import ShardRestarted
 
         with self.connect() as client:
@@ -55,29 +55,22 @@ class Where:
             yield client
 
 
-_ANYWHERE = Where()
+_DEFAULTS = Target()
 
 
-def stat(table: str | None = None, /, *, json: bool = False, where: Where = _ANYWHERE) -> None:
+def stat(table: str | None = None, /, *, json: bool = False, target: Target = _DEFAULTS) -> None:
     """Print the size of one table, or of all."""
-    with where.informed(table) as client:
+    with target.connect_past_restarts(table) as client:
         stats = {table: client.stat(table).result()} if table else client.stat().result()
     if json:
         echo(jsonlib.dumps({name: asdict(each) for name, each in stats.items()}))
         return
-    rows = (
-        (
-            name,
-            each.kind,
-            each.rows,
-            each.bytes,
-            each.candidates,
-            each.evicted,
-            " ".join(each.checkpoint) or "none",
-        )
-        for name, each in stats.items()
-    )
-    _print_table(("table", "kind", "rows", "bytes", "candidates", "evicted", "checkpoint"), rows)
+    header = ("table", "kind", "rows", "bytes", "candidates", "evicted", "checkpoint")
+    rows = []
+    for name, each in stats.items():
+        checkpoint = " ".join(each.checkpoint) or "none"
+        rows.append((name, each.kind, each.rows, each.bytes, each.candidates, each.evicted, checkpoint))
+    _print_table(header, rows)
 
 
 def save(
@@ -88,7 +81,7 @@ def save(
     mode: Literal["checkpoint", "base", "delta"] = "checkpoint",
     threshold: float = 0.0,
     overwrite: Overwrite = False,
-    where: Where = _ANYWHERE,
+    target: Target = _DEFAULTS,
 ) -> None:
     """Have the shards write their tables into a folder that they all reach.
 
@@ -97,71 +90,66 @@ def save(
         mode: Everything; the weights for serving; or what has changed since the last base or delta.
         threshold: The least score of a row in a base or a delta.
     """
-    with where.informed(table) as client:
+    with target.connect_past_restarts(table) as client:
         echo(client.save(folder, table, mode, threshold=threshold, overwrite=overwrite).result())
 
 
-def load(*folders: str, table: str | None = None, where: Where = _ANYWHERE) -> None:
+def load(*folders: str, table: str | None = None, target: Target = _DEFAULTS) -> None:
     """Replace tables with a checkpoint, or with a base and its deltas in order.
 
     Args:
         table: By default, all that were saved.
     """
-    with where.connect() as client:
+    with target.connect() as client:
         client.load(folders, table).result()
     echo(f"loaded {table or 'every table'} from {', '.join(folders)}")
 
 
-def shrink(table: str | None = None, /, *, threshold: float | None = None, where: Where = _ANYWHERE) -> None:
+def shrink(
+    table: str | None = None, /, *, threshold: float | None = None, target: Target = _DEFAULTS
+) -> None:
     """Decay the counts of one sparse table or of all, and remove the rows that score too low.
 
     Args:
         threshold: By default, the table's shrink_threshold.
     """
-    with where.informed(table) as client:
+    with target.connect_past_restarts(table) as client:
         echo(f"removed {client.shrink(table, threshold).result():,} rows")
 
 
-def clear(table: str | None = None, /, *, all: bool = False, where: Where = _ANYWHERE) -> None:
+def clear(table: str | None = None, /, *, all: bool = False, target: Target = _DEFAULTS) -> None:
     """Empty one table or, with --all, every one."""
     if bool(table) == all:
         raise InputError("name a table, or give --all")
-    with where.connect() as client:
+    with target.connect() as client:
         client.clear(table).result()
     echo(f"cleared {table or 'every table'}")
 
 
-def export(table: str, file: str, /, *, overwrite: Overwrite = False, where: Where = _ANYWHERE) -> None:
+def export(table: str, file: str, /, *, overwrite: Overwrite = False, target: Target = _DEFAULTS) -> None:
     """Write a table to a .parquet or .safetensors file on this machine."""
     from paceline.storage.outputs import check_free
 
     check_free(file, overwrite=overwrite)
-    with where.informed(table) as client:
+    with target.connect_past_restarts(table) as client:
         echo(f"wrote {client.export_table(table, file).result():,} rows to {file}")
 
 
-def profile(*, seconds: float = 10.0, json: bool = False, where: Where = _ANYWHERE) -> None:
+def profile(*, seconds: float = 10.0, json: bool = False, target: Target = _DEFAULTS) -> None:
     """Watch the shards for a while, and print their time by operation and table."""
     if not 0 <= seconds <= 86400:
         raise InputError(f"--seconds is from 0 to 86400, not {seconds}")
-    with where.connect() as client:
+    with target.connect() as client:
         client.start_profiler().result()
         time.sleep(seconds)
         timings = client.stop_profiler().result()
     if json:
         echo(jsonlib.dumps([each.model_dump() for each in timings]))
         return
-    rows = (
-        (
-            each.operation,
-            each.table or "all",
-            each.calls,
-            each.seconds,
-            1e3 * each.seconds / each.calls,
-            1e3 * each.longest,
-        )
-        for each in timings
-    )
+    rows = []
+    for each in timings:
+        milliseconds = (1e3 * each.seconds / each.calls, 1e3 * each.longest)
+        rows.append((each.operation, each.table or "all", each.calls, each.seconds, *milliseconds))
     _print_table(("operation", "table", "calls", "seconds", "mean ms", "longest ms"), rows)
 
 

@@ -22,20 +22,13 @@ from paceline.tables.dense.layout import Layout, cut
 from paceline.tables.dense.views import view
 from paceline.tables.sparse.gradients import RowGradients
 from paceline.tables.sparse.keys import Floats, Indices, Keys, split
+from paceline.transport.links import Link, open_link
+from paceline.transport.payloads import in_pieces
 from paceline.wire.array import Array
 from paceline.wire.codec import MAX_MESSAGE_BYTES
-from paceline.wire.messages.parameters import (
-    Pull,
-    PullChanges,
-    Pulled,
-    PulledChanges,
-    PulledRows,
-    PullRows,
-    Push,
-    PushedRows,
-)
+from paceline.wire.messages import parameters as requests
+from paceline.wire.messages.parameters import Pull, PullChanges, PullRows, Push, PushedRows
 from paceline.wire.messages.training import JobPlan
-from paceline_trainer.shard_links import Link, open_link
 
 
 class WeightsCopy:
@@ -45,16 +38,13 @@ class WeightsCopy:
         self.memory = memory
         self.has_frozen = False
 
-    def of(self, part: Layout) -> memoryview:
-        return self.memory[part.offset : part.offset + part.size]
-
 
 class ShardClient:
     def __init__(
         self,
         plan: JobPlan,
         layout: Layout,
-        mirror: WeightsCopy,
+        own_copy: WeightsCopy,
         *,
         in_place: bool = False,
         wants_frozen: bool = True,
@@ -64,7 +54,7 @@ class ShardClient:
         self.gradients = Segment(layout.moving_size)
         self._pieces = layout.pieces if wants_frozen else layout.moving_pieces
         self._wants_frozen = wants_frozen
-        self._mirror = mirror
+        self._own_copy = own_copy
         self._in_place = in_place
         self._parts = cut(layout, len(plan.shards)) if plan.shards else []
         self._links: list[Link] = []
@@ -74,8 +64,10 @@ class ShardClient:
         return " and ".join(sorted({link.carrier for link in self._links}))
 
     async def connect(self, service: Service, step: int) -> None:
-        for shard in self.plan.shards:
-            self._links.append(await open_link(service, self.plan, shard, step, self.gradients.ref))
+        plan, ref = self.plan, self.gradients.ref
+        share = requests.Share(generation=plan.generation, step=step, gradients=ref) if ref else None
+        for shard in plan.shards:
+            self._links.append(await open_link(service.bus, shard, service.secret, plan.transport, share))
 
     def close(self) -> None:
         for link in self._links:
@@ -83,7 +75,7 @@ class ShardClient:
 
     def weights(self) -> dict[str, torch.Tensor]:
         """Flat tensors that hold the weights after each `pull`."""
-        own = {piece.tensor.name: view(self._mirror.memory, piece) for piece in self._pieces}
+        own = {piece.tensor.name: view(self._own_copy.memory, piece) for piece in self._pieces}
         return own | self.shared_weights()
 
     def shared_weights(self) -> dict[str, torch.Tensor]:
@@ -102,7 +94,7 @@ class ShardClient:
     async def version(self) -> int:
         """In `async` mode, how many batches are in the weights on every shard."""
         nothing = Pull(generation=self.plan.generation, start=0, stop=0)
-        answers = await together(*(link.ask(nothing, Pulled) for link in self._links))
+        answers = await together(*(link.ask(nothing, requests.Pulled) for link in self._links))
         return min(answer.version for answer in answers)
 
     async def pull_newest(self) -> int:
@@ -115,7 +107,7 @@ class ShardClient:
         """Each shard's changed rows, or None if one cannot tell."""
         request = PullChanges(generation=self.plan.generation, step=step, table=table, since=since)
         changes = []
-        for answer in await together(*(link.ask(request, PulledChanges) for link in self._links)):
+        for answer in await together(*(link.ask(request, requests.PulledChanges) for link in self._links)):
             if answer.keys is None or answer.values is None:
                 return None
             keys = answer.keys.checked("uint64", -1)
@@ -133,7 +125,8 @@ class ShardClient:
                     keys=Array.from_numpy(wanted),
                     training=training,
                 )
-                out[places] = (await link.ask(request, PulledRows)).values.checked("float32", len(wanted), -1)
+                pulled = await link.ask(request, requests.PulledRows)
+                out[places] = pulled.values.checked("float32", len(wanted), -1)
 
         with span("rows") if training else nullcontext():
             await together(*map(pull, self._links, split(keys, len(self._links))))
@@ -144,14 +137,21 @@ class ShardClient:
         )
 
     async def write(self, values: memoryview) -> None:
-        generation = self.plan.generation
-        await together(*(link.write(generation, WeightsCopy(values).of(part)) for link, part in self._each()))
+        async def write_part(link: Link, part: Layout) -> None:
+            async def write_piece(start: int, stop: int) -> None:
+                data = bytes(values[part.offset + start : part.offset + stop])
+                write = requests.Write(generation=self.plan.generation, offset=start, data=data)
+                await link.ask(write, requests.Accepted)
+
+            await in_pieces(0, part.size, write_piece)
+
+        await together(*map(write_part, self._links, self._parts))
 
     def _each(self) -> list[tuple[Link, Layout]]:
         return list(zip(self._links, self._parts, strict=True))
 
     def _cut(self, push: Push, rows: Mapping[str, RowGradients]) -> Iterator[tuple[Push, memoryview]]:
-        """What each shard gets."""
+        """The message and the dense gradients for each shard."""
         places = {table: split(each.keys, len(self._parts)) for table, each in rows.items()}
         for shard, part in enumerate(self._parts):
             own = {table: _pushed(each.at(places[table][shard])) for table, each in rows.items()}
@@ -163,15 +163,15 @@ class ShardClient:
             )
 
     async def _pull(self, link: Link, part: Layout, step: int) -> None:
-        own = self._mirror.of(part)
+        own = self._own_copy.memory[part.offset : part.offset + part.size]
         if link.weights is not None:
             for piece in part.pieces if self._wants_frozen else part.moving_pieces:
                 if not (self._in_place and piece.is_whole):
                     own[piece.offset : piece.end] = link.weights[piece.offset : piece.end]
             return
-        stop = part.moving_size if self._mirror.has_frozen or not self._wants_frozen else part.size
+        stop = part.moving_size if self._own_copy.has_frozen or not self._wants_frozen else part.size
         await link.pull(Pull(generation=self.plan.generation, step=step, start=0, stop=stop), own[:stop])
-        self._mirror.has_frozen |= self._wants_frozen and part is self._parts[-1]
+        self._own_copy.has_frozen |= self._wants_frozen and part is self._parts[-1]
 
 
 def _check_fits(size: int) -> None:

@@ -16,8 +16,10 @@ from paceline.base.errors import InputError
 from paceline.bus.membership import Membership
 from paceline.channel.connection import Connection
 from paceline.channel.handshake import introduce
+from paceline.channel.memory import Segment
 from paceline.config.tensor_spec import TensorSpec
-from paceline.wire.messages.parameters import Accepted, Pull, Pulled, Push
+from paceline.transport.links import open_link
+from paceline.wire.messages.parameters import PIECE_BYTES, Accepted, Pull, Pulled, Push, Share
 from paceline.wire.messages.shards import Applied, Apply, Load, Position, ShardState
 from tests.system.harness import paceline
 
@@ -92,3 +94,25 @@ async def test_a_direct_connection_takes_the_secret_and_survives_junk(access, bu
     while [beat.refused for beat in membership.live("params")] != [4]:
         await asyncio.sleep(0.05)
         await membership.catch_up(bus)
+
+
+async def test_a_push_and_a_pull_of_many_pieces_on_every_carrier(access, bus, start_service):
+    start_service("params", "--member", "shard")
+    count = 5 * PIECE_BYTES // 4 + 3
+    load = Load(generation=1, tensors=(TensorSpec(**WEIGHT | {"shape": [count]}),), optimizer="sgd")
+    endpoint = (await bus.request("shard", load, ShardState)).endpoint
+    gradients, weights = Segment(4 * count), np.empty(count, np.float32)
+    np.frombuffer(gradients.memory, np.float32)[:] = np.arange(count)
+    nearest = "shared memory" if gradients.ref else "direct TCP"
+    carriers = {"bus": "Redis streams", "tcp": "direct TCP", "auto": nearest}
+    for step, (transport, carrier) in enumerate(carriers.items()):
+        share = gradients.ref and Share(generation=1, step=step, gradients=gradients.ref)
+        with closing(await open_link(bus, endpoint, access.secret, transport, share)) as link:
+            assert link.carrier == carrier
+            await link.push(Push(generation=1, step=step), gradients.memory)
+            await bus.request("shard", Apply(generation=1, position=Position(step=step + 1)), Applied)
+            pull = Pull(generation=1, step=step + 1, start=0, stop=4 * count)
+            await link.pull(pull, weights.data.cast("B"))
+            assert np.array_equal(weights, -0.5 * (step + 1) * np.arange(count))
+            with pytest.raises(OSError, match=f"shard is at step {step + 1}"):
+                await link.pull(pull.model_copy(update={"step": step}), weights.data.cast("B"))

@@ -1,60 +1,47 @@
-"""A job's sparse tables as a `ParamClient` sees them: to be read between steps, and never changed."""
+"""Answers a `ParamClient`'s calls on a job's sparse tables, which it may read but never change."""
 
 from paceline.base.errors import InputError, JobError
-from paceline.transport.direct_connection import NOTHING
-from paceline.transport.rpc_server import Reply
-from paceline.transport.shared_window import Room
+from paceline.transport.payloads import DONE, NO_PAYLOAD, Allocator, Reply
+from paceline.wire.messages import table_calls as calls
 from paceline.wire.messages.calls import Call, Goodbye, SeatHeld
-from paceline.wire.messages.table_calls import (
-    Definition,
-    Listed,
-    ListTables,
-    MeasureTable,
-    PullSparse,
-    ReadPartition,
-    StartProfiler,
-    StopProfiler,
-    TablesListed,
-)
+from paceline.wire.messages.table_calls import TableDefinition, TableListing
 from paceline_params.job.shard_thread import ShardThread
-from paceline_params.sparse_reads import DONE, read
 
 
 class ReadOnlyTables:
-    def __init__(self, worker: ShardThread) -> None:
-        self._worker = worker
-        self._shard = worker.shard
+    def __init__(self, thread: ShardThread) -> None:
+        self._thread, self._shard = thread, thread.shard
 
-    def seat(self) -> SeatHeld:
-        return SeatHeld(endpoint=self._shard.endpoint, seat=self._shard.seat, in_job=True)
+    def identity(self) -> SeatHeld:
+        return SeatHeld(endpoint=self._shard.endpoint, seat=self._shard.slot, in_job=True)
 
-    def is_brief(self, call: Call) -> bool:
-        return False  # The tables belong to the worker's thread.
+    def is_quick(self, call: Call) -> bool:
+        return False  # The tables belong to the shard's thread.
 
-    async def carry_out(self, call: Call, payload: memoryview, room: Room) -> Reply:
+    async def handle(self, call: Call, payload: memoryview, allocate: Allocator) -> Reply:
         match call:
-            case StartProfiler():
-                self._worker.profiler.start()
-            case StopProfiler():
-                return self._worker.profiler.stop(), NOTHING
-            case ListTables() | MeasureTable() | ReadPartition() | PullSparse(training=False):
-                return await self._worker.timed(self._read, call, payload, room)
-            case _ if not isinstance(call, Goodbye):
-                raise InputError("these tables belong to a job, and only its own steps may change them")
-        return DONE
+            case calls.StartProfiler() | calls.StopProfiler():
+                return self._thread.start_or_stop_profiler(call)
+            case calls.ListTables() | calls.MeasureTable() | calls.ReadPartition():
+                return await self._thread.run_timed(self._read, call, payload, allocate)
+            case calls.PullSparse(training=False):
+                return await self._thread.run_timed(self._read, call, payload, allocate)
+            case Goodbye():
+                return DONE
+        raise InputError("these tables belong to a job, and only its own steps may change them")
 
-    def _read(
-        self, call: ListTables | MeasureTable | ReadPartition | PullSparse, payload: memoryview, room: Room
-    ) -> Reply:
-        seat, tables = self._shard.seat, self._shard.sparse.by_name
-        if not seat or (seat.index, seat.count) != (call.shard, call.shards):
-            raise JobError("the job has just given this shard another seat; ask again")
-        if isinstance(call, ListTables):
-            listed = {
-                name: Listed(definition=Definition(name=name, sparse=table.config), accessor=table.accessor)
+    def _read(self, call: Call, payload: memoryview, allocate: Allocator) -> Reply:
+        slot, tables = self._shard.slot, self._shard.sparse.by_name
+        if not slot or (slot.index, slot.count) != (call.shard, call.shards):
+            raise JobError("the job has just assigned this process another shard; ask again")
+        if not isinstance(call, calls.TableCall):
+            listings = {
+                name: TableListing(
+                    definition=TableDefinition(name=name, sparse=table.config), accessor=table.accessor
+                )
                 for name, table in tables.items()
             }
-            return TablesListed(tables=listed), NOTHING
+            return calls.TablesListed(tables=listings), NO_PAYLOAD
         if call.table not in tables:
             raise InputError(f"the job has no table {call.table!r}")
-        return read(tables[call.table], call, payload, room)
+        return tables[call.table].serve(call, payload, allocate, 1.0)

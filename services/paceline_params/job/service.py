@@ -1,12 +1,12 @@
-"""The params service: carries the coordinator's orders to the shard, and its reports back."""
+"""The params service in a job: carries the coordinator's orders to the shard, and its reports back."""
 
 import asyncio
 import logging
 import time
-from contextlib import suppress
+from collections.abc import Iterator
 
-from paceline.base.errors import JobError, MessageError, PacelineError
-from paceline.base.tasks import first
+from paceline.base.errors import JobError, PacelineError
+from paceline.base.tasks import at_most, first
 from paceline.bus import leader_lease as lease
 from paceline.bus.bus import Envelope
 from paceline.checkpoint.saver import Saver
@@ -18,78 +18,46 @@ from paceline.transport.listener import ShardListener
 from paceline.transport.rpc_server import RpcServer
 from paceline.wire.message import Message
 from paceline.wire.messages.errors import Failed
-from paceline.wire.messages.parameters import Declined, Request
-from paceline.wire.messages.shards import (
-    Apply,
-    AskFolded,
-    Damaged,
-    Dismiss,
-    Endpoint,
-    Fence,
-    Load,
-    Order,
-    Save,
-)
+from paceline.wire.messages.members import TableShare
+from paceline.wire.messages.shards import Apply, AskFolded, Damaged, Dismiss, Fence, Load, Order, Save
 from paceline_params.job.read_only_tables import ReadOnlyTables
 from paceline_params.job.shard_thread import ShardThread
-from paceline_params.job.table_sizes import shares_of
 from paceline_params.job.trainer_requests import TrainerRequests
 
 log = logging.getLogger(__name__)
 
-_PATIENCE_SECONDS = 8.0
+_CHECKPOINT_WAIT_SECONDS = 8.0
 """How long a leaving shard waits for the coordinator to start a checkpoint."""
 
 
 async def main(service: Service, rules: Rules) -> None:
     with ShardListener(service) as listener:
-        await JobShardService(service, listener.endpoint, rules).run(listener)
+        await JobShardService(service, ShardThread(listener.endpoint, rules)).run(listener)
 
 
 class JobShardService:
-    def __init__(self, service: Service, endpoint: Endpoint, rules: Rules) -> None:
-        self._service = service
-        self._worker = ShardThread(endpoint, rules)
-        self._shard = self._worker.shard
-        service.tables = lambda: shares_of(self._shard)
-        self._desk = RpcServer(service.bus, ReadOnlyTables(self._worker))
-        self._traffic = TrainerRequests(self._desk, self._worker, self._report)
-        self._saver = Saver(service.member, self._worker.snapshot, self._report)
+    def __init__(self, service: Service, thread: ShardThread) -> None:
+        self._service, self._thread, self._shard = service, thread, thread.shard
+        service.tables = self._table_sizes
+        self._server = RpcServer(service, ReadOnlyTables(thread), TrainerRequests(thread, self._report))
+        self._saver = Saver(service.member, thread.snapshot, self._report)
         self._coordinator: str | None = None
         self._loaded: tuple[int, Message] | None = None
-        self._dismissed = asyncio.Event()
+        self._is_dismissed = False
 
     async def run(self, listener: ShardListener) -> None:
-        await self._worker.warm_up()
+        await self._thread.warm_up()
         self._service.grace = self._service.options.checkpoint_seconds
         self._service.ready()
-        await first(self._read_inbox(), listener.accept(self._traffic.converse), self._leave())
+        await first(self._server.run(listener, self._on_order), self._leave())
 
-    async def _read_inbox(self) -> None:
-        async for delivery in self._service.inbox():
-            try:
-                await self._answer(delivery)
-            except MessageError as error:
-                self._service.bus.refuse(str(error))
-                await self._service.bus.reply(delivery, Declined(reason=str(error)))
+    async def _on_order(self, envelope: Envelope, order: Order) -> None:
+        if order.generation > self._shard.generation:  # It begins only after the work that is queued.
+            await self._thread.run(self._shard.admit, order.generation)
+        if self._service.admit(order.generation) and (answer := await self._execute(order)):
+            await (self._service.bus.reply(envelope, answer) if envelope.reply_to else self._report(answer))
 
-    async def _answer(self, delivery: Envelope) -> None:
-        message = delivery.message
-        if isinstance(message, Request):
-            await self._service.bus.reply(delivery, await self._traffic.on_bus(message))
-        elif not isinstance(message, Order):
-            if not self._desk.on_bus(delivery):
-                self._service.refuse(delivery)
-        elif await self._admit(message.generation) and (answer := await self._obey(message)):
-            await (self._service.bus.reply(delivery, answer) if delivery.reply_to else self._report(answer))
-
-    async def _admit(self, generation: int) -> bool:
-        """A new generation begins only after the work that the shard has in hand."""
-        if generation > self._shard.generation:
-            await self._worker.run(self._shard.admit, generation)
-        return self._service.admit(generation)
-
-    async def _obey(self, order: Order) -> Message | None:
+    async def _execute(self, order: Order) -> Message | None:
         match order:
             case Fence():
                 self._coordinator = order.coordinator
@@ -99,19 +67,19 @@ class JobShardService:
                     self._loaded = (order.generation, await self._load(order))
                 return self._loaded[1]
             case AskFolded():
-                return await self._worker.run(self._shard.folded)
+                return await self._thread.run(self._shard.folded)
             case Apply():
                 with span("apply", order.position.step):
-                    return await self._worker.timed(self._shard.apply, order)
+                    return await self._thread.run_timed(self._shard.apply, order)
             case Save():
                 return await self._saver.save(order)
             case Dismiss():
-                self._dismissed.set()
+                self._is_dismissed = True
         return None
 
     async def _load(self, order: Load) -> Message:
         try:
-            await self._worker.run(self._worker.load, order)
+            await self._thread.run(self._thread.load, order)
         except DamagedCheckpoint as damage:
             return Damaged(**dict(self._shard.state()), cause=str(damage))
         except PacelineError as error:
@@ -128,16 +96,26 @@ class JobShardService:
     async def _leave(self) -> None:
         """After SIGTERM the coordinator sees `leaving`, commits a checkpoint, and sends `Dismiss`."""
         await self._service.leaving.wait()
-        deadline = time.monotonic() + _PATIENCE_SECONDS
-        while self._shard.seat and not self._dismissed.is_set():
+        deadline = time.monotonic() + _CHECKPOINT_WAIT_SECONDS
+        while self._shard.slot and not self._is_dismissed:
             if time.monotonic() > deadline and not await self._is_commit_coming():
                 log.warning("leaving although no coordinator has confirmed a checkpoint")
                 return
             await asyncio.sleep(0.05)
 
     async def _is_commit_coming(self) -> bool:
-        with suppress(TimeoutError):
-            async with asyncio.timeout(_PATIENCE_SECONDS):
-                is_led = await lease.holder(self._service.bus) is not None
-                return is_led and self._saver.has_begun(self._shard.position.step)
+        async with at_most(_CHECKPOINT_WAIT_SECONDS):
+            has_coordinator = await lease.holder(self._service.bus) is not None
+            return has_coordinator and self._saver.has_begun(self._shard.position.step)
         return False
+
+    def _table_sizes(self) -> Iterator[TableShare]:
+        """For the dashboard and /metrics. It only reads counts, so it need not be on the shard's thread."""
+        slot, dense, sparse = self._shard.slot, self._shard.table, self._shard.sparse
+        if not slot:
+            return
+        if dense and dense.part.size:
+            elements = sum(piece.stop - piece.start for piece in dense.part.pieces)
+            yield TableShare(name=None, shard=slot.index, rows=elements, bytes=dense.part.size)
+        for name, table in sparse.by_name.items():
+            yield TableShare(name=name, shard=slot.index, rows=table.store.count, bytes=table.bytes)

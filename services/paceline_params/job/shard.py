@@ -1,7 +1,7 @@
 """A shard's decisions, with no I/O. It takes orders and pushes in any order, any number of times.
 
 Its rules:
-- Nothing of an older generation than its own is heeded.
+- Nothing of an older generation than its own is accepted.
 - Only `Apply` changes the weights, and only the one for the step that is fully folded.
 - A push counts only towards the open step. So whatever was computed from a torn read is dropped, since the
   step that it was read in has closed.
@@ -21,18 +21,9 @@ from paceline.config.train import Mode
 from paceline.tables.dense.half_precision import narrowed, widen
 from paceline.tables.dense.table import DenseTable
 from paceline.wire.array import Array
+from paceline.wire.message import Message
 from paceline.wire.messages.errors import Failed
-from paceline.wire.messages.parameters import (
-    Accepted,
-    Declined,
-    PullChanges,
-    PulledChanges,
-    PulledRows,
-    PullRows,
-    Push,
-    Request,
-    Write,
-)
+from paceline.wire.messages.parameters import Accepted, Declined, PullChanges, PullRows, Push, Request, Write
 from paceline.wire.messages.shards import (
     Applied,
     Apply,
@@ -53,21 +44,21 @@ class Shard:
     def __init__(self, endpoint: Endpoint) -> None:
         self.endpoint = endpoint
         self.generation = 0
-        self.unseat()
+        self.unload()
 
     def admit(self, generation: int) -> bool:
-        """Whether an order of this generation is to be heeded."""
+        """Whether an order of this generation is to be accepted."""
         self.generation = max(self.generation, generation)
         return generation == self.generation
 
-    def unseat(self) -> None:
-        self.seat: ShardSlot | None = None
+    def unload(self) -> None:
+        self.slot: ShardSlot | None = None
         self.table: DenseTable | None = None
         self.sparse = SparseTables()
         self.position = Position()
         self.pool = BufferPool(0)
         self._mode: Mode = "sync"
-        self._stage = StagedGradients(self.pool)
+        self._staged = StagedGradients(self.pool)
         self._last_apply: Apply | None = None
         self._fold: Fold | None = None
         self._sparse_step: SparseStep | None = None
@@ -75,17 +66,17 @@ class Shard:
         self._broken: Failed | None = None
 
     def take_seat(self, load: Load, table: DenseTable, sparse: SparseTables | None = None) -> None:
-        self.unseat()
-        self.seat, self.position, self.pool = load.seat, load.position, BufferPool(table.part.moving_size)
+        self.unload()
+        self.slot, self.position, self.pool = load.seat, load.position, BufferPool(table.part.moving_size)
         self.table, self.sparse = table, sparse or SparseTables()
-        self._mode, self._stage = load.mode, StagedGradients(self.pool)
+        self._mode, self._staged = load.mode, StagedGradients(self.pool)
 
     def state(self) -> ShardState:
         return ShardState(
             shard=self.endpoint.member,
             generation=self.generation,
             endpoint=self.endpoint,
-            seat=self.seat,
+            seat=self.slot,
             position=self.position,
             last_apply=self._last_apply,
         )
@@ -107,7 +98,7 @@ class Shard:
         table.memory[write.offset : write.offset + len(write.data)] = write.data
         return Accepted()
 
-    def pull_rows(self, pull: PullRows | PullChanges) -> PulledRows | PulledChanges | Declined:
+    def pull_rows(self, pull: PullRows | PullChanges) -> Message:
         if isinstance(table := self.open_table(pull), Declined):
             return table
         return self.sparse.pull(pull) if isinstance(pull, PullRows) else self.sparse.pull_changes(pull)
@@ -120,11 +111,12 @@ class Shard:
             raise MessageError(f"a push has {size:,} bytes here, not {len(pushed):,}")
         if (push.version is None) == (self._mode == "async"):
             raise MessageError("a push has a version in async mode, and in no other")
-        self.sparse.check(push)
+        for name in push.rows:
+            self.sparse.gradients_in(push, name)
         if push.narrow:
             pushed = widen(table.part, pushed, push.narrow)
         if self._mode == "async":
-            self._stage.add(push, pushed)
+            self._staged.add(push, pushed)
         else:
             self._add_to_fold(table, push, pushed)
         return Accepted()
@@ -146,9 +138,9 @@ class Shard:
 
     def apply(self, order: Apply) -> Applied | Broken | None:
         if self.table and order.position.progress > self.position.progress:
-            if order.staged and (staged := self._stage.get(order.staged)):
+            if order.staged and (staged := self._staged.get(order.staged)):
                 self._add_to_fold(self.table, *staged)
-                self._stage.forget(order.staged, order.oldest)
+                self._staged.forget(order.staged, order.oldest)
             if self._fold and self._fold.is_complete:
                 self._step(self.table, self._fold, order)
         member, position = self.endpoint.member, self.position
@@ -168,7 +160,7 @@ class Shard:
         try:
             self._sparse_of(fold).apply(order, self.position.step, deltas=self._mode == "geo")
         except Exception as error:  # A table is full, or a user's rule has raised.
-            self.unseat()
+            self.unload()
             known = error if isinstance(error, PacelineError) else JobError(traceback.format_exc().rstrip())
             self._broken = Failed.of(known)
         else:

@@ -1,9 +1,4 @@
-"""The one thread on which a shard's state changes, so that the event loop stays free."""
-
-import asyncio
-from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
-from typing import Any, TypeVar
+"""The one thread on which a job's shard changes, so that the event loop stays free. It also loads it."""
 
 import torch
 
@@ -16,57 +11,51 @@ from paceline.tables.dense.layout import cut, lay_out
 from paceline.tables.dense.optimizers import check_optimizer
 from paceline.tables.dense.table import DenseTable
 from paceline.tables.sparse.rule import Rules
-from paceline.wire.message import Message
 from paceline.wire.messages.shards import Endpoint, Load
 from paceline_params.job.shard import Shard
 from paceline_params.job.sparse import SparseTables
-from paceline_params.profiler import Profiler
-
-T = TypeVar("T")
+from paceline_params.profiler import ProfiledThread
 
 _BYTES_PER_THREAD = 4 << 20
 _MOST_THREADS = 8
-"""Beyond this, memory is the limit."""
+"""More threads would only wait for memory."""
 
 
-class ShardThread:
+class ShardThread(ProfiledThread):
     def __init__(self, endpoint: Endpoint, rules: Rules) -> None:
-        self.rules = rules
+        super().__init__("shard", lambda: torch.set_num_threads(1))
         self.shard = Shard(endpoint)
         self.weights: Segment | None = None
-        self.profiler = Profiler()
-        self._thread = ThreadPoolExecutor(1, "shard", initializer=torch.set_num_threads, initargs=(1,))
-
-    async def run(self, function: Callable[..., T], *arguments: Any) -> T:
-        return await asyncio.get_running_loop().run_in_executor(self._thread, function, *arguments)
-
-    async def timed(self, function: Callable[..., T], message: Message, *arguments: Any) -> T:
-        """As `run`, for work that a profile should show."""
-        return await self.run(self.profiler.timed, function, message, *arguments)
+        self._rules = rules
 
     async def warm_up(self) -> None:
-        """torch's first optimizer takes seconds of imports, which a spare should have behind it."""
+        """torch's first optimizer takes seconds of imports, which a spare should do before it is needed."""
         await self.run(check_optimizer, "adamw", [{}])
 
     async def snapshot(self, step: int) -> Snapshot | None:
-        table, seat, sparse = self.shard.table, self.shard.seat, self.shard.sparse
-        if not (table and seat and self.shard.position.step == step):
+        table, slot, sparse = self.shard.table, self.shard.slot, self.shard.sparse
+        if not (table and slot and self.shard.position.step == step):
             return None
         with span("snapshot", step):
-            name = f"shard-{seat.index}.bin"
+            name = f"shard-{slot.index}.bin"
             return await self.run(Snapshot.of, name, table.state(), sparse.state(), sparse.bytes)
 
     def load(self, order: Load) -> None:
         """The weights get new memory each time, since trainers may still be reading the old."""
-        self.shard.unseat()
+        self.shard.unload()
         self.weights = None
         check_optimizer(order.optimizer, (each.optimizer for each in order.tensors if each.role == "trained"))
         part = cut(lay_out(order.tensors), order.seat.count)[order.seat.index]
         weights = Segment(part.size)
         threads = min(cores() // order.seat.count, part.moving_size // _BYTES_PER_THREAD, _MOST_THREADS)
-        table = DenseTable(part, order.optimizer, weights.memory, max(threads, 1))
+        table, sparse = DenseTable(part, order.optimizer, weights.memory, max(threads, 1)), SparseTables()
         if order.stored:
             table.restore(CheckpointReader(order.stored))
-        sparse = SparseTables.load(order, self.rules)
+        for spec in order.tables:
+            from paceline_params.sparse_part import SparsePart
+
+            sparse.by_name[spec.name] = SparsePart(spec.name, spec.config, order.seat, self._rules)
+            if order.stored:
+                sparse.by_name[spec.name].load("checkpoint", [order.stored])
         self.weights = weights
         self.shard.take_seat(order, table, sparse)

@@ -7,28 +7,28 @@ from paceline.wire.messages.parameters import Push
 class StagedGradients:
     def __init__(self, pool: BufferPool) -> None:
         self._pool = pool
-        self._held: dict[tuple[int, int], tuple[Push, memoryview]] = {}
+        self._staged: dict[tuple[int, int], tuple[Push, memoryview]] = {}
 
     def add(self, push: Push, pushed: memoryview) -> None:
         """It is copied, so that its sender is free. Those of earlier generations go."""
-        self._drop([name for name in self._held if name[0] < push.generation])
-        if (name := (push.generation, push.index)) not in self._held:
+        self._drop([name for name in self._staged if name[0] < push.generation])
+        if (name := (push.generation, push.index)) not in self._staged:
             copy = self._pool.take()
             copy[:] = pushed
-            self._held[name] = (push, copy)
+            self._staged[name] = (push, copy)
 
     def get(self, name: tuple[int, int]) -> tuple[Push, memoryview] | None:
         """As the only push of a step."""
-        if name not in self._held:
+        if name not in self._staged:
             return None
-        push, pushed = self._held[name]
+        push, pushed = self._staged[name]
         return push.model_copy(update={"index": 0, "count": 1}), pushed
 
     def forget(self, applied: tuple[int, int], oldest: int) -> None:
         """This bounds what dead trainers, repeats and stale gradients leave here."""
-        held = self._held.items()
-        self._drop([name for name, (push, _) in held if name == applied or (push.version or 0) < oldest])
+        staged = self._staged.items()
+        self._drop([name for name, (push, _) in staged if name == applied or (push.version or 0) < oldest])
 
     def _drop(self, names: list[tuple[int, int]]) -> None:
         for name in names:
-            self._pool.give_back(self._held.pop(name)[1])
+            self._pool.give_back(self._staged.pop(name)[1])

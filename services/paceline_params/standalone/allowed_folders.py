@@ -9,7 +9,7 @@ from paceline.base.errors import InputError
 from paceline.storage.urls import anchor, is_url
 
 
-class Bounds:
+class AllowedFolders:
     def __init__(self, root: str | None) -> None:
         """`root` is an absolute path or a URL. With none, any place will do."""
         self.root = root

@@ -4,33 +4,25 @@ The files are named after their save. So a folder can be saved to again, and alw
 """
 
 import re
-from typing import Self
 
-from paceline.base.digest import digest
 from paceline.base.errors import InputError, JobError
-from paceline.checkpoint.document import DamagedDocument, Document
-from paceline.checkpoint.shard_file import DamagedCheckpoint
+from paceline.checkpoint.manifest import BaseManifest
 from paceline.storage.folder import open_folder
 from paceline.wire.messages.model import ShardFile, Stored
-from paceline.wire.messages.table_calls import Definition, SaveCall, SaveMode
+from paceline.wire.messages.table_calls import SaveCall, SaveMode, TableDefinition
 from paceline.wire.row_layout import Accessor
 
 MANIFEST = "tables.json"
 
 
-class SaveManifest(Document):
+class SaveManifest(BaseManifest):
     save: str
     mode: SaveMode
     global_step: int
-    definitions: dict[str, Definition]
+    definitions: dict[str, TableDefinition]
     accessors: dict[str, Accessor]
     follows: dict[str, str]
     files: tuple[ShardFile, ...]
-    checksum: str = ""
-
-    def sealed(self) -> Self:
-        content = self.model_dump(mode="json", exclude={"checksum"}, exclude_defaults=True)
-        return self.model_copy(update={"checksum": digest(content)})
 
     def stored(self, folder: str) -> Stored:
         return Stored(folder=folder, files=self.files, accessors=self.accessors)
@@ -49,16 +41,9 @@ def read_manifest(folder: str) -> SaveManifest:
 
 
 def find_manifest(folder: str) -> SaveManifest | None:
-    where = f"{folder}/{MANIFEST}"
     if (raw := open_folder(folder).read(MANIFEST)) is None:
         return None
-    damaged = DamagedCheckpoint(f"{where} does not match its checksum; use another folder")
-    try:
-        manifest = SaveManifest.load(raw, where)
-    except DamagedDocument:
-        raise damaged from None
-    if manifest.sealed().checksum != manifest.checksum:
-        raise damaged
+    manifest = SaveManifest.load(raw, f"{folder}/{MANIFEST}", "; use another folder")
     _check_names(manifest, folder)
     return manifest
 
@@ -71,7 +56,7 @@ def _check_names(manifest: SaveManifest, folder: str) -> None:
 
 
 def check_replaceable(call: SaveCall) -> SaveManifest | None:
-    """The save that the folder holds, if this one makes it needless."""
+    """Returns the save that the folder holds, if any. Raises if the new one would lose some of it."""
     old = find_manifest(call.folder)
     if old and (old.mode != call.mode or old.mode == "delta" or old.definitions.keys() - call.tables):
         raise InputError(
@@ -87,7 +72,7 @@ def commit(call: SaveCall, manifest: SaveManifest) -> None:
     for file in manifest.files:
         if not folder.exists(file.name):
             raise JobError(f"shard 0 cannot see {folder.url(file.name)}; use a folder that all share")
-    folder.write(MANIFEST, manifest.sealed().dump())
+    folder.write(MANIFEST, manifest.dump())
     for file in old.files if old else ():
         folder.remove(file.name)
 
@@ -108,9 +93,9 @@ def check_chain(name: str, saves: list[tuple[str, SaveManifest]]) -> None:
         before = manifest
 
 
-def check_fit(table: Definition, accessor: Accessor | None, folder: str, manifest: SaveManifest) -> None:
+def check_fit(table: TableDefinition, accessor: Accessor | None, folder: str, manifest: SaveManifest) -> None:
     """Weights need the same shape. A checkpoint's optimizer state also needs the same rule."""
-    ours, theirs = _form(table), _form(manifest.definitions[table.name])
+    ours, theirs = _shape_and_optimizer(table), _shape_and_optimizer(manifest.definitions[table.name])
     if ours[0] != theirs[0]:
         raise InputError(f"table {table.name!r} is {ours[0]}, but {theirs[0]} in {folder}")
     if manifest.mode == "checkpoint" and (ours, accessor) != (theirs, manifest.accessors.get(table.name)):
@@ -120,7 +105,7 @@ def check_fit(table: Definition, accessor: Accessor | None, folder: str, manifes
         )
 
 
-def _form(table: Definition) -> tuple[str, str]:
+def _shape_and_optimizer(table: TableDefinition) -> tuple[str, str]:
     if table.sparse:
         return f"sparse with dim {table.sparse.dim}", table.sparse.optimizer
     assert table.dense

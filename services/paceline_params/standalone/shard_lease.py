@@ -1,7 +1,7 @@
-"""A seat's record in Redis: who holds it, and what a successor must restore.
+"""A standalone shard's record in Redis: which process is that shard, and what its successor must restore.
 
-The holder writes it before it acknowledges any change to that, and again every second, in case Redis has
-restarted. A holder that finds another's name there has been taken for dead, and exits.
+The process writes it before it acknowledges any change to those, and again every second, in case Redis has
+restarted. A process that finds another's name there has been taken for dead, and exits.
 """
 
 import asyncio
@@ -12,43 +12,43 @@ from paceline.bus import keys
 from paceline.bus.bus import Bus
 from paceline.bus.membership import HEARTBEAT_SECONDS, SILENCE_SECONDS, Membership
 from paceline.checkpoint.document import Document
-from paceline.wire.messages.table_calls import Definition
+from paceline.wire.messages.table_calls import TableDefinition
 
 _RENEW_SECONDS = 1.0
 _WRITE = """
-local holder = redis.call('HGET', KEYS[1], 'member')
-if holder and holder ~= ARGV[1] and holder ~= ARGV[2] then return holder end
+local owner = redis.call('HGET', KEYS[1], 'member')
+if owner and owner ~= ARGV[1] and owner ~= ARGV[2] then return owner end
 redis.call('HSET', KEYS[1], 'member', ARGV[1], 'record', ARGV[3])
 redis.call('EXPIRE', KEYS[1], ARGV[4])
 return ARGV[1]
 """
 
 
-class SeatRecord(Document):
+class ShardRecord(Document):
     global_step: int = 0
-    tables: tuple[tuple[Definition, tuple[str, ...]], ...] = ()
+    tables: tuple[tuple[TableDefinition, tuple[str, ...]], ...] = ()
     """Each with the folders to restore it from."""
     taking_over: str | None = None
-    """The stopped shard whose tables the holder is still reading."""
+    """The stopped shard whose tables this process is still reading."""
 
 
-class SeatKeeper:
-    def __init__(self, bus: Bus, index: int, member: str, record: Callable[[], SeatRecord]) -> None:
+class ShardLease:
+    def __init__(self, bus: Bus, index: int, member: str, record: Callable[[], ShardRecord]) -> None:
         self._bus, self._index, self._member, self._record = bus, index, member, record
         self._key = bus.key(keys.seat(index))
         self.predecessor = ""
         self._writing = asyncio.Lock()
 
-    async def inherit(self) -> SeatRecord:
-        """The record of the last holder, once that is dead."""
+    async def read_predecessor(self) -> ShardRecord:
+        """The record of the previous process, once that is dead."""
         for _ in range(round(3 * SILENCE_SECONDS / HEARTBEAT_SECONDS)):
             ((member, raw),) = await self._bus.connection.run(("HMGET", self._key, "member", "record"))
             if not member:
-                return SeatRecord()
+                return ShardRecord()
             self.predecessor = member.decode()
             await (membership := Membership()).catch_up(self._bus)
             if not membership.is_live(self.predecessor):
-                return SeatRecord.load(raw, f"the Redis key {self._key}")
+                return ShardRecord.load(raw, f"the Redis key {self._key}")
             await asyncio.sleep(HEARTBEAT_SECONDS)
         raise self._taken(self.predecessor)
 
@@ -56,19 +56,19 @@ class SeatKeeper:
         async with self._writing:
             names = (self._member, self.predecessor)
             command = ("EVAL", _WRITE, 1, self._key, *names, self._record().dump(), keys.TTL_SECONDS)
-            (holder,) = await self._bus.connection.run(command)
-        if holder.decode() != self._member:
-            raise self._taken(holder.decode())
+            (owner,) = await self._bus.connection.run(command)
+        if owner.decode() != self._member:
+            raise self._taken(owner.decode())
 
-    async def keep(self) -> None:
+    async def renew_forever(self) -> None:
         while True:
             await asyncio.sleep(_RENEW_SECONDS)
             await self.write()
 
-    async def give_up(self) -> None:
+    async def release(self) -> None:
         await self._bus.delete(keys.seat(self._index))
 
-    def _taken(self, holder: str) -> InputError:
+    def _taken(self, owner: str) -> InputError:
         return InputError(
-            f"{holder} is shard {self._index} of job {self._bus.job_id!r}; change --shard or --job-id"
+            f"{owner} is shard {self._index} of job {self._bus.job_id!r}; change --shard or --job-id"
         )

@@ -1,4 +1,4 @@
-"""What a shard writes when it is told to stop, so that the next process in its seat loses nothing.
+"""What a shard writes when it is told to stop, so that its next process loses nothing.
 
 It is read once and then deleted, since from then on it is out of date.
 """
@@ -8,20 +8,20 @@ from itertools import chain
 from paceline.base.values import FrozenModel
 from paceline.checkpoint.document import Document
 from paceline.checkpoint.shard_file import write_shard_file
-from paceline.storage.folder import Folder, open_folder
+from paceline.storage.folder import open_folder
 from paceline.wire.messages.model import ShardFile, Stored
 from paceline.wire.messages.shards import ShardSlot
-from paceline.wire.messages.table_calls import Definition
+from paceline.wire.messages.table_calls import TableDefinition
 from paceline.wire.row_layout import Accessor
-from paceline_params.standalone.shard import Held, Holdings
+from paceline_params.standalone.shard import StandaloneShard, TableEntry
 
 _STATE, _TABLES = "shard.json", "tables.bin"
 
 
 class StoppedTable(FrozenModel):
-    """See `Held`. Changes since a base are not tracked across processes, so a delta needs a new one."""
+    """See `TableEntry`. Changes since a base are not tracked across processes, so a delta needs a new one."""
 
-    definition: Definition
+    definition: TableDefinition
     lost: str | None
     folders: tuple[str, ...]
     used: bool
@@ -37,40 +37,39 @@ class StoppedShard(Document):
     accessors: dict[str, Accessor]
     file: ShardFile
     answers: dict[str, tuple[int, str]]
-    """By line, its last call's serial and encoded answer in hex, which the client may not have got."""
+    """By caller, its last call's serial and encoded answer in hex, which the client may not have got."""
 
 
-class StopFolder:
-    def __init__(self, root: str, job_id: str, seat: ShardSlot) -> None:
-        self.files: Folder = open_folder(
-            f"{root.rstrip('/')}/stopped-{job_id}-shard-{seat.index}-of-{seat.count}"
-        )
+class ShutdownFolder:
+    def __init__(self, root: str, job_id: str, slot: ShardSlot) -> None:
+        self._files = open_folder(f"{root.rstrip('/')}/stopped-{job_id}-shard-{slot.index}-of-{slot.count}")
+        self.location = self._files.location
 
-    def write(self, member: str, holdings: Holdings, answers: dict[str, tuple[int, str]]) -> None:
-        kept = {name: held.contents for name, held in holdings.tables.items() if held.contents}
-        state = chain.from_iterable(each.state("checkpoint", 0.0) for each in kept.values())
+    def write(self, member: str, shard: StandaloneShard, answers: dict[str, tuple[int, str]]) -> None:
+        kept = {name: entry.part for name, entry in shard.tables.items() if entry.part}
+        state = chain.from_iterable(each.state() for each in kept.values())
         stopped = StoppedShard(
             member=member,
-            global_step=holdings.global_step,
+            global_step=shard.global_step,
             tables={
-                name: StoppedTable.model_validate(held, from_attributes=True)
-                for name, held in holdings.tables.items()
+                name: StoppedTable.model_validate(entry, from_attributes=True)
+                for name, entry in shard.tables.items()
             },
             accessors={name: each.accessor for name, each in kept.items() if each.accessor},
-            file=write_shard_file(self.files.location, _TABLES, state),
+            file=write_shard_file(self.location, _TABLES, state),
             answers=answers,
         )
-        self.files.write(_STATE, stopped.dump())
+        self._files.write(_STATE, stopped.dump())
 
     def read(self) -> StoppedShard | None:
-        raw = self.files.read(_STATE)
-        return StoppedShard.load(raw, self.files.url(_STATE)) if raw else None
+        raw = self._files.read(_STATE)
+        return StoppedShard.load(raw, self._files.url(_STATE)) if raw else None
 
-    def load(self, stopped: StoppedShard, holdings: Holdings) -> None:
-        stored = Stored(folder=self.files.location, files=(stopped.file,), accessors=stopped.accessors)
-        holdings.take_over({name: Held(**dict(each)) for name, each in stopped.tables.items()}, stored)
-        holdings.global_step = stopped.global_step
+    def load(self, stopped: StoppedShard, shard: StandaloneShard) -> None:
+        stored = Stored(folder=self.location, files=(stopped.file,), accessors=stopped.accessors)
+        shard.take_over({name: TableEntry(**dict(each)) for name, each in stopped.tables.items()}, stored)
+        shard.global_step = stopped.global_step
 
     def delete(self) -> None:
-        self.files.remove(_STATE)
-        self.files.remove("")
+        self._files.remove(_STATE)
+        self._files.remove("")

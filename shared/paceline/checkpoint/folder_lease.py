@@ -1,7 +1,7 @@
-"""A process's hold on a run folder, which a dead process cannot keep.
+"""A process's lease on a run folder, which a dead process cannot keep.
 
-On the holder's own machine its life is looked up directly. From elsewhere, the hold lasts for as long as its
-record is being renewed.
+On that process's own machine, the system says whether it is alive. From other machines, the lease lasts for
+as long as its record is being renewed.
 """
 
 import os
@@ -24,7 +24,7 @@ class FolderLease(Document):
     """When the process was created, since a pid alone may have been reused."""
     renewed: float
     folder: str | None = None
-    """The run folder that it holds. A copy of that folder has the record, and not the hold."""
+    """The run folder that it holds. A copy of that folder has the record, and not the lease."""
 
     @classmethod
     def of_this_process(cls, **fields: Any) -> Self:

@@ -15,10 +15,10 @@ _VERSIONS = {
 
 def free_memory(root: Path = Path("/")) -> int:
     """What the machine has to spare, and the limits of a container or of a scheduler's job allow."""
-    return min([psutil.virtual_memory().available, *_room_in_cgroups(root)])
+    return min([psutil.virtual_memory().available, *_free_in_cgroups(root)])
 
 
-def _room_in_cgroups(root: Path) -> Iterator[int]:
+def _free_in_cgroups(root: Path) -> Iterator[int]:
     """The limit may be on any group above this process's own, as it is under Slurm."""
     try:
         lines = (root / "proc/self/cgroup").read_text().splitlines()

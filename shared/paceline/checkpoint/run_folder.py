@@ -145,7 +145,7 @@ class RunFolder:
             )
 
     def read(self, kind: type[D], name: str) -> D | None:
-        """None if the file is absent, not yet written, damaged and expendable, or another folder's hold."""
+        """None if the file is absent, not yet written, damaged and expendable, or another folder's lease."""
         raw = self.files.read(name)
         try:
             found = kind.load(raw, self.files.url(name)) if raw else None

@@ -1,4 +1,4 @@
-"""Writes one holder's file of a checkpoint in the background, from a copy of its state."""
+"""Writes one process's file of a checkpoint in the background, from a copy of its state."""
 
 import asyncio
 import logging
@@ -43,7 +43,7 @@ class Saver:
         self._snapshot = snapshot
         self._report = report
         self._order: Save | None = None
-        self._news: Snapped | Saved | None = None
+        self._progress: Snapped | Saved | None = None
         self._writes: set[asyncio.Task[None]] = set()
 
     def has_begun(self, step: int) -> bool:
@@ -52,18 +52,18 @@ class Saver:
     async def save(self, order: Save) -> Snapped | Saved | None:
         """Start the write, or say how far it has come. Returns once the next step may be applied."""
         if order == self._order:
-            return self._news
+            return self._progress
         if not (snapshot := await self._snapshot(order.step)):
             return None
         self._order = order
-        self._news = Snapped(shard=self._member, generation=order.generation, step=order.step)
+        self._progress = Snapped(shard=self._member, generation=order.generation, step=order.step)
         write = asyncio.create_task(self._write(order, snapshot.name, snapshot.state))
         self._writes.add(write)
         write.add_done_callback(self._writes.discard)
         if not snapshot.is_copy:
             log.warning("there is no memory for a snapshot, so training pauses for the checkpoint")
             await write
-        return self._news
+        return self._progress
 
     async def _write(self, order: Save, name: str, state: Iterable[Values]) -> None:
         file = problem = None
@@ -73,7 +73,7 @@ class Saver:
             problem = f"{order.folder}/{name}: {error}"
             log.error("cannot write %s", problem)
         if order == self._order:
-            self._news = Saved(
+            self._progress = Saved(
                 shard=self._member, generation=order.generation, step=order.step, file=file, problem=problem
             )
-            await self._report(self._news)
+            await self._report(self._progress)

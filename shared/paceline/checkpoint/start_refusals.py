@@ -1,4 +1,4 @@
-"""The two reasons for which a sound job is not started."""
+"""The two reasons for which a valid job is not started."""
 
 from paceline.base.errors import InputError
 from paceline.checkpoint.folder_lease import FolderLease

@@ -5,11 +5,9 @@ which is written last, so a kill or a full disk leaves only a folder that nobody
 """
 
 import re
-from typing import NamedTuple, Self
+from typing import NamedTuple
 
-from paceline.base.digest import digest
-from paceline.checkpoint.document import DamagedDocument, Document
-from paceline.checkpoint.shard_file import DamagedCheckpoint
+from paceline.checkpoint.manifest import BaseManifest
 from paceline.config.tensor_spec import TensorSpec
 from paceline.storage.folder import Folder
 from paceline.wire.messages.model import ShardFile, Stored, TableSpec
@@ -28,18 +26,12 @@ class CheckpointId(NamedTuple):
         return f"checkpoints/step-{self.step:08}-gen-{self.generation}"
 
 
-class Manifest(Document):
+class Manifest(BaseManifest):
     position: Position
     optimizer: str
     tensors: tuple[TensorSpec, ...]
     tables: tuple[TableSpec, ...] = ()
     files: tuple[ShardFile, ...]
-    checksum: str = ""
-
-    def sealed(self) -> Self:
-        """With its checksum. Defaults are left out, so that a field added later changes no old checksum."""
-        content = self.model_dump(mode="json", exclude={"checksum"}, exclude_defaults=True)
-        return self.model_copy(update={"checksum": digest(content)})
 
 
 class CheckpointStore:
@@ -54,22 +46,16 @@ class CheckpointStore:
         return [found for found in self._all() if self._has(found, _MANIFEST)]
 
     def last_sound_step(self) -> int:
-        return next((found.step for found in self._all() if self._is_sound(found)), 0)
+        return next((found.step for found in self._all() if self._is_intact(found)), 0)
 
     def open(self, checkpoint: CheckpointId) -> tuple[Manifest, Stored]:
         name = f"{checkpoint.name}/{_MANIFEST}"
-        damaged = DamagedCheckpoint(f"{self._folder.url(name)} does not match its checksum")
-        try:
-            manifest = Manifest.load(self._folder.read(name) or b"", self._folder.url(name))
-        except DamagedDocument:
-            raise damaged from None
-        if manifest.sealed() != manifest:
-            raise damaged
+        manifest = Manifest.load(self._folder.read(name) or b"", self._folder.url(name))
         accessors = {table.name: table.accessor for table in manifest.tables}
         return manifest, Stored(folder=self.url(checkpoint), files=manifest.files, accessors=accessors)
 
     def commit(self, checkpoint: CheckpointId, manifest: Manifest) -> None:
-        self._folder.write(f"{checkpoint.name}/{_MANIFEST}", manifest.sealed().dump())
+        self._folder.write(f"{checkpoint.name}/{_MANIFEST}", manifest.dump())
 
     def mark_damaged(self, checkpoint: CheckpointId, cause: str) -> None:
         """A marked checkpoint is not among those kept. It is still tried, since it may have been mended."""
@@ -84,18 +70,18 @@ class CheckpointStore:
         self._folder.remove(checkpoint.name)
 
     def prune(self, keep: int, generation: int) -> None:
-        """Delete all but the newest `keep` sound checkpoints. Those of later generations are not ours."""
+        """Delete all but the newest `keep` intact checkpoints. Those of later generations are not ours."""
         ours = [found for found in self._all() if found.generation <= generation]
-        sound = list(filter(self._is_sound, ours))
-        for checkpoint in set(ours) - set(sound[:keep]):
+        intact = list(filter(self._is_intact, ours))
+        for checkpoint in set(ours) - set(intact[:keep]):
             self.discard(checkpoint)
 
     def _all(self) -> list[CheckpointId]:
         matches = (re.fullmatch(r"step-(\d+)-gen-(\d+)", name) for name in self._folder.names("checkpoints"))
         return sorted((CheckpointId(int(m[1]), int(m[2])) for m in matches if m), reverse=True)
 
-    def _is_sound(self, checkpoint: CheckpointId) -> bool:
-        """As far as its names tell. A fenced coordinator may have put a manifest into a pruned folder."""
+    def _is_intact(self, checkpoint: CheckpointId) -> bool:
+        """By its file names alone. A fenced coordinator may have put a manifest into a pruned folder."""
         names = self._folder.names(checkpoint.name)
         return _MANIFEST in names and _DAMAGED not in names and len(names) > 1
 

@@ -17,6 +17,7 @@ from pydantic import (
 
 from paceline.base.errors import InputError, suggest
 from paceline.base.values import Json
+from paceline.config.lr_schedule import scheduled_factor
 from paceline.config.section import Section, spell
 from paceline.config.tensor_spec import TensorSpec
 
@@ -139,13 +140,13 @@ class OptimizerConfig(Section):
 
     def lr_factor(self, step: int) -> float:
         """What the learning rate is multiplied by in a step. The first step is 1."""
-        if step <= self.warmup_steps:
-            return step / self.warmup_steps
-        if self.schedule == "constant" or self.decay_steps is None:
-            return 1.0
-        passed = min((step - 1 - self.warmup_steps) / max(self.decay_steps - self.warmup_steps, 1), 1.0)
-        left = (1 + math.cos(math.pi * passed)) / 2 if self.schedule == "cosine" else 1 - passed
-        return self.min_lr_ratio + (1 - self.min_lr_ratio) * left
+        return scheduled_factor(
+            self.schedule,
+            step,
+            warmup_steps=self.warmup_steps,
+            decay_steps=self.decay_steps,
+            min_lr_ratio=self.min_lr_ratio,
+        )
 
     @property
     def last_useful_step(self) -> int | None:

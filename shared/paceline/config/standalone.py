@@ -1,9 +1,8 @@
-"""Settings that only `ParamClient` takes: a dense table's, and a schedule over the global step."""
+"""Settings that only `ParamClient` takes: those of a dense table."""
 
-import math
-from typing import Literal, Self
+from typing import Self
 
-from pydantic import Field, NonNegativeFloat, PositiveInt, field_validator, model_validator
+from pydantic import Field, PositiveInt, field_validator, model_validator
 
 from paceline.base.values import Json
 from paceline.config.optimizer import ELEMENT_WISE, OptimizerConfig
@@ -38,34 +37,4 @@ class DenseConfig(Section):
     def _check_arguments(self) -> Self:
         if self.optimizer == "sum" and self.arguments:
             raise ValueError(f"sum takes no {next(iter(self.arguments))}")
-        return self
-
-
-class Schedule(Section):
-    """What a table's learning rate is multiplied by, at each global step."""
-
-    name: Literal["exponential", "natural_exponential", "inverse_time", "noam"]
-    gamma: NonNegativeFloat | None = None
-    d_model: PositiveInt | None = None
-    warmup_steps: PositiveInt | None = None
-
-    def factor(self, step: int) -> float:
-        gamma, warmup = self.gamma or 0.0, self.warmup_steps or 1
-        match self.name:
-            case "exponential":
-                return gamma**step
-            case "natural_exponential":
-                return math.exp(-gamma * step)
-            case "inverse_time":
-                return 1 / (1 + gamma * step)
-        step = max(step, 1)
-        return min(1.0, math.pow(step / warmup, 1.5)) / math.sqrt((self.d_model or 1) * step)
-
-    @model_validator(mode="after")
-    def _check_together(self) -> Self:
-        taken = {"d_model", "warmup_steps"} if self.name == "noam" else {"gamma"}
-        if self.model_dump(exclude={"name"}, exclude_none=True).keys() != taken:
-            raise ValueError(f"the schedule {self.name} takes {' and '.join(sorted(taken))}")
-        if self.name == "exponential" and (self.gamma or 0) > 1:
-            raise ValueError(f"an exponential schedule's gamma is at most 1, not {self.gamma}")
         return self

@@ -1,6 +1,6 @@
-"""A direct connection as both ends of a line use it: with few turns of the loop, and through shared memory.
+"""A TCP connection to or from a shard, which takes as few turns of the event loop as it can.
 
-On one host each end has a *window*, and a payload that fits goes there in place of the socket.
+On one host each end may have a window of shared memory. A call's payload that fits then skips the socket.
 """
 
 import socket
@@ -10,45 +10,44 @@ from paceline.base.errors import MessageError
 from paceline.channel.connection import Connection
 from paceline.channel.frames import FrameParser, frame_head
 from paceline.channel.memory import attach
-from paceline.transport.shared_window import OwnWindow, private_room
+from paceline.transport.payloads import NO_PAYLOAD, private_buffer
+from paceline.transport.shared_window import SharedWindow
 from paceline.wire.message import Message
 from paceline.wire.messages.calls import Call, Outcome, Window
 
-NOTHING = memoryview(b"")
+_KEPT_BUFFER_BYTES = 8 << 20
+"""A connection reuses its buffer up to this size, since fresh pages are several times slower."""
+_EAGER_BYTES = 8 << 20
+"""Reading more without a turn of the loop could hold up the heartbeats."""
 
 
-class Express(Connection):
+class DirectConnection(Connection):
     def __init__(self, connected: socket.socket) -> None:
         super().__init__(connected)
-        self._own: OwnWindow | None = None
-        self._theirs = self._unread = NOTHING
+        self.window: SharedWindow | None = None
+        self.peer_memory = NO_PAYLOAD
+        """What the peer shares: its window or, if it is a trainer, its gradients."""
+        self._unread = self._buffer = NO_PAYLOAD
         self._parser = FrameParser()
-        """One for all frames, since it knows the answers that repeat."""
-
-    @property
-    def is_shared(self) -> bool:
-        return self._own is not None
-
-    def room(self, size: int) -> memoryview:
-        """A `Room`, for any thread. Sending what was made in it may take no copy."""
-        return own.room(size) if (own := self._own) else private_room(size)
+        """It is kept from call to call, since it remembers the messages that repeat."""
 
     async def offer_window(self) -> None:
-        own = OwnWindow()
-        await self.send(Window(memory=own.ref))
-        self._open(await self.expect(Window), own)
-        if not self.is_shared:  # The shard may have opened ours although we cannot open its own.
+        window = SharedWindow()
+        await self.send(Window(memory=window.ref))
+        self._open_windows(window, await self.expect(Window))
+        if not self.window:  # The shard may have opened ours although we cannot open its own.
             await self.send(Window(memory=None))
             await self.expect(Window)
 
     async def answer_window(self, offer: Window) -> None:
-        self._own, self._theirs = None, NOTHING
-        self._open(offer, OwnWindow())
-        await self.send(Window(memory=self._own.ref if self._own else None))
+        self.window, self.peer_memory = None, NO_PAYLOAD
+        self._open_windows(SharedWindow(), offer)
+        await self.send(Window(memory=self.window.ref if self.window else None))
 
-    async def send(self, message: Message, payload: memoryview = NOTHING) -> None:
-        if self._own and (at := self._own.show(payload)) is not None:
-            message, payload = message.model_copy(update={"shared": (at, at + len(payload))}), NOTHING
+    async def send(self, message: Message, payload: memoryview = NO_PAYLOAD) -> None:
+        at = self.window.place(payload) if self.window else None
+        if at is not None and isinstance(message, Call | Outcome):
+            message, payload = message.model_copy(update={"shared": (at, at + len(payload))}), NO_PAYLOAD
         head, sent = memoryview(frame_head(message, len(payload))), 0
         with suppress(BlockingIOError):
             sent = self._socket.sendmsg([head, payload])
@@ -56,32 +55,40 @@ class Express(Connection):
             await self._write(head[sent:])
             await self._write(payload[max(sent - len(head), 0) :])
 
-    async def next_frame(self) -> tuple[Message, int]:
-        """A message, and the size of the payload that must then be taken, wherever it lies."""
-        message, size = await self._read_frame(self._parser, idle=True)
-        if not (isinstance(message, Call | Outcome) and message.shared):
-            return message, size
-        start, stop = message.shared
-        if size or not start < stop <= len(self._theirs):
-            raise MessageError(f"there is no window with the bytes {start:,} to {stop:,}")
-        self._unread = self._theirs[start:stop]
-        return message, stop - start
+    async def receive_frame(self, *, idle: bool) -> tuple[Message, int]:
+        """As `receive`, but the payload that must then be read may also lie in the peer's window."""
+        message, size = await self._read_frame(self._parser, idle)
+        if not isinstance(message, Call | Outcome):
+            self._parser = FrameParser()  # A trainer's messages can be too large to be remembered.
+        elif message.shared:
+            start, stop = message.shared
+            if size or not start < stop <= len(self.peer_memory):
+                raise MessageError(f"there is no window with the bytes {start:,} to {stop:,}")
+            self._unread, size = self.peer_memory[start:stop], stop - start
+        return message, size
 
-    def take_shared(self) -> memoryview:
-        """The frame's payload where it lies in the peer's window, or nothing if it is in the socket."""
-        payload, self._unread = self._unread, NOTHING
+    async def read_payload(self, size: int) -> memoryview:
+        """It is valid until the next frame, unless `replace_buffer` is called first."""
+        payload, self._unread = self._unread, NO_PAYLOAD
+        if not payload:
+            buffer = self._buffer if size <= len(self._buffer) else private_buffer(size)
+            self._buffer = buffer if size <= _KEPT_BUFFER_BYTES else NO_PAYLOAD
+            await self.read_into(payload := buffer[:size])
         return payload
+
+    def replace_buffer(self) -> None:
+        self._buffer = NO_PAYLOAD
 
     async def read_into(self, destination: memoryview) -> None:
         if len(self._unread):
             destination[:], self._unread = self._unread[: len(destination)], self._unread[len(destination) :]
             return
         with suppress(BlockingIOError):  # The loop would first wait a turn, even for bytes that are there.
-            while len(destination) and (count := self._socket.recv_into(destination)):
+            while 0 < len(destination) <= _EAGER_BYTES and (count := self._socket.recv_into(destination)):
                 destination = destination[count:]
         if len(destination):
             await super().read_into(destination)
 
-    def _open(self, theirs: Window, own: OwnWindow) -> None:
+    def _open_windows(self, own: SharedWindow, theirs: Window) -> None:
         if own.ref and theirs.memory and (memory := attach(theirs.memory)) is not None:
-            self._own, self._theirs = own, memory
+            self.window, self.peer_memory = own, memory

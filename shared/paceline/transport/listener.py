@@ -1,4 +1,4 @@
-"""The socket for direct connections, each of which must first prove the secret."""
+"""Accepts a shard's direct connections, each of which must first prove that it knows the secret."""
 
 import asyncio
 import logging
@@ -9,16 +9,16 @@ from typing import Self
 
 from paceline.base.address import Address
 from paceline.base.errors import MessageError
-from paceline.channel.connection import Connection
 from paceline.channel.handshake import admit, new_token
 from paceline.channel.listening_socket import listen
 from paceline.channel.tls import listener_identity
 from paceline.service.service import Service
+from paceline.transport.direct_connection import DirectConnection
 from paceline.wire.messages.shards import Endpoint
 
 log = logging.getLogger(__name__)
 
-Converse = Callable[[Connection], Awaitable[None]]
+ConnectionHandler = Callable[[DirectConnection], Awaitable[None]]
 
 _ACCEPT_PAUSE_SECONDS = 0.5
 
@@ -40,7 +40,7 @@ class ShardListener:
     def __exit__(self, *_: object) -> None:
         self._socket.close()
 
-    async def accept(self, converse: Converse) -> None:
+    async def accept(self, handler: ConnectionHandler) -> None:
         async with asyncio.TaskGroup() as connections:
             while True:
                 try:
@@ -49,13 +49,13 @@ class ShardListener:
                     log.warning("cannot accept a connection: %s", error)
                     await asyncio.sleep(_ACCEPT_PAUSE_SECONDS)
                 else:
-                    connections.create_task(self._serve(accepted, converse))
+                    connections.create_task(self._serve(accepted, handler))
 
-    async def _serve(self, accepted: socket.socket, converse: Converse) -> None:
+    async def _serve(self, accepted: socket.socket, handler: ConnectionHandler) -> None:
         try:
-            with closing(Connection(accepted)) as connection:
+            with closing(DirectConnection(accepted)) as connection:
                 await admit(connection, self.endpoint, self._service.secret, self._tls)
-                await converse(connection)
+                await handler(connection)
         except MessageError as error:
             self._service.bus.refuse(f"direct connection: {error}")
         except OSError as error:

@@ -1,221 +1,195 @@
-"""Takes the calls of `ParamClient`s from either carrier, and has each carried out once."""
+"""A shard's server. It takes clients' calls and trainers' requests from direct connections and from the bus.
+
+Its handlers get each with its whole payload, and need not know the carrier.
+"""
 
 import asyncio
-import logging
 import time
-import traceback
-from contextlib import closing
-from typing import Protocol
+from collections.abc import Awaitable, Callable
+from functools import partial
+from typing import NamedTuple, Protocol
 
-from paceline.base.errors import JobError, MessageError, PacelineError
-from paceline.bus.bus import Bus, Envelope
-from paceline.channel.blocking_or_async import run_blocking
-from paceline.channel.connection import Connection
-from paceline.channel.memory import allocate, reuse_freed_memory
-from paceline.transport.call_deduplication import CallLog
-from paceline.transport.direct_connection import NOTHING, Express
-from paceline.transport.shared_window import Room, private_room
-from paceline.wire.codec import decode, encode
+from paceline.base.errors import MessageError
+from paceline.base.tasks import first
+from paceline.bus.bus import Envelope
+from paceline.channel.memory import BufferPool, attach, reuse_freed_memory
+from paceline.service.service import Service
+from paceline.transport.call_runner import CallHandler, CallRunner
+from paceline.transport.direct_connection import DirectConnection
+from paceline.transport.listener import ShardListener
+from paceline.transport.payloads import NO_PAYLOAD, Reply, Uploads, private_buffer
 from paceline.wire.message import Message
-from paceline.wire.messages.calls import (
-    AskAgain,
-    AskSeat,
-    Call,
-    CallPiece,
-    OnLine,
-    Outcome,
-    SeatHeld,
-    Window,
-    Working,
-)
-from paceline.wire.messages.errors import Failed
-from paceline.wire.messages.parameters import PIECE_BYTES, Accepted, Declined
+from paceline.wire.messages import parameters as requests
+from paceline.wire.messages.calls import AskAgain, AskSeat, Call, CallPiece, Outcome, Window, Working
+from paceline.wire.messages.parameters import PIECE_BYTES, Accepted, Declined, Push, Request
+from paceline.wire.messages.shards import Order
 from paceline.wire.messages.table_calls import StopServer
 
-log = logging.getLogger(__name__)
+OrderHandler = Callable[[Envelope, Order], Awaitable[None]]
 
-Reply = tuple[Message, memoryview]
-
-_KEPT_BUFFER_BYTES = 8 << 20
-"""A connection reuses its buffer up to this size, since fresh pages are several times slower."""
-_LET_GO = Failed(cause="the shard no longer has the answer to this call, and will not repeat it")
+_INCOMPLETE = Declined(reason="the upload is incomplete")
+_NOT_SHARED = (requests.Shared(weights=None), NO_PAYLOAD)
 
 
-class CallHandler(Protocol):
-    def seat(self) -> SeatHeld: ...
+class PushLayout(NamedTuple):
+    pool: BufferPool
+    """Its buffers hold any push."""
+    offset: int
+    """Where the shard's part starts in a trainer's shared gradients."""
+    size: int
 
-    def is_brief(self, call: Call) -> bool:
-        """Whether `carry_out`, if called now, would end within a few milliseconds and without a wait."""
 
-    async def carry_out(self, call: Call, payload: memoryview, room: Room) -> Reply:
-        """The payload may be the client's own memory, which is read-only. Keep no view of it."""
+class RequestHandler(Protocol):
+    def admit(self, request: Request) -> PushLayout | Declined:
+        """It is asked before any payload is read."""
+
+    async def handle(self, request: Request, payload: memoryview = NO_PAYLOAD) -> Reply: ...
+
+    async def after_push(self) -> None:
+        """The trainer has been sent its answer."""
 
 
 class RpcServer:
-    def __init__(self, bus: Bus, host: CallHandler) -> None:
+    def __init__(self, service: Service, calls: CallHandler, trainers: RequestHandler | None = None) -> None:
         self.stopped = asyncio.Event()
         """Set once a `StopServer` has been granted, and its answer sent."""
-        self._bus, self._host = bus, host
-        self._calls: CallLog[asyncio.Future[Reply]] = CallLog()
-        self._uploads: CallLog[PartialPayload] = CallLog()
+        self.calls = CallRunner(service.bus, calls)
+        self._service, self._trainers = service, trainers
+        self._call_uploads, self._push_uploads, self._push_generation = Uploads(), Uploads(), 0
         self._replying: set[asyncio.Task[None]] = set()
 
-    def on_bus(self, delivery: Envelope) -> bool:
-        """Whether the message is a client's. If so, it is answered in the background."""
-        if is_ours := isinstance(delivery.message, AskSeat | Call | CallPiece | AskAgain):
-            task = asyncio.create_task(self._reply_on_bus(delivery))
-            self._replying.add(task)
-            task.add_done_callback(self._replying.discard)
-        return is_ours
+    async def run(self, listener: ShardListener, on_order: OrderHandler | None = None) -> None:
+        await first(self._read_inbox(on_order), listener.accept(self._serve_connection))
 
-    def last_answers(self) -> dict[str, tuple[int, str]]:
-        """For a successor. An answer with a payload is to a read, which can as well be made again."""
-        latest = self._calls.latest().items()
-        replies = {
-            line: (serial, *work.result())
-            for line, (serial, work) in latest
-            if work.done() and not work.cancelled()
-        }
-        return {
-            line: (serial, encode(answer).hex())
-            for line, (serial, answer, data) in replies.items()
-            if not data
-        }
-
-    def remember(self, answers: dict[str, tuple[int, str]]) -> None:
-        for line, (serial, answer) in answers.items():
-            ended: asyncio.Future[Reply] = asyncio.Future()
-            ended.set_result((decode(bytes.fromhex(answer)), NOTHING))
-            self._calls.enter(line, serial, ended, time.monotonic())
-
-    async def converse(self, admitted: Connection, first: tuple[Message, int] | None = None) -> None:
-        """`first` is a frame whose message has been read already."""
-        with closing(Express(admitted.detach())) as connection:
-            await self._converse(connection, first)
-
-    async def _converse(self, connection: Express, first: tuple[Message, int] | None) -> None:
-        buffer = NOTHING
+    async def _serve_connection(self, connection: DirectConnection) -> None:
         while True:
-            (request, size), first = first or await connection.next_frame(), None
-            if isinstance(request, Window) and not size:
+            request, size = await connection.receive_frame(idle=True)
+            if isinstance(request, Call | AskAgain) and size == getattr(request, "size", 0):
+                await self._serve_call(connection, request, size)
+            elif isinstance(request, Request) and self._trainers:
+                await _serve_request(connection, self._trainers, request, size)
+            elif isinstance(request, Window) and not size:
                 await connection.answer_window(request)
-                continue
-            if not isinstance(request, Call | AskAgain) or size != getattr(request, "size", 0):
-                raise MessageError(f"{type(request).__name__} with a payload of {size:,} bytes")
-            if isinstance(request, AskAgain) and not self._work_of(request):
-                # It may still be under way, and after any answer the client would write to its window.
-                raise ConnectionAbortedError("a client asked about a call that has been let go")
-            if not (payload := connection.take_shared()):
-                buffer = buffer if size <= len(buffer) else private_room(size)
-                await connection.read_into(payload := buffer[:size])
-            reply = await self._answer(request, payload, connection.room)
-            if len(buffer) > _KEPT_BUFFER_BYTES or isinstance(reply[0], Working):
-                buffer = NOTHING
-            await connection.send(*reply)
-            self._note_answered(request, reply[0])
-            del reply, payload
+            else:
+                raise _wrong_payload(request, size)
 
-    async def _reply_on_bus(self, delivery: Envelope) -> None:
+    async def _serve_call(self, connection: DirectConnection, call: Call | AskAgain, size: int) -> None:
+        if isinstance(call, AskAgain) and not self.calls.log.find(call.line, call.serial, time.monotonic()):
+            # It may still be running, and after any answer the client would write to its window.
+            raise ConnectionAbortedError("a client asked about a call that has been forgotten")
+        allocate = connection.window.allocate if connection.window else private_buffer
+        answer, data = await self.calls.answer(call, await connection.read_payload(size), allocate)
+        if isinstance(answer, Working):
+            connection.replace_buffer()
+        await connection.send(answer, data)
+        self._note_stop(call, answer)
+
+    async def _read_inbox(self, on_order: OrderHandler | None) -> None:
+        """A job's orders and requests are taken in order. A call may take long, so it gets a task."""
+        async for envelope in self._service.inbox():
+            if isinstance(envelope.message, AskSeat | Call | CallPiece | AskAgain):
+                task = asyncio.create_task(self._take(envelope))
+                self._replying.add(task)
+                task.add_done_callback(self._replying.discard)
+            elif isinstance(envelope.message, Request | Order) and self._trainers:
+                await self._take(envelope, on_order)
+            else:
+                self._service.refuse(envelope)
+
+    async def _take(self, envelope: Envelope, on_order: OrderHandler | None = None) -> None:
+        bus, message = self._service.bus, envelope.message
         try:
-            answer = await self._answer_on_bus(delivery.message)
+            if on_order and isinstance(message, Order):
+                await on_order(envelope, message)
+                return
+            answer = await self.answer_on_bus(message)
         except MessageError as error:
-            self._bus.refuse(str(error))
+            bus.refuse(str(error))
             answer = Declined(reason=str(error))
-        await self._bus.reply(delivery, answer)
-        self._note_answered(delivery.message, answer)
+        await bus.reply(envelope, answer)
+        self._note_stop(message, answer)
+        if isinstance(message, Push) and self._trainers:
+            await self._trainers.after_push()
 
-    async def _answer_on_bus(self, request: Message) -> Message:
-        payload, offset = NOTHING, 0
-        match request:
-            case CallPiece():
-                if self._calls.is_new(request.line, request.serial):
-                    self._upload_of(request, request.size).write(request.offset, request.data)
-                return Accepted()
-            case Call() if self._calls.is_new(request.line, request.serial):
-                if declined := self._misdirected(request):
-                    return declined
-                payload = self._upload_of(request, request.size).finish(request.data)
-                request = request.model_copy(update={"data": b""})
-            case AskAgain():
-                offset = request.offset
-        if not isinstance(request, Call | AskAgain):
-            return self._host.seat()
-        answer, data = await self._answer(request, payload, private_room)
+    async def answer_on_bus(self, message: Message) -> Message:
+        if isinstance(message, AskSeat):
+            return self.calls.handler.identity()
+        reuse_freed_memory()
+        if isinstance(message, Request) and self._trainers:
+            return await self._answer_request_on_bus(self._trainers, message)
+        assert isinstance(message, Call | CallPiece | AskAgain)
+        return await self._answer_call_on_bus(message)
+
+    async def _answer_call_on_bus(self, call: Call | CallPiece | AskAgain) -> Message:
+        name, payload = f"{call.line}/{call.serial}", NO_PAYLOAD
+        if not isinstance(call, AskAgain) and self.calls.log.is_new(call.line, call.serial):
+            offset = call.offset if isinstance(call, CallPiece) else call.size - len(call.data)
+            self._call_uploads.write(name, offset, call.data, partial(private_buffer, call.size))
+            if isinstance(call, Call):
+                if (buffer := self._call_uploads.finish(name, call.size)) is None:
+                    return _INCOMPLETE
+                call, payload = call.model_copy(update={"data": b""}), buffer[: call.size]
+        if isinstance(call, CallPiece):
+            return Accepted()
+        answer, data = await self.calls.answer(call, payload, private_buffer)
         if not isinstance(answer, Outcome):
             return answer
-        return answer.model_copy(
-            update={"size": len(data), "data": bytes(data[offset : offset + PIECE_BYTES])}
-        )
+        at = call.offset if isinstance(call, AskAgain) else 0
+        return answer.model_copy(update={"size": len(data), "data": bytes(data[at : at + PIECE_BYTES])})
 
-    def _upload_of(self, part: OnLine, size: int) -> "PartialPayload":
-        reuse_freed_memory()
-        if self._uploads.is_new(part.line, part.serial):
-            self._uploads.enter(part.line, part.serial, PartialPayload(size), time.monotonic())
-        if upload := self._uploads.find(part.line, part.serial, time.monotonic()):
-            return upload
-        raise MessageError("the line has gone on to a later call")
+    async def _answer_request_on_bus(self, handler: RequestHandler, request: Request) -> Message:
+        if isinstance(layout := handler.admit(request), Declined):
+            return layout
+        if self._push_generation != request.generation:
+            self._push_uploads, self._push_generation = Uploads(), request.generation
+        match request:
+            case requests.Upload():
+                self._push_uploads.write(request.upload, request.offset, request.data, layout.pool.take)
+                return Accepted()
+            case Push(upload=str(name)):
+                if (buffer := self._push_uploads.finish(name, layout.size)) is None:
+                    return _INCOMPLETE
+                answer, _ = await handler.handle(request, buffer[: layout.size])
+                if buffer:
+                    layout.pool.give_back(buffer)
+                return answer
+            case requests.Pull() if request.stop - request.start <= PIECE_BYTES:
+                answer, data = await handler.handle(request)
+                return answer.model_copy(update={"data": bytes(data)})
+            case requests.PullRows() | requests.PullChanges() | requests.Write():
+                return (await handler.handle(request))[0]
+        raise MessageError(f"this {type(request).__name__} cannot travel on the bus")
 
-    async def _answer(self, request: Call | AskAgain, payload: memoryview, room: Room) -> Reply:
-        if isinstance(request, Call) and self._calls.is_new(request.line, request.serial):
-            if declined := self._misdirected(request):
-                return declined, NOTHING
-            begun = self._begin(request, payload, room)
-            self._calls.enter(request.line, request.serial, begun, time.monotonic())
-        if not (work := self._work_of(request)):
-            return _LET_GO, NOTHING
-        if not work.done():
-            await asyncio.wait([work], timeout=request.patience)
-        return work.result() if work.done() else (Working(), NOTHING)
-
-    def _begin(self, call: Call, payload: memoryview, room: Room) -> asyncio.Future[Reply]:
-        work = self._carry_out(call, payload, room)
-        if not self._host.is_brief(call):
-            return asyncio.create_task(work)
-        ended: asyncio.Future[Reply] = asyncio.Future()
-        ended.set_result(run_blocking(work))
-        return ended
-
-    def _work_of(self, request: OnLine) -> asyncio.Future[Reply] | None:
-        return self._calls.find(request.line, request.serial, time.monotonic())
-
-    def _misdirected(self, call: Call) -> Declined | None:
-        seat = self._host.seat().seat
-        if seat and (seat.index, seat.count) == (call.shard, call.shards):
-            return None
-        return Declined(reason=f"it is not shard {call.shard} of {call.shards}")
-
-    async def _carry_out(self, call: Call, payload: memoryview, room: Room) -> Reply:
-        try:
-            return await self._host.carry_out(call, payload, room)
-        except PacelineError as error:
-            return Failed.of(error), NOTHING
-        except MessageError as error:
-            self._bus.refuse(str(error))
-            return Failed(cause=f"shard {call.shard} refused {type(call).__name__}: {error}"), NOTHING
-        except Exception:  # A user's rule, most likely.
-            log.exception("%s failed", type(call).__name__)
-            return Failed.of(JobError(f"on shard {call.shard}:\n{traceback.format_exc().rstrip()}")), NOTHING
-
-    def _note_answered(self, request: Message, answer: Message) -> None:
+    def _note_stop(self, request: Message, answer: Message) -> None:
         if isinstance(request, StopServer) and isinstance(answer, Outcome):
             self.stopped.set()
 
 
-class PartialPayload:
-    """A payload that comes in pieces, in order, each perhaps more than once."""
+async def _serve_request(
+    connection: DirectConnection, handler: RequestHandler, request: Request, size: int
+) -> None:
+    """A request that is declined ends the connection, so that its payload need not be read."""
+    if isinstance(layout := handler.admit(request), Declined):
+        await connection.send(layout)
+        raise ConnectionAbortedError(layout.reason)
+    match request:
+        case Push(shared=True) if connection.peer_memory and not size:
+            reply = await handler.handle(request, connection.peer_memory[layout.offset :][: layout.size])
+        case Push(shared=False) if size == layout.size:
+            await connection.read_into((buffer := layout.pool.take())[:size])
+            reply = await handler.handle(request, buffer[:size])
+            layout.pool.give_back(buffer)
+        case requests.Share() if not size:
+            connection.peer_memory = attach(request.gradients) or NO_PAYLOAD
+            reply = await handler.handle(request) if connection.peer_memory else _NOT_SHARED
+        case requests.Pull() | requests.PullRows() | requests.PullChanges() | requests.Write() if not size:
+            reply = await handler.handle(request)
+        case _:
+            raise _wrong_payload(request, size)
+    await connection.send(*reply)
+    if isinstance(request, Push):
+        await handler.after_push()
 
-    def __init__(self, size: int) -> None:
-        self._size, self._filled = size, 0
-        self._memory = allocate(size) if size > _KEPT_BUFFER_BYTES else private_room(size)
 
-    def write(self, offset: int, data: bytes) -> None:
-        if not 0 <= offset <= self._filled or offset + len(data) > self._size:
-            raise MessageError("a piece of the payload is missing, or reaches past its end")
-        if offset + len(data) > self._filled:
-            self._memory[offset : offset + len(data)] = data
-            self._filled = offset + len(data)
-
-    def finish(self, last: bytes) -> memoryview:
-        self.write(self._size - len(last), last)
-        memory, self._memory = self._memory, NOTHING
-        return memory
+def _wrong_payload(message: Message, size: int) -> MessageError:
+    return MessageError(f"{type(message).__name__} with a payload of {size:,} bytes")

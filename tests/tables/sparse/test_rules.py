@@ -48,7 +48,7 @@ def test_a_rule_matches_torch_on_repeated_keys(rule, settings, reference, bounds
         dim=19, optimizer=rule, lr=0.03, init="normal", init_scale=0.1, bounds=bounds, **settings
     )
     table, rng = SparseTable("t", config, rules=Rules([MOMENTUM])), np.random.default_rng(0)
-    rows = list(torch.from_numpy(table.pull(KEYS, "imagine")).clone())
+    rows = list(torch.from_numpy(table.pull(KEYS, "initial")).clone())
     optimizer = reference(rows, lr=0.03, **settings)
     for step in range(30):
         picks, gradients = rng.integers(len(KEYS), size=8), rng.normal(size=(8, 19)).astype(np.float32)

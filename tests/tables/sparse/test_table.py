@@ -146,7 +146,7 @@ def test_a_call_that_is_spread_over_threads_gives_the_same_bits():
     for _ in range(3):
         keys = rng.integers(60_000, size=50_000, dtype=np.uint64)
         gradients = RowGradients.of(keys, rng.standard_normal((len(keys), DIM), np.float32))
-        np.testing.assert_array_equal(spread.pull(keys, "imagine"), plain.pull(keys, "imagine"))
+        np.testing.assert_array_equal(spread.pull(keys, "initial"), plain.pull(keys, "initial"))
         spread.push(gradients)
         plain.push(gradients)
     for field in spread.rows().dtype.names:
@@ -162,12 +162,12 @@ def test_a_base_and_its_deltas_are_the_rows_worth_serving(tmp_path, seed):
         for shard in table.shards if rng.random() < 0.4 else ():
             shard.shrink(0.06)
         reader = table.write(
-            tmp_path / str(turn), lambda each, n=turn: saving.publication(each, 0.15, whole=not n)
+            tmp_path / str(turn), lambda each, n=turn: saving.base_or_delta(each, 0.15, whole=not n)
         )
         if turn and rng.random() < 0.3:
             continue  # The save has failed.
         for shard in table.shards if rng.random() < 0.8 else ():  # Else the confirmation is lost.
-            shard.publisher.confirm()
+            shard.deltas.confirm()
         for shard in served.shards:
             saving.replay(shard, reader)
         rows = table.rows()
@@ -179,12 +179,12 @@ def test_a_base_and_its_deltas_are_the_rows_worth_serving(tmp_path, seed):
 def test_a_delta_holds_only_what_changed():
     table = new_table()
     table.push(ones(np.arange(1000, dtype=np.uint64)))
-    list(saving.publication(table, 0, whole=True))
-    table.publisher.confirm()
+    list(saving.base_or_delta(table, 0, whole=True))
+    table.deltas.confirm()
     table.push(ones(keys_of(5, 2000)))
     table.remove(keys_of(6))
     sizes = {"served": 0, "deleted": 0}
-    for values in saving.publication(table, 0, whole=False):
+    for values in saving.base_or_delta(table, 0, whole=False):
         sizes[values.slot] += len(values.data)
     assert sizes == {"served": 2 * (16 + 4 * DIM), "deleted": 8}
 
@@ -227,13 +227,13 @@ def test_the_hash_is_frozen_and_spreads_consecutive_keys():
 def test_first_values_depend_on_seed_table_and_key_alone(init, deviation):
     keys, config = np.arange(20_000, dtype=np.uint64), TableConfig(dim=DIM, init=init, init_scale=0.5)
     table = SparseTable("t", config)
-    values = table.pull(keys, "imagine")
+    values = table.pull(keys, "initial")
     assert (table.store.count, table.pull(keys, "zeros").any()) == (0, False)
     assert (values.mean(), values.std()) == pytest.approx((0, deviation), abs=0.01)
     np.testing.assert_array_equal(table.pull(keys[::-1].repeat(2), "create")[::-2], values)
     np.testing.assert_array_equal(table.pull(keys, "zeros"), values)
     for other in (SparseTable("u", config), SparseTable("t", config.model_copy(update={"seed": 1}))):
-        assert np.array_equal(other.pull(keys, "imagine"), values) == (init == "zeros")
+        assert np.array_equal(other.pull(keys, "initial"), values) == (init == "zeros")
 
 
 def test_admission_by_count():

@@ -13,10 +13,11 @@ from pydantic import ValidationError
 
 from paceline.base.errors import InputError, suggest
 from paceline.base.values import FrozenModel
-from paceline.config.standalone import DenseConfig, Schedule
+from paceline.config.lr_schedule import TableSchedule
+from paceline.config.standalone import DenseConfig
 from paceline.config.table import TableConfig
 from paceline.storage.urls import anchor
-from paceline.wire.messages.table_calls import Definition
+from paceline.wire.messages.table_calls import TableDefinition
 
 P = TypeVar("P", bound=FrozenModel)
 
@@ -51,28 +52,30 @@ def message(of: type[P], /, **fields: Any) -> P:
         raise InputError(f"{first['loc'][0]}: {first['msg'].removeprefix('Value error, ')}") from None
 
 
-def sparse_definition(name: str, settings: dict[str, Any], schedule: Mapping[str, Any] | None) -> Definition:
+def sparse_definition(
+    name: str, settings: dict[str, Any], schedule: Mapping[str, Any] | None
+) -> TableDefinition:
     """A user's rule goes by its file's name alone, since the folder differs between machines."""
     config = TableConfig.parse(settings)
     config = config.model_copy(
         update={"optimizer": Path(config.optimizer).name, "options": _plain(config.options)}
     )
-    return message(Definition, name=name, sparse=config, schedule=_schedule(schedule))
+    return message(TableDefinition, name=name, sparse=config, schedule=_schedule(schedule))
 
 
 def dense_definition(
     name: str, size: int, optimizer: str, arguments: dict[str, Any], schedule: Mapping[str, Any] | None
-) -> Definition:
+) -> TableDefinition:
     config = DenseConfig.parse({"size": size, "optimizer": optimizer, "arguments": _plain(arguments)})
-    return message(Definition, name=name, dense=config, schedule=_schedule(schedule))
+    return message(TableDefinition, name=name, dense=config, schedule=_schedule(schedule))
 
 
-def _schedule(settings: Mapping[str, Any] | None) -> Schedule | None:
+def _schedule(settings: Mapping[str, Any] | None) -> TableSchedule | None:
     if not isinstance(settings, Mapping | None):
         raise InputError(
             f'a schedule is a dict, such as {{"name": "exponential", "gamma": 0.99}}, not {settings!r}'
         )
-    return None if settings is None else Schedule.parse(settings)
+    return None if settings is None else TableSchedule.parse(settings)
 
 
 def _plain(value: Any) -> Any:

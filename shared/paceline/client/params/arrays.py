@@ -9,7 +9,6 @@ import numpy as np
 from numpy.typing import NDArray
 
 from paceline.base.errors import InputError
-from paceline.tables.sparse.gradients import is_moderate
 from paceline.tables.sparse.keys import Floats, Keys
 
 if TYPE_CHECKING:
@@ -45,11 +44,6 @@ def as_list(arrays: Arrays) -> list[ArrayLike]:
     return list(arrays) if isinstance(arrays, Iterable) and not hasattr(arrays, "dtype") else [arrays]  # type: ignore[list-item]
 
 
-def check_finite(values: Floats, what: str) -> None:
-    if not (is_moderate(values) or np.isfinite(values).all()):
-        raise InputError(f"{what} is not finite, so nothing was pushed")
-
-
 def check_shape(what: str, shape: tuple[int, ...], wanted: tuple[int, ...]) -> None:
     if shape != wanted:
         raise InputError(f"{what} should have the shape {list(wanted)}, not {list(shape)}")
@@ -66,8 +60,8 @@ def to_tensor(array: NDArray[Any]) -> "torch.Tensor":
     return torch.from_numpy(array)
 
 
-class Landing:
-    """Where pulled values go: the caller's own memory or, if that is strided or on a device, a stand-in."""
+class OutputBuffer:
+    """Where pulled values go: the caller's own memory or, if that is strided or on a device, a buffer."""
 
     def __init__(self, out: ArrayLike) -> None:
         _check_dtype(out, "out", "float32")

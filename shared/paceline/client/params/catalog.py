@@ -3,22 +3,22 @@
 from dataclasses import dataclass
 
 from paceline.base.errors import InputError, suggest
-from paceline.client.params.restart_notices import table_lost
+from paceline.client.params.restart_tracker import table_lost
 from paceline.client.params.shard_group import ShardCall, ShardGroup
-from paceline.config.standalone import DenseConfig, Schedule
+from paceline.config.lr_schedule import TableSchedule
+from paceline.config.standalone import DenseConfig
 from paceline.config.table import TableConfig
-from paceline.wire.messages.calls import Outcome
-from paceline.wire.messages.table_calls import CreateTable, Definition, Listed, ListTables, TablesListed
+from paceline.wire.messages import table_calls as calls
+from paceline.wire.messages.calls import NO_RECORD, Outcome
+from paceline.wire.messages.table_calls import TableDefinition
 from paceline.wire.row_layout import Accessor
-
-NO_RECORD = "found no record of the table in Redis"
 
 
 @dataclass(frozen=True)
 class Table:
     """A table's settings. Asking a table for those of the other kind is an InputError."""
 
-    definition: Definition
+    definition: TableDefinition
     _accessor: Accessor | None
 
     @property
@@ -30,7 +30,7 @@ class Table:
         return self.definition.sparse is not None
 
     @property
-    def schedule(self) -> Schedule | None:
+    def schedule(self) -> TableSchedule | None:
         return self.definition.schedule
 
     @property
@@ -65,24 +65,23 @@ class Catalog:
 
     async def open(self, name: str) -> Table:
         """For a call on the table's contents."""
-        self._shards.notices.check(name)
+        self._shards.restarts.check(name)
         return await self.table(name)
 
     async def open_all(self, name: str | None) -> list[Table]:
         """One table, or with None all."""
-        return [
-            await self.open(each) for each in (sorted(await self.definitions()) if name is None else [name])
-        ]
+        names = sorted(await self.definitions()) if name is None else [name]
+        return [await self.open(each) for each in names]
 
-    async def definitions(self) -> dict[str, Definition]:
+    async def definitions(self) -> dict[str, TableDefinition]:
         """Of every table, also of the lost ones."""
         listed = {name: each.definition for shard in await self._list() for name, each in shard.items()}
         return {name: table.definition for name, table in self._known.items()} | listed
 
-    async def create(self, definition: Definition) -> Table:
+    async def create(self, definition: TableDefinition) -> Table:
         """The first shard decides between clients that race with different settings."""
         await self._look_up(definition.name)
-        await self._shards.ask(0, call := CreateTable(definition=definition), Outcome)
+        await self._shards.ask(0, call := calls.CreateTable(definition=definition), Outcome)
         await self._shards.send(dict.fromkeys(range(1, self._shards.count), ShardCall(call)), Outcome)
         return await self.table(definition.name)
 
@@ -100,8 +99,8 @@ class Catalog:
             if not (was_used := any(each and each.used for each in found)):
                 return False
 
-    async def _list(self) -> list[dict[str, Listed]]:
-        return [each.tables for each in await self._shards.ask_all(ListTables(), TablesListed)]
+    async def _list(self) -> list[dict[str, calls.TableListing]]:
+        return [each.tables for each in await self._shards.ask_all(calls.ListTables(), calls.TablesListed)]
 
 
 def no_table(name: str, names: list[str]) -> InputError:

@@ -10,26 +10,18 @@ from typing import TYPE_CHECKING, Any, Concatenate, ParamSpec, Self, TypeVar, ge
 
 from paceline.base.errors import InputError
 from paceline.client.params import argument_checks as checks
-from paceline.client.params import dense, export, saves, sparse
-from paceline.client.params import maintenance as upkeep
-from paceline.client.params.arrays import (
-    ArrayLike,
-    Arrays,
-    KeysLike,
-    Landing,
-    as_keys,
-    as_list,
-    expect_tensors,
-)
+from paceline.client.params import arrays, dense, export, maintenance, saves, sparse
+from paceline.client.params.arrays import ArrayLike, Arrays, KeysLike, OutputBuffer
 from paceline.client.params.catalog import Table
 from paceline.client.params.client_messages import DEPTH, Handler, pack
 from paceline.client.params.dispatcher import Dispatcher
 from paceline.client.params.future import Future
 from paceline.client.params.maintenance import Stat
-from paceline.client.params.session import Session, joined
-from paceline.client.params.shard_connection import Settings, Transport
+from paceline.client.params.session import Session, open_session
+from paceline.client.params.shard_connection import ClientSettings
 from paceline.client.params.url import access_at, access_of_job, url_of
 from paceline.tables.sparse.keys import Indices, partitions_of
+from paceline.transport.links import Transport
 from paceline.wire.messages.table_calls import Arrive, BarrierKind, SaveMode, Timing
 
 if TYPE_CHECKING:
@@ -86,9 +78,9 @@ class ParamClient:
         if not re.fullmatch(r"[\w.-]{1,64}", self.id, re.ASCII):
             raise InputError(f"a client's id is up to 64 letters, digits, '.', '_' and '-', not {id!r}")
         timeouts = {"connect_timeout": connect_timeout, "request_timeout": request_timeout}
-        settings = Settings.parse({"transport": transport, "retries": retries, **timeouts})
+        settings = ClientSettings.parse({"transport": transport, "retries": retries, **timeouts})
         self._handlers = dict(handlers or {})
-        self._dispatcher = Dispatcher(joined(access_at(url), self.id, settings, self._handlers))
+        self._dispatcher = Dispatcher(open_session(access_at(url), self.id, settings, self._handlers))
         self._submit, self._shards = self._dispatcher.submit, self._dispatcher.session.shards
         atexit.register(self.close)
 
@@ -104,11 +96,11 @@ class ParamClient:
     @property
     def carriers(self) -> list[str | None]:
         """What carries the calls to each shard. None, until a broken connection is next needed."""
-        return [line.carrier for line in self._shards.lines]
+        return [connection.carrier for connection in self._shards.connections]
 
     def shard_of(self, keys: KeysLike) -> Indices:
         """The shard that holds each key."""
-        own = as_keys(keys)
+        own = arrays.as_keys(keys)
         return partitions_of(own.reshape(-1)).reshape(own.shape) % self.num_servers
 
     def table(self, name: str) -> Future[Table]:
@@ -125,7 +117,7 @@ class ParamClient:
         **settings: Any,
     ) -> Future[Table]:
         """`settings` are those of `[tables.NAME]`. A table that exists with the same ones is fine."""
-        self._check_own()
+        self._check_writable()
         if dim is not None:
             settings["dim"] = dim
         definition = checks.sparse_definition(name, settings, schedule)
@@ -137,17 +129,16 @@ class ParamClient:
     ) -> "Future[torch.Tensor]":
         """The rows, in the shape of `keys` and then `dim`. Without `training`, unknown keys stay unknown."""
         if training:
-            self._check_own(" Pull with training=False.")
-        expect_tensors()
-        pull = sparse.RowPull(
-            name, as_keys(keys).copy(), bool(training), None if out is None else Landing(out)
-        )
+            self._check_writable(" Pull with training=False.")
+        arrays.expect_tensors()
+        own_keys = arrays.as_keys(keys).copy()
+        pull = sparse.RowPull(name, own_keys, bool(training), None if out is None else OutputBuffer(out))
         return self._submit(pull, pull.keys.nbytes)
 
     @_call
     def push_sparse_param(self, name: str, keys: KeysLike, values: ArrayLike) -> Future[None]:
         """Set rows' weights, creating the rows where needed."""
-        self._check_own()
+        self._check_writable()
         push = sparse.RowPush(name, keys, values, "values")
         push.as_weights(self._shards)
         return self._submit(push, push.size)
@@ -165,7 +156,7 @@ class ParamClient:
         shard: int | None = None,
     ) -> Future[None]:
         """Step each key once, with the sum of its gradients. With `shard`, all keys must be that shard's."""
-        self._check_own()
+        self._check_writable()
         push = sparse.RowPush(name, keys, grads, "grads")
         push.as_gradients(self._shards, shows, clicks, checks.number("lr_factor", lr_factor))
         if shard is not None:
@@ -175,8 +166,8 @@ class ParamClient:
     @_call
     def pull_geo_param(self, name: str) -> Future[sparse.ChangedRows]:
         """The rows that anyone has pushed to since this client last asked. The first time, all rows."""
-        self._check_own()
-        expect_tensors()
+        self._check_writable()
+        arrays.expect_tensors()
         return self._submit(lambda session: sparse.pull_changes(session, name))
 
     @_call
@@ -191,7 +182,7 @@ class ParamClient:
         **arguments: Any,
     ) -> Future[Table]:
         """`size` zeros, stepped by a class of torch.optim with these arguments, or by "sum"."""
-        self._check_own()
+        self._check_writable()
         definition = checks.dense_definition(name, size, optimizer, arguments, schedule)
         return self._submit(lambda session: session.catalog.create(definition))
 
@@ -200,13 +191,13 @@ class ParamClient:
         self, name: str, out: "Arrays | None" = None, *, start: int = 0, stop: int | None = None
     ) -> Future[Any]:
         """The table or a range of it: as a flat tensor, or into a tensor, or into several in turn."""
-        expect_tensors()
-        landings = None if out is None else [Landing(each) for each in as_list(out)]
+        arrays.expect_tensors()
+        outputs = None if out is None else [OutputBuffer(each) for each in arrays.as_list(out)]
         is_one = out is None or hasattr(out, "dtype")
         first, last = checks.count("start", start), None if stop is None else checks.count("stop", stop)
 
         async def pull(session: Session) -> Any:
-            tensors = await dense.pull(session, name, landings, first, last)
+            tensors = await dense.pull(session, name, outputs, first, last)
             return tensors[0] if is_one else tensors
 
         return self._submit(pull)
@@ -214,7 +205,7 @@ class ParamClient:
     @_call
     def push_dense_param(self, name: str, values: Arrays, *, start: int | None = None) -> Future[None]:
         """Set the whole table, or the elements from `start` on, from a tensor or from several in turn."""
-        self._check_own()
+        self._check_writable()
         flat = dense.flatten(values, f"a value for table {name!r}")
         first = None if start is None else checks.count("start", start)
         return self._submit(lambda session: dense.push_weights(session, name, flat, first), flat.nbytes)
@@ -222,11 +213,9 @@ class ParamClient:
     @_call
     def push_dense_gradient(self, name: str, grads: Arrays, *, lr_factor: float = 1.0) -> Future[None]:
         """Take one step of the table's optimizer."""
-        self._check_own()
-        flat, factor = (
-            dense.flatten(grads, f"a gradient for table {name!r}"),
-            checks.number("lr_factor", lr_factor),
-        )
+        self._check_writable()
+        flat = dense.flatten(grads, f"a gradient for table {name!r}")
+        factor = checks.number("lr_factor", lr_factor)
         return self._submit(lambda session: dense.push_gradient(session, name, flat, factor), flat.nbytes)
 
     @_call
@@ -245,7 +234,7 @@ class ParamClient:
         `threshold`, and a "delta" what has changed or gone since the last base or delta. Without
         `overwrite`, it replaces only a save that every shard's tables have grown from.
         """
-        self._check_own()
+        self._check_writable()
         folder, least = checks.absolute(path), checks.number("threshold", threshold)
         if checks.choice("mode", mode, get_args(SaveMode)) == "checkpoint" and least:
             raise InputError("a checkpoint holds every row; threshold is for a base or a delta")
@@ -254,25 +243,24 @@ class ParamClient:
     @_call
     def load(self, paths: Location | Sequence[Location], table: str | None = None) -> Future[None]:
         """Replace tables with a checkpoint, or a base and its deltas. A failure changes nothing."""
-        self._check_own()
-        if not (
-            folders := tuple(map(checks.absolute, [paths] if isinstance(paths, str | os.PathLike) else paths))
-        ):
+        self._check_writable()
+        folders = tuple(map(checks.absolute, [paths] if isinstance(paths, str | os.PathLike) else paths))
+        if not folders:
             raise InputError("name a folder to load")
         return self._submit(lambda session: saves.load(session, folders, table))
 
     @_call
     def clear(self, table: str | None = None) -> Future[None]:
         """Make one table or all as they were when created."""
-        self._check_own()
+        self._check_writable()
         return self._submit(lambda session: saves.clear(session, table))
 
     @_call
     def shrink(self, table: str | None = None, threshold: float | None = None) -> Future[int]:
         """Decay the rows' counts, and remove those that score too low. The result is how many."""
-        self._check_own()
+        self._check_writable()
         least = None if threshold is None else checks.number("threshold", threshold)
-        return self._submit(lambda session: upkeep.shrink(session, table, least))
+        return self._submit(lambda session: maintenance.shrink(session, table, least))
 
     @overload
     def stat(self, table: str) -> Future[Stat]: ...
@@ -280,7 +268,7 @@ class ParamClient:
     def stat(self, table: None = None) -> Future[dict[str, Stat]]: ...
     def stat(self, table: str | None = None) -> Future[Any]:
         """One table's size, or those of all by name."""
-        return self._submit(lambda session: upkeep.stat(session, table))
+        return self._submit(lambda session: maintenance.stat(session, table))
 
     def export_table(self, name: str, path: Location) -> Future[int]:
         """Write a .parquet or .safetensors file from this process. The result is the number of rows."""
@@ -292,7 +280,7 @@ class ParamClient:
 
         In a handler it does not wait for messages, which may themselves be waiting for that handler.
         """
-        return self._dispatcher.flush(asides=not DEPTH.get())
+        return self._dispatcher.flush(background=not DEPTH.get())
 
     @_call
     def barrier(
@@ -308,7 +296,7 @@ class ParamClient:
 
         The others take this client for dead once it has sent no heartbeat for `silence` seconds.
         """
-        self._check_own()
+        self._check_writable()
         own = {"client": self.id, "member": self._dispatcher.session.mailbox.member}
         arrival = checks.message(
             Arrive, table=table, kind=kind, members=members, timeout=timeout, silence=silence, **own
@@ -319,14 +307,14 @@ class ParamClient:
             known.result()
             await session.arrive(arrival)
 
-        return self._submit(arrive, manner="aside" if kind == "leave" else "parked")
+        return self._submit(arrive, ordering="background" if kind == "leave" else "detached")
 
     @_call
     def push_global_step(self, batches: int = 1) -> Future[int]:
         """Add to the count that drives the tables' schedules. The result is the new count."""
-        self._check_own()
+        self._check_writable()
         by = checks.count("batches", batches)
-        return self._submit(lambda session: upkeep.advance_step(session, by))
+        return self._submit(lambda session: maintenance.advance_step(session, by))
 
     def on_message(self, kind: str, handler: Handler) -> None:
         """Answer messages of this type with `handler(sender, value)`, which runs in another thread."""
@@ -335,24 +323,26 @@ class ParamClient:
     @_call
     def send_to_client(self, to: str | int, kind: str, value: Any = None) -> Future[Any]:
         """Resolves to what the other client's handler for this type returns."""
-        self._check_own()
+        self._check_writable()
         body, depth = pack(value), DEPTH.get()
         return self._submit(
-            lambda session: session.mailbox.send(str(to), str(kind), body, depth), len(body), manner="aside"
+            lambda session: session.mailbox.send(str(to), str(kind), body, depth),
+            len(body),
+            ordering="background",
         )
 
     def start_profiler(self) -> Future[None]:
-        return self._submit(upkeep.start_profiler)
+        return self._submit(maintenance.start_profiler)
 
     def stop_profiler(self) -> Future[list[Timing]]:
         """The shards' time since `start_profiler`, by operation and table, the longest first."""
-        return self._submit(upkeep.stop_profiler)
+        return self._submit(maintenance.stop_profiler)
 
     @_call
     def stop_servers(self) -> Future[None]:
         """End every shard's process. What was not saved is gone."""
-        self._check_own()
-        return self._submit(upkeep.stop_servers)
+        self._check_writable()
+        return self._submit(maintenance.stop_servers)
 
     def close(self) -> None:
         """Wait for the calls that were made, as `flush` does, and disconnect."""
@@ -371,6 +361,6 @@ class ParamClient:
             self._dispatcher.close()
         self.close()
 
-    def _check_own(self, fix: str = "") -> None:
+    def _check_writable(self, fix: str = "") -> None:
         if self._shards.in_job:
             raise InputError(f"these tables belong to a job, and only its own steps may change them.{fix}")

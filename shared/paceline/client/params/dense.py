@@ -7,19 +7,12 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from paceline.base.errors import InputError
-from paceline.client.params.arrays import (
-    Arrays,
-    Landing,
-    as_floats,
-    as_list,
-    bytes_of,
-    check_finite,
-    to_tensor,
-)
+from paceline.client.params.arrays import Arrays, OutputBuffer, as_floats, as_list, bytes_of, to_tensor
 from paceline.client.params.session import Session
 from paceline.client.params.shard_group import ShardCall
 from paceline.config.standalone import DenseConfig
 from paceline.tables.dense.layout import cut, lay_out
+from paceline.tables.sparse.gradients import check_finite
 from paceline.tables.sparse.keys import Floats
 from paceline.wire.messages.calls import Call, Outcome
 from paceline.wire.messages.table_calls import PullDense, PushDenseGradient, PushDenseParam
@@ -30,15 +23,14 @@ if TYPE_CHECKING:
 
 def flatten(arrays: Arrays, what: str) -> Floats:
     """A checked copy of the tensors, one after the other."""
-    flat = np.concatenate(
-        [np.empty(0, np.float32), *(as_floats(each, what).reshape(-1) for each in as_list(arrays))]
-    )
+    parts = (as_floats(each, what).reshape(-1) for each in as_list(arrays))
+    flat = np.concatenate([np.empty(0, np.float32), *parts])
     check_finite(flat, what)
     return flat
 
 
 async def pull(
-    session: Session, table: str, out: list[Landing] | None, start: int, stop: int | None
+    session: Session, table: str, out: list[OutputBuffer] | None, start: int, stop: int | None
 ) -> "list[torch.Tensor]":
     size = (await session.catalog.open(table)).dense.size
     stop = size if stop is None else stop
@@ -52,14 +44,14 @@ async def pull(
 
 async def read(session: Session, table: str, size: int, start: int, targets: list[Floats]) -> None:
     """Fill contiguous arrays, one after the other, from element `start` on."""
-    orders = {}
+    shard_calls = {}
     for shard, own in _shares(session, size, start, start + sum(each.size for each in targets)).items():
         into, at = [], start
         for target in targets:
             into.append(bytes_of(target.reshape(-1)[max(own.start - at, 0) : max(own.stop - at, 0)]))
             at += target.size
-        orders[shard] = ShardCall(PullDense(table=table, start=own.start, stop=own.stop), into=into)
-    await session.shards.send(orders, Outcome)
+        shard_calls[shard] = ShardCall(PullDense(table=table, start=own.start, stop=own.stop), into=into)
+    await session.shards.send(shard_calls, Outcome)
 
 
 async def push_weights(session: Session, table: str, values: Floats, start: int | None) -> None:
@@ -78,17 +70,16 @@ async def _push(
     if start is None and len(values) != size:
         raise InputError(f"table {table!r} has {size:,} elements, not {len(values):,}")
     _check_range(table, size, first, first + len(values))
-    orders = {
+    shard_calls = {
         shard: ShardCall(call(own), bytes_of(values[own.start - first : own.stop - first]))
         for shard, own in _shares(session, size, first, first + len(values)).items()
     }
-    await session.shards.send(orders, Outcome)
+    await session.shards.send(shard_calls, Outcome)
 
 
 def _shares(session: Session, size: int, start: int, stop: int) -> dict[int, range]:
-    shares = (
-        range(max(start, own.start), min(stop, own.stop)) for own in _ranges(size, session.shards.count)
-    )
+    ranges = _ranges(size, session.shards.count)
+    shares = (range(max(start, own.start), min(stop, own.stop)) for own in ranges)
     return {shard: share for shard, share in enumerate(shares) if share}
 
 

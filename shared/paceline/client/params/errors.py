@@ -1,4 +1,4 @@
-"""What can befall a call through no fault of its caller."""
+"""The errors with which a call can fail although its arguments were right."""
 
 from paceline.base.errors import JobError
 

@@ -1,30 +1,25 @@
 """A table from the shards into a file on the caller's machine, a partition at a time."""
 
 import asyncio
-import shutil
 import tempfile
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator, Callable, Iterator
 from pathlib import Path
 from typing import Any, BinaryIO
 
 import numpy as np
-from numpy.typing import NDArray
 
 from paceline.base.errors import InputError, JobError
-from paceline.checkpoint.weights_file import safetensors_header
 from paceline.client.params import dense
 from paceline.client.params.catalog import Table
 from paceline.client.params.session import Session
 from paceline.client.params.shard_group import ShardCall
 from paceline.config.table import PARTITIONS
 from paceline.storage.folder import open_folder
-from paceline.tables.sparse.export_file import TABLE_FORMAT
+from paceline.tables.sparse.export_file import TABLE_FORMAT, Columns, safetensors_contents
 from paceline.tables.sparse.stored_format import served_dtype
 from paceline.wire.messages.table_calls import Counted, ReadPartition
 
 _DENSE_ELEMENTS = 1 << 22
-
-Columns = dict[str, NDArray[Any]]
 
 
 async def export(session: Session, name: str, path: str) -> int:
@@ -43,13 +38,11 @@ async def export(session: Session, name: str, path: str) -> int:
 
 async def _sparse_parts(session: Session, table: Table) -> AsyncIterator[Columns]:
     for partition in range(PARTITIONS):
-        order = ShardCall(ReadPartition(table=table.name, partition=partition))
-        ((_, data),) = await session.shards.send({partition % session.shards.count: order}, Counted)
+        call = ShardCall(ReadPartition(table=table.name, partition=partition))
+        ((_, data),) = await session.shards.send({partition % session.shards.count: call}, Counted)
         rows = np.frombuffer(data, served_dtype(table.sparse.dim))
-        yield {
-            "keys": rows["key"].view(np.int64),
-            **{each: rows[each] for each in ("weights", "shows", "clicks")},
-        }
+        values = {name: rows[name] for name in ("weights", "shows", "clicks")}
+        yield {"keys": rows["key"].view(np.int64), **values}
 
 
 async def _dense_parts(session: Session, table: Table) -> AsyncIterator[Columns]:
@@ -83,20 +76,21 @@ async def _write_parquet(file: BinaryIO, parts: AsyncIterator[Columns]) -> int:
 
 
 async def _write_safetensors(file: BinaryIO, parts: AsyncIterator[Columns]) -> int:
-    """The header needs the number of rows, which is known only at the end. So the tensors wait on disk."""
-    with tempfile.TemporaryFile() as keys, tempfile.TemporaryFile() as weights:
-        spools, rows = {"keys": keys, "weights": weights}, 0
+    """The file takes several passes, and the table may change between two. So its parts wait on disk."""
+    with tempfile.TemporaryFile() as spool:
+        rows = []
         async for columns in parts:
-            names = [name for name in spools if name in columns]
+            names = [name for name in ("keys", "weights") if name in columns]
             for name in names:
-                await _off_the_loop(spools[name].write, columns[name].tobytes())
-            rows += len(columns["weights"])
-        tensors = {name: (columns[name].dtype.name, (rows, *columns[name].shape[1:])) for name in names}
-        file.write(safetensors_header(tensors, paceline_table=TABLE_FORMAT))
-        for name in names:
-            spools[name].seek(0)
-            await _off_the_loop(shutil.copyfileobj, spools[name], file)
-    return rows
+                await _off_the_loop(np.save, spool, np.ascontiguousarray(columns[name]))
+            rows.append(len(columns["weights"]))
+
+        def read_spool() -> Iterator[Columns]:
+            spool.seek(0)
+            return ({name: np.load(spool) for name in names} for _ in rows)
+
+        await _off_the_loop(file.writelines, safetensors_contents(read_spool))
+    return sum(rows)
 
 
 async def _off_the_loop(work: Callable[..., object], *arguments: object) -> None:

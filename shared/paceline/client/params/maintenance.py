@@ -6,19 +6,9 @@ from dataclasses import dataclass
 from paceline.client.params.catalog import Table
 from paceline.client.params.session import Session
 from paceline.client.params.shard_group import ShardCall
+from paceline.wire.messages import table_calls as calls
 from paceline.wire.messages.calls import Outcome
-from paceline.wire.messages.table_calls import (
-    AdvanceStep,
-    Counted,
-    Measured,
-    MeasureTable,
-    Profiled,
-    ShrinkTable,
-    StartProfiler,
-    StopProfiler,
-    StopServer,
-    Timing,
-)
+from paceline.wire.messages.table_calls import Counted, Timing
 
 
 @dataclass(frozen=True)
@@ -42,7 +32,7 @@ async def stat(session: Session, name: str | None) -> Stat | dict[str, Stat]:
 
 
 async def _measure(session: Session, table: Table) -> Stat:
-    parts = await session.shards.ask_all(MeasureTable(table=table.name), Measured)
+    parts = await session.shards.ask_all(calls.MeasureTable(table=table.name), calls.Measured)
     return Stat(
         kind="sparse" if table.is_sparse else "dense",
         rows=sum(each.rows for each in parts),
@@ -58,26 +48,26 @@ async def shrink(session: Session, name: str | None, threshold: float | None) ->
     removed = 0
     for table in await session.catalog.open_all(name):
         if (name is not None or table.is_sparse) and table.sparse:
-            parts = await session.shards.ask_all(ShrinkTable(table=table.name, threshold=threshold), Counted)
-            removed += sum(each.count for each in parts)
+            call = calls.ShrinkTable(table=table.name, threshold=threshold)
+            removed += sum(each.count for each in await session.shards.ask_all(call, Counted))
     return removed
 
 
 async def advance_step(session: Session, batches: int) -> int:
     """The first shard counts and the others follow, so none can drift."""
-    step = (await session.shards.ask(0, AdvanceStep(by=batches), Counted)).count
-    others = dict.fromkeys(range(1, session.shards.count), ShardCall(AdvanceStep(at_least=step)))
+    step = (await session.shards.ask(0, calls.AdvanceStep(by=batches), Counted)).count
+    others = dict.fromkeys(range(1, session.shards.count), ShardCall(calls.AdvanceStep(at_least=step)))
     await session.shards.send(others, Counted)
     return step
 
 
 async def start_profiler(session: Session) -> None:
-    await session.shards.ask_all(StartProfiler(), Outcome)
+    await session.shards.ask_all(calls.StartProfiler(), Outcome)
 
 
 async def stop_profiler(session: Session) -> list[Timing]:
     found: dict[tuple[str, str], list[Timing]] = defaultdict(list)
-    for part in await session.shards.ask_all(StopProfiler(), Profiled):
+    for part in await session.shards.ask_all(calls.StopProfiler(), calls.Profiled):
         for timing in part.timings:
             found[timing.operation, timing.table].append(timing)
     timings = [
@@ -94,6 +84,6 @@ async def stop_profiler(session: Session) -> list[Timing]:
 
 
 async def stop_servers(session: Session) -> None:
-    await session.shards.ask_all(StopServer(), Outcome)
-    for line in session.shards.lines:
-        line.close()
+    await session.shards.ask_all(calls.StopServer(), Outcome)
+    for connection in session.shards.connections:
+        connection.close()

@@ -7,20 +7,9 @@ from paceline.base.errors import InputError, JobError, PacelineError
 from paceline.client.params.catalog import no_table
 from paceline.client.params.errors import ShardUnreachable
 from paceline.client.params.session import Session
+from paceline.wire.messages import table_calls as calls
 from paceline.wire.messages.calls import Call, Outcome
-from paceline.wire.messages.table_calls import (
-    CommitSave,
-    Definition,
-    EndSave,
-    ReadSave,
-    SaveCall,
-    SaveMode,
-    SaveRead,
-    SaveWritten,
-    StageTables,
-    SwapTables,
-    WriteSave,
-)
+from paceline.wire.messages.table_calls import EndSave, SaveMode, StageTables, SwapTables, TableDefinition
 
 _MOST_STAGINGS = 4
 
@@ -30,17 +19,17 @@ async def save(
 ) -> str:
     if not (tables := tuple(each.name for each in await session.catalog.open_all(table))):
         raise InputError("there is no table to save")
-    about = dict(SaveCall(save=secrets.token_hex(8), folder=folder, mode=mode, tables=tables))
+    about = dict(calls.SaveCall(save=secrets.token_hex(8), folder=folder, mode=mode, tables=tables))
     try:
         written = await session.shards.ask_all(
-            WriteSave(**about, threshold=threshold, overwrite=overwrite), SaveWritten
+            calls.WriteSave(**about, threshold=threshold, overwrite=overwrite), calls.SaveWritten
         )
         if any(each.follows != written[0].follows for each in written):
             raise InputError(
                 "the shards' changes count from different saves, as one was cut short; save a base"
             )
-        commit = CommitSave(**about, files=tuple(each.file for each in written), follows=written[0].follows)
-        await session.shards.ask(0, commit, Outcome)
+        files, follows = tuple(each.file for each in written), written[0].follows
+        await session.shards.ask(0, calls.CommitSave(**about, files=files, follows=follows), Outcome)
     except PacelineError as error:
         await _undo(session, error, EndSave(**about, committed=False))
         raise
@@ -50,7 +39,7 @@ async def save(
 
 async def load(session: Session, folders: tuple[str, ...], table: str | None) -> None:
     """A table that exists keeps its settings. Any other is created with those that it was saved with."""
-    reads = [await session.shards.ask(0, ReadSave(folder=folder), SaveRead) for folder in folders]
+    reads = [await session.shards.ask(0, calls.ReadSave(folder=folder), calls.SaveRead) for folder in folders]
     saved = {each.name: each for each in reads[0].definitions}
     if table is not None and table not in saved:
         raise InputError(f"{folders[0]} has no table {table!r}, only {', '.join(saved)}")
@@ -70,7 +59,7 @@ async def clear(session: Session, table: str | None) -> None:
 
 async def _replace(
     session: Session,
-    definitions: tuple[Definition, ...],
+    definitions: tuple[TableDefinition, ...],
     global_step: int | None,
     folders: tuple[str, ...] = (),
     saves: tuple[str, ...] = (),
@@ -84,7 +73,7 @@ async def _replace(
         raise
     await session.shards.ask_all(SwapTables(change=change, commit=True, global_step=global_step), Outcome)
     for definition in definitions:
-        session.shards.notices.forget(definition.name)
+        session.shards.restarts.forget(definition.name)
 
 
 async def _stage(session: Session, call: StageTables) -> None:
@@ -92,7 +81,7 @@ async def _stage(session: Session, call: StageTables) -> None:
     ready = None
     for _ in range(_MOST_STAGINGS):
         await session.shards.ask_all(call, Outcome)
-        before, ready = ready, [line.endpoint.member for line in session.shards.lines]
+        before, ready = ready, [each.endpoint.member for each in session.shards.connections]
         if ready == before:
             return
     raise JobError("shards keep restarting while they build the tables, so none was replaced; see their logs")

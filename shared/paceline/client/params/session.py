@@ -12,7 +12,7 @@ from paceline.bus.heartbeats import HeartbeatSender, announce_departure
 from paceline.client.params.catalog import Catalog
 from paceline.client.params.client_messages import SERVICE, Handler, Mailbox
 from paceline.client.params.errors import BarrierBroken
-from paceline.client.params.shard_connection import Line, Settings
+from paceline.client.params.shard_connection import ClientSettings, ShardConnection
 from paceline.client.params.shard_group import ShardCall, ShardGroup
 from paceline.wire.messages.table_calls import Arrive, Released
 
@@ -25,30 +25,30 @@ class Session:
         self.catalog = Catalog(shards)
         self.followed: set[str] = set()
         """The tables whose last `pull_geo_param` was complete."""
-        self._barriers: dict[str, tuple[Line, asyncio.Lock]] = defaultdict(
-            lambda: (Line(shards.around, 0), asyncio.Lock())
+        self._barriers: dict[str, tuple[ShardConnection, asyncio.Lock]] = defaultdict(
+            lambda: (ShardConnection(shards.context, 0), asyncio.Lock())
         )
 
     async def arrive(self, arrival: Arrive) -> None:
-        """Each barrier has a line of its own, so that waiting at one holds up nothing else."""
-        line, turn = self._barriers[arrival.table]
-        async with turn:
-            self.shards.notices.check(arrival.table)
-            ((released, _),) = await self.shards.send({0: ShardCall(arrival)}, Released, {0: line})
+        """Each barrier has a connection of its own, so that waiting at one holds up nothing else."""
+        connection, lock = self._barriers[arrival.table]
+        async with lock:
+            self.shards.restarts.check(arrival.table)
+            ((released, _),) = await self.shards.send({0: ShardCall(arrival)}, Released, {0: connection})
         if released.problem:
             raise BarrierBroken(f"the {arrival.kind} barrier of table {arrival.table!r}: {released.problem}")
 
     async def close(self) -> None:
-        for line, _ in self._barriers.values():
-            line.close()
+        for connection, _ in self._barriers.values():
+            connection.close()
         await self.shards.close()
 
 
 @asynccontextmanager
-async def joined(
-    access: Access, client: str, settings: Settings, handlers: dict[str, Handler]
+async def open_session(
+    access: Access, client: str, settings: ClientSettings, handlers: dict[str, Handler]
 ) -> AsyncIterator[Session]:
-    """A job's reader is no member of it. Any other client sends heartbeats, for barriers and letters."""
+    """A job's reader is no member of it. Any other client sends heartbeats, for barriers and messages."""
     async with AsyncExitStack() as stack:
         bus = await stack.enter_async_context(access.bus())
         shards = await ShardGroup.find(bus, access.secret, settings)
@@ -57,10 +57,8 @@ async def joined(
         await shards.connect()
         if not shards.in_job:
             stack.push_async_callback(_depart, bus, session.mailbox.member)
-            for task in (
-                HeartbeatSender(bus, SERVICE, session.mailbox.member).beat(),
-                session.mailbox.serve(),
-            ):
+            heartbeats = HeartbeatSender(bus, SERVICE, session.mailbox.member)
+            for task in (heartbeats.beat(), session.mailbox.serve()):
                 stack.push_async_callback(cancel, asyncio.create_task(task))
             stack.push_async_callback(session.mailbox.drain)
         yield session

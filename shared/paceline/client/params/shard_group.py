@@ -1,4 +1,4 @@
-"""A line to every shard, and calls that go to several at once."""
+"""A connection to every shard, and calls that go to several at once."""
 
 import asyncio
 from collections.abc import Mapping
@@ -9,12 +9,11 @@ from paceline.base.errors import InputError, JobError, PacelineError, error_for
 from paceline.base.tasks import together
 from paceline.bus.bus import Bus
 from paceline.client.params.errors import ShardUnreachable
-from paceline.client.params.restart_notices import RestartNotices
-from paceline.client.params.shard_connection import Line, Settings, Surroundings
-from paceline.client.params.shard_discovery import Directory
-from paceline.transport.call_links import Into
-from paceline.transport.direct_connection import NOTHING
-from paceline.wire.message import Message
+from paceline.client.params.restart_tracker import RestartTracker
+from paceline.client.params.shard_connection import ClientContext, ClientSettings, ShardConnection
+from paceline.client.params.shard_discovery import ShardFinder
+from paceline.transport.links import Into
+from paceline.transport.payloads import NO_PAYLOAD, Reply
 from paceline.wire.messages.calls import MAX_PAYLOAD_BYTES, Call, Goodbye, Outcome, Restarted
 from paceline.wire.messages.errors import Failed
 
@@ -27,67 +26,69 @@ class ShardCall(NamedTuple):
     """One shard's share of a call."""
 
     call: Call
-    payload: memoryview = NOTHING
+    payload: memoryview = NO_PAYLOAD
     into: Into = None
 
 
 class ShardGroup:
-    def __init__(self, around: Surroundings, in_job: bool) -> None:
-        self.around, self.notices, self.in_job = around, around.notices, in_job
-        self.count = len(around.first_met)
-        self.lines = [Line(around, index) for index in range(self.count)]
+    def __init__(self, context: ClientContext, in_job: bool) -> None:
+        self.context, self.restarts, self.in_job = context, context.restarts, in_job
+        self.count = len(context.first_endpoints)
+        self.connections = [ShardConnection(context, index) for index in range(self.count)]
 
     @classmethod
-    async def find(cls, bus: Bus, secret: str | None, settings: Settings) -> Self:
-        directory = Directory(bus)
+    async def find(cls, bus: Bus, secret: str | None, settings: ClientSettings) -> Self:
+        finder = ShardFinder(bus)
         try:
             async with asyncio.timeout(settings.connect_timeout):
-                seats = await directory.everyone()
+                found = await finder.find_all()
         except TimeoutError:
             raise ShardUnreachable(
                 f"found no whole set of shards within connect_timeout={settings.connect_timeout:g}: "
-                f"{directory.findings}. Start each with `paceline-params serve --shard INDEX --shards COUNT`."
+                f"{finder.findings}. Start each with `paceline-params serve --shard INDEX --shards COUNT`."
             ) from None
-        around = Surroundings(bus, secret, settings, RestartNotices(), [seat.endpoint for seat in seats])
-        return cls(around, seats[0].in_job)
+        context = ClientContext(bus, secret, settings, RestartTracker(), [each.endpoint for each in found])
+        return cls(context, found[0].in_job)
 
     async def connect(self) -> None:
-        await together(*(line.connect() for line in self.lines))
+        await together(*(connection.connect() for connection in self.connections))
 
     async def ask(self, index: int, call: Call, expect: type[O]) -> O:
         ((outcome, _),) = await self.send({index: ShardCall(call)}, expect)
         return outcome
 
     async def ask_all(self, call: Call, expect: type[O]) -> list[O]:
-        orders = dict.fromkeys(range(self.count), ShardCall(call))
-        return [outcome for outcome, _ in await self.send(orders, expect)]
+        by_shard = dict.fromkeys(range(self.count), ShardCall(call))
+        return [outcome for outcome, _ in await self.send(by_shard, expect)]
 
     async def send(
-        self, orders: Mapping[int, ShardCall], expect: type[O], lines: Mapping[int, Line] | None = None
+        self,
+        by_shard: Mapping[int, ShardCall],
+        expect: type[O],
+        connections: Mapping[int, ShardConnection] | None = None,
     ) -> list[tuple[O, memoryview]]:
         """Every shard's share runs to its end, also if another's fails."""
-        for order in orders.values():
-            check_size(max(len(order.payload), sum(map(len, order.into or ()))))
-        used = {index: (lines or self.lines)[index] for index in orders}
-        calls = [used[index].call(*order) for index, order in orders.items()]
-        ends = [await calls[0]] if len(calls) == 1 else await asyncio.gather(*calls, return_exceptions=True)
-        restarts = {
-            index: (line.endpoint.member, end[0])
-            for (index, line), end in zip(used.items(), ends, strict=True)
-            if isinstance(end, tuple) and isinstance(end[0], Restarted)
+        for each in by_shard.values():
+            check_size(max(len(each.payload), sum(map(len, each.into or ()))))
+        used = {index: (connections or self.connections)[index] for index in by_shard}
+        runs = [used[index].call(*each) for index, each in by_shard.items()]
+        replies = [await runs[0]] if len(runs) == 1 else await asyncio.gather(*runs, return_exceptions=True)
+        reports = {
+            index: (connection.endpoint.member, reply[0])
+            for (index, connection), reply in zip(used.items(), replies, strict=True)
+            if isinstance(reply, tuple) and isinstance(reply[0], Restarted)
         }
-        if restarts:
-            raise self.notices.note(restarts)
-        return [_outcome(end, expect) for end in ends]
+        if reports:
+            raise self.restarts.note(reports)
+        return [_outcome(reply, expect) for reply in replies]
 
     async def close(self) -> None:
+        connected = [index for index, connection in enumerate(self.connections) if connection.carrier]
         with suppress(TimeoutError, PacelineError):
             async with asyncio.timeout(_GOODBYE_SECONDS):
-                await self.send(
-                    {at: ShardCall(Goodbye()) for at, line in enumerate(self.lines) if line.carrier}, Outcome
-                )
-        for line in self.lines:
-            line.close()
+                await self.send(dict.fromkeys(connected, ShardCall(Goodbye())), Outcome)
+        for connection in self.connections:
+            connection.close()
 
 
 def check_size(size: int) -> None:
@@ -98,10 +99,10 @@ def check_size(size: int) -> None:
         )
 
 
-def _outcome(end: tuple[Message, memoryview] | BaseException, expect: type[O]) -> tuple[O, memoryview]:
-    if isinstance(end, BaseException):
-        raise end
-    answer, data = end
+def _outcome(reply: Reply | BaseException, expect: type[O]) -> tuple[O, memoryview]:
+    if isinstance(reply, BaseException):
+        raise reply
+    answer, data = reply
     if isinstance(answer, Failed):
         raise error_for(answer.exit_status, answer.cause)
     if not isinstance(answer, expect):

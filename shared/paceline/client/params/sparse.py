@@ -1,4 +1,4 @@
-"""Calls on a sparse table's rows. A push is checked and copied at once, and sent in its turn."""
+"""Calls on a sparse table's rows. A push is checked and copied at once, and sent later, in order."""
 
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -7,31 +7,15 @@ import numpy as np
 from numpy.typing import NDArray
 
 from paceline.base.errors import InputError
-from paceline.client.params.arrays import (
-    ArrayLike,
-    KeysLike,
-    Landing,
-    as_counts,
-    as_floats,
-    as_keys,
-    bytes_of,
-    check_finite,
-    check_shape,
-    to_tensor,
-)
+from paceline.client.params import arrays
+from paceline.client.params.arrays import ArrayLike, KeysLike, OutputBuffer, bytes_of, check_shape, to_tensor
 from paceline.client.params.session import Session
 from paceline.client.params.shard_group import ShardCall, ShardGroup, check_size
-from paceline.tables.sparse.gradients import RowGradients, is_moderate, summed
+from paceline.tables.sparse.gradients import RowGradients, check_finite, is_moderate, summed
 from paceline.tables.sparse.keys import Floats, Indices, Keys, split
-from paceline.transport.shared_window import Room
+from paceline.transport.payloads import Allocator
+from paceline.wire.messages import table_calls as calls
 from paceline.wire.messages.calls import Outcome
-from paceline.wire.messages.table_calls import (
-    Counted,
-    PullGeo,
-    PullSparse,
-    PushSparseGradient,
-    PushSparseParam,
-)
 
 if TYPE_CHECKING:
     import torch
@@ -42,7 +26,7 @@ class RowPull:
     table: str
     keys: Keys
     training: bool
-    out: Landing | None
+    out: OutputBuffer | None
 
 
 class ChangedRows(NamedTuple):
@@ -53,7 +37,7 @@ class ChangedRows(NamedTuple):
 async def pull_rows(session: Session, pulls: list[RowPull]) -> list[Any]:
     """Pulls of one table, as one. For each, its tensor or its own mistake."""
     dim = (await session.catalog.open(pulls[0].table)).sparse.dim
-    ends: dict[RowPull, Any] = {}
+    results: dict[RowPull, Any] = {}
     targets: dict[RowPull, Floats] = {}
     for pull in pulls:
         shape = (*pull.keys.shape, dim)
@@ -63,33 +47,33 @@ async def pull_rows(session: Session, pulls: list[RowPull]) -> list[Any]:
             check_shape("out", targets[pull].shape, shape)
         except InputError as error:
             targets.pop(pull, None)
-            ends[pull] = error
+            results[pull] = error
     if targets:
         parts = [pull.keys.reshape(-1) for pull in targets]
         keys = parts[0] if len(parts) == 1 else np.concatenate(parts)
         await _fetch(session, pulls[0], keys, [rows.reshape(-1, dim) for rows in targets.values()])
-    ends |= {pull: pull.out.finish() if pull.out else to_tensor(rows) for pull, rows in targets.items()}
-    return [ends[pull] for pull in pulls]
+    results |= {pull: pull.out.finish() if pull.out else to_tensor(rows) for pull, rows in targets.items()}
+    return [results[pull] for pull in pulls]
 
 
 async def _fetch(session: Session, like: RowPull, keys: Keys, targets: list[Floats]) -> None:
     """One shard's rows go straight to the targets. Those of several must be put back in order."""
 
-    def order(own: Keys, into: list[Floats]) -> ShardCall:
-        call = PullSparse(table=like.table, count=len(own), training=like.training)
+    def shard_call(own: Keys, into: list[Floats]) -> ShardCall:
+        call = calls.PullSparse(table=like.table, count=len(own), training=like.training)
         return ShardCall(call, bytes_of(own), [bytes_of(rows) for rows in into])
 
     if session.shards.count == 1:
-        await session.shards.send({0: order(keys, targets)}, Outcome)
+        await session.shards.send({0: shard_call(keys, targets)}, Outcome)
         return
     arrived, sources = np.empty((len(keys), targets[0].shape[1]), np.float32), np.empty(len(keys), np.int64)
-    orders, start = {}, 0
+    shard_calls, start = {}, 0
     for shard, places in enumerate(split(keys, session.shards.count)):
         if len(own := keys[places]):
-            orders[shard] = order(own, [arrived[start : start + len(own)]])
+            shard_calls[shard] = shard_call(own, [arrived[start : start + len(own)]])
             sources[places] = np.arange(start, start + len(own))
             start += len(own)
-    await session.shards.send(orders, Outcome)
+    await session.shards.send(shard_calls, Outcome)
     for rows in targets:
         _gather(arrived, sources[: len(rows)], rows)
         sources = sources[len(rows) :]
@@ -100,26 +84,24 @@ class RowPush:
 
     def __init__(self, table: str, keys: KeysLike, values: ArrayLike, what: str) -> None:
         self._table, self._what = str(table), what
-        own_keys, floats = as_keys(keys), as_floats(values, what)
+        own_keys, floats = arrays.as_keys(keys), arrays.as_floats(values, what)
         self._keys_shape, self._shape = own_keys.shape, floats.shape
         if floats.ndim == 0 or floats.shape[:-1] != own_keys.shape:
             raise InputError(
                 f"{what} should have the shape of the keys, {list(own_keys.shape)}, and then the "
                 f"table's dim, not {list(floats.shape)}"
             )
-        self._columns: list[NDArray[Any]] = [
-            own_keys.reshape(-1),
-            floats.reshape(own_keys.size, floats.shape[-1]),
-        ]
-        self._orders: dict[int, ShardCall] = {}
+        rows = floats.reshape(own_keys.size, floats.shape[-1])
+        self._columns: list[NDArray[Any]] = [own_keys.reshape(-1), rows]
+        self._shard_calls: dict[int, ShardCall] = {}
 
     @property
     def size(self) -> int:
-        return sum(len(order.payload) for order in self._orders.values())
+        return sum(len(shard_call.payload) for shard_call in self._shard_calls.values())
 
     def as_weights(self, shards: ShardGroup) -> None:
         check_finite(self._columns[1], f"a value for table {self._table!r}")
-        self._pack(shards, PushSparseParam)
+        self._pack(shards, calls.PushSparseParam)
 
     def as_gradients(
         self, shards: ShardGroup, shows: "ArrayLike | None", clicks: "ArrayLike | None", lr_factor: float
@@ -127,19 +109,17 @@ class RowPush:
         keys, values = self._columns
         if not is_moderate(values):
             check_finite(values, f"a gradient for table {self._table!r}")
-            check_finite(
-                summed(RowGradients.of(keys, values)).values,
-                f"the sum of a key's gradients for table {self._table!r}",
-            )
+            sums = summed(RowGradients.of(keys, values)).values
+            check_finite(sums, f"the sum of a key's gradients for table {self._table!r}")
         counts = {name: each for name, each in (("shows", shows), ("clicks", clicks)) if each is not None}
-        self._columns += [as_counts(each, name, self._keys_shape) for name, each in counts.items()]
+        self._columns += [arrays.as_counts(each, name, self._keys_shape) for name, each in counts.items()]
         given = {name: name in counts for name in ("shows", "clicks")}
-        self._pack(shards, PushSparseGradient, lr_factor=lr_factor, **given)
+        self._pack(shards, calls.PushSparseGradient, lr_factor=lr_factor, **given)
 
     def check_owner(self, shard: int, shards: int) -> None:
         if shard not in range(shards):
             raise InputError(f"there is no shard {shard!r} of {shards}")
-        if others := self._orders.keys() - {shard}:
+        if others := self._shard_calls.keys() - {shard}:
             raise InputError(
                 f"some keys belong to shard {min(others)} and not to {shard}; choose them with `shard_of`"
             )
@@ -147,34 +127,36 @@ class RowPush:
     async def __call__(self, session: Session) -> None:
         dim = (await session.catalog.open(self._table)).sparse.dim
         check_shape(self._what, self._shape, (*self._keys_shape, dim))
-        await session.shards.send(self._orders, Outcome)
+        await session.shards.send(self._shard_calls, Outcome)
 
     def _pack(
-        self, shards: ShardGroup, kind: type[PushSparseParam | PushSparseGradient], **fields: Any
+        self, shards: ShardGroup, kind: type[calls.PushSparseParam | calls.PushSparseGradient], **fields: Any
     ) -> None:
         columns, self._columns = self._columns, []
         for shard, places in enumerate(split(columns[0], shards.count)):
             if count := len(columns[0]) if isinstance(places, slice) else len(places):
-                payload = _payload(columns, places, count, shards.lines[shard].room)
-                self._orders[shard] = ShardCall(kind(table=self._table, count=count, **fields), payload)
+                payload = _payload(columns, places, count, shards.connections[shard].allocate)
+                self._shard_calls[shard] = ShardCall(kind(table=self._table, count=count, **fields), payload)
 
 
 async def pull_changes(session: Session, table: str) -> ChangedRows:
     """After a failure it asks for all rows, since a shard may have answered and forgotten its changes."""
     dim = (await session.catalog.open(table)).sparse.dim
-    order = ShardCall(PullGeo(table=table, afresh=table not in session.followed))
+    shard_call = ShardCall(calls.PullGeo(table=table, afresh=table not in session.followed))
     session.followed.discard(table)
-    parts = await session.shards.send(dict.fromkeys(range(session.shards.count), order), Counted)
+    parts = await session.shards.send(dict.fromkeys(range(session.shards.count), shard_call), calls.Counted)
     session.followed.add(table)
     keys = np.concatenate([np.frombuffer(data[: 8 * each.count], np.int64) for each, data in parts])
     values = np.concatenate([np.frombuffer(data[8 * each.count :], np.float32) for each, data in parts])
     return ChangedRows(to_tensor(keys), to_tensor(values.reshape(-1, dim)))
 
 
-def _payload(columns: list[NDArray[Any]], places: Indices | slice, count: int, room: Room) -> memoryview:
+def _payload(
+    columns: list[NDArray[Any]], places: Indices | slice, count: int, allocate: Allocator
+) -> memoryview:
     sizes = [count * column[:1].nbytes for column in columns]
     check_size(sum(sizes))
-    payload, at = room(sum(sizes)), 0
+    payload, at = allocate(sum(sizes)), 0
     for column, size in zip(columns, sizes, strict=True):
         _gather(column, places, np.ndarray((count, *column.shape[1:]), column.dtype, payload, at))
         at += size

@@ -22,15 +22,15 @@ def narrowed(part: Layout, dtype: str | None) -> Layout:
 
 def narrow(part: Layout, pushed: memoryview, dtype: str) -> memoryview:
     payload = allocate(narrowed(part, dtype).moving_size)
-    for wide, slim in _pairs(part, dtype):
-        view(payload, slim).copy_(view(pushed, wide))
+    for wide, half in _pairs(part, dtype):
+        view(payload, half).copy_(view(pushed, wide))
     return payload
 
 
 def widen(part: Layout, payload: memoryview, dtype: str) -> memoryview:
     pushed = allocate(part.moving_size)
-    for wide, slim in _pairs(part, dtype):
-        view(pushed, wide).copy_(view(payload, slim))
+    for wide, half in _pairs(part, dtype):
+        view(pushed, wide).copy_(view(payload, half))
     return pushed
 
 

@@ -24,28 +24,24 @@ def build_optimizer(
     groups: dict[str, tuple[Json, list[torch.Tensor]]] = {}
     for parameter, given in parameters:
         arguments = {"name": name, **given}
-        if (
-            arguments["name"] in _FUSED_BY_DEFAULT
-            and parameter.is_floating_point()
-            and not arguments.get("foreach")
-        ):
+        can_fuse = parameter.is_floating_point() and not arguments.get("foreach")
+        if can_fuse and arguments["name"] in _FUSED_BY_DEFAULT:
             arguments = {"fused": True, **arguments}
         groups.setdefault(json.dumps(arguments, sort_keys=True), (arguments, []))[1].append(parameter)
     return [_build(tensors, **arguments) for arguments, tensors in groups.values()]
 
 
 def check_optimizer(name: str, argument_sets: Iterable[Json]) -> None:
-    """Take a step on a stand-in, since torch finds some mistakes only then."""
-    for arguments in {
-        json.dumps(arguments, sort_keys=True): arguments for arguments in argument_sets
-    }.values():
+    """Take a step on a dummy parameter, since torch finds some mistakes only then."""
+    distinct = {json.dumps(arguments, sort_keys=True): arguments for arguments in argument_sets}
+    for arguments in distinct.values():
         parameter = torch.zeros(1, 1)
         parameter.grad = torch.zeros(1, 1)
         (optimizer,) = build_optimizer(name, [(parameter, arguments)])
         try:
             optimizer.step()
         except (AssertionError, RuntimeError, TypeError, ValueError) as error:
-            raise _refusal(arguments.get("name", name), arguments, error) from None
+            raise _rejected(arguments.get("name", name), arguments, error) from None
 
 
 def _build(tensors: list[torch.Tensor], /, name: str, **arguments: Any) -> torch.optim.Optimizer:
@@ -62,9 +58,9 @@ def _build(tensors: list[torch.Tensor], /, name: str, **arguments: Any) -> torch
     try:
         optimizer: torch.optim.Optimizer = kind(groups, **values)
     except (IndexError, RuntimeError, TypeError, ValueError) as error:
-        raise _refusal(name, arguments, error) from None
+        raise _rejected(name, arguments, error) from None
     return optimizer
 
 
-def _refusal(name: str, arguments: Json, error: Exception) -> InputError:
+def _rejected(name: str, arguments: Json, error: Exception) -> InputError:
     return InputError(f"optimizer: torch.optim.{CLASSES[name]} refuses {arguments}: {error}")

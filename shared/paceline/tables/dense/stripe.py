@@ -30,9 +30,7 @@ class Stripe:
         self._buffers = [
             (piece, view(folded, piece)) for piece in part.pieces if piece.tensor.role == "buffer"
         ]
-        self._holding = TensorState(
-            optimizer, ((each, self._values[each.tensor.name]) for each in part.pieces)
-        )
+        self._state = TensorState(optimizer, ((each, self._values[each.tensor.name]) for each in part.pieces))
         self._tile = np.frombuffer(allocate(8 * _TILE_BLOCKS * BLOCK), np.float64)
 
     def fold(self, batches: Sequence[tuple[memoryview, float]]) -> None:
@@ -63,15 +61,15 @@ class Stripe:
     def step(self, unused: Collection[str], clip_scale: float, lr_factor: float) -> None:
         for piece, mean in self._trained:
             self._values[piece.tensor.name].grad = None if piece.tensor.name in unused else mean
-        self._holding.step(lr_factor, clip_scale)
+        self._state.step(lr_factor, clip_scale)
         for piece, kept in self._buffers:
             self._values[piece.tensor.name].copy_(kept)
 
     def state(self) -> Iterator[Values]:
-        return self._holding.state()
+        return self._state.state()
 
     def restore(self, reader: CheckpointReader) -> None:
-        self._holding.restore(reader)
+        self._state.restore(reader)
 
 
 def _as_numpy(values: torch.Tensor) -> NDArray[Any]:

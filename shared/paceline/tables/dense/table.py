@@ -25,7 +25,7 @@ class DenseTable:
         self.part = part
         self.memory = memory
         self._stripes = [Stripe(each, optimizer, memory[each.offset :]) for each in cut(part, threads)]
-        self._helpers = ThreadPoolExecutor(max(threads - 1, 1), "stripe", torch.set_num_threads, (1,))
+        self._workers = ThreadPoolExecutor(max(threads - 1, 1), "stripe", torch.set_num_threads, (1,))
 
     def fold(self, batches: Sequence[tuple[memoryview, float]]) -> None:
         """Move the mean gradient by a share of the way to each batch's, in turn. A share of 1 starts anew."""
@@ -52,5 +52,5 @@ class DenseTable:
         self._each(lambda stripe: stripe.restore(reader))
 
     def _each(self, work: Callable[[Stripe], T]) -> list[T]:
-        others = self._helpers.map(work, self._stripes[1:])
+        others = self._workers.map(work, self._stripes[1:])
         return [work(self._stripes[0]), *others]

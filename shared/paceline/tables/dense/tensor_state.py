@@ -25,7 +25,9 @@ class TensorState:
         self._optimizers = build_optimizer(optimizer, trained) if optimizer else []
         groups = [(each, group) for each in self._optimizers for group in each.param_groups]
         self._rates = [(group, group["lr"]) for _, group in groups]
-        self._homes = {id(values): (each, group) for each, group in groups for values in group["params"]}
+        self._optimizer_of = {
+            id(values): (each, group) for each, group in groups for values in group["params"]
+        }
 
     @torch.no_grad()
     def step(self, lr_factor: float, clip_scale: float) -> None:
@@ -52,7 +54,7 @@ class TensorState:
     @torch.no_grad()
     def restore(self, reader: CheckpointReader) -> None:
         for piece, values in self._pieces:
-            slot = None if id(values) in self._homes else VALUE
+            slot = None if id(values) in self._optimizer_of else VALUE
             stop = sys.maxsize if piece.is_whole else piece.stop
             for stored in reader.read(piece.tensor.name, piece.start, stop, slot):
                 source = typed(stored.data, stored.dtype)
@@ -60,12 +62,12 @@ class TensorState:
                 self._target(values, stored).view(-1)[at : at + len(source)].copy_(source)
 
     def _slots(self, values: torch.Tensor) -> dict[str, torch.Tensor | None]:
-        return self._homes[id(values)][0].state[values] if id(values) in self._homes else {}
+        return self._optimizer_of[id(values)][0].state[values] if id(values) in self._optimizer_of else {}
 
     def _target(self, values: torch.Tensor, stored: Values) -> torch.Tensor:
         if stored.slot == VALUE:
             return values
-        slots, group = self._slots(values), self._homes[id(values)][1]
+        slots, group = self._slots(values), self._optimizer_of[id(values)][1]
         if (target := slots.get(stored.slot)) is None:
             shape = [] if stored.scalar else list(values.shape)
             if stored.slot in _SUMMED_AXIS:

@@ -1,14 +1,14 @@
 """Tracks what a serving copy of a table lacks, so that a base and its deltas always equal a new base.
 
-A publication is staged, written, and only then confirmed. Whatever was staged and never confirmed is in the
-next delta again. A reader applies a delta's deletions before its rows.
+A base or a delta is staged, written, and only then confirmed. Whatever was staged and never confirmed is in
+the next delta again. A reader applies a delta's deletions before its rows.
 """
 
 import numpy as np
 
 from paceline.tables.sparse.kernels import CHANGED
 from paceline.tables.sparse.keys import Indices, Keys
-from paceline.tables.sparse.store import Store
+from paceline.tables.sparse.store import RowStore
 from paceline.wire.row_layout import scores
 
 _STAGED = 2
@@ -16,8 +16,8 @@ _SERVED = 4
 """The serving copy may have the row."""
 
 
-class Publisher:
-    def __init__(self, store: Store) -> None:
+class DeltaTracker:
+    def __init__(self, store: RowStore) -> None:
         self._store = store
         self._deleted: list[Keys] = []
         self._deleted_staged = 0
@@ -28,12 +28,12 @@ class Publisher:
             self._deleted.append(rows["key"][served])
 
     def stage(self, threshold: float, *, whole: bool) -> Keys:
-        """Choose all rows that score at least `threshold`, or the news among them. Returns the deletions."""
+        """Choose all rows that score at least `threshold`, or the changed ones. Returns the deletions."""
         rows = self._store.rows
-        marks, is_worthy = rows["marks"], scores(rows) >= threshold
-        self.note_removal(np.flatnonzero(~is_worthy))
-        is_news = whole | (marks != _SERVED)
-        marks[:] = np.where(is_worthy, np.where(is_news, _SERVED | _STAGED, _SERVED), 0)
+        marks, is_kept = rows["marks"], scores(rows) >= threshold
+        self.note_removal(np.flatnonzero(~is_kept))
+        is_new = whole | (marks != _SERVED)
+        marks[:] = np.where(is_kept, np.where(is_new, _SERVED | _STAGED, _SERVED), 0)
         self._deleted_staged = len(self._deleted)
         return np.unique(np.concatenate([np.empty(0, np.uint64), *([] if whole else self._deleted)]))
 
@@ -47,7 +47,7 @@ class Publisher:
         del self._deleted[: self._deleted_staged]
         self._deleted_staged = 0
 
-    def adopt(self) -> None:
+    def mark_all_served(self) -> None:
         """The table has just been loaded from the serving copy."""
         self._store.rows["marks"] = _SERVED
         self._deleted, self._deleted_staged = [], 0

@@ -1,14 +1,16 @@
-"""A checkpoint's sparse table as a safetensors file, streamed a partition at a time.
+"""A table as a safetensors file, streamed a partition at a time, from a checkpoint or from running shards.
 
 It has `keys` in int64 and `weights` in float32. A delta has only the rows that differ from an earlier
 table's, and `deleted` for the keys that are gone. Rows come by partition and then by key, so equal tables
 give equal bytes.
 """
 
-from collections.abc import Iterator
-from typing import NamedTuple
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from paceline.checkpoint.shard_file import CheckpointReader
 from paceline.checkpoint.weights_file import safetensors_header
@@ -19,11 +21,8 @@ from paceline.wire.messages.model import Stored
 
 TABLE_FORMAT = "1"
 
-
-class Excerpt(NamedTuple):
-    keys: Keys
-    deleted: Keys
-    weights: Floats
+Columns = dict[str, NDArray[Any]]
+"""Some consecutive rows of each of a file's tensors."""
 
 
 class StoredTable:
@@ -31,14 +30,15 @@ class StoredTable:
         self.name, self.accessor = name, stored.accessors[name]
         self._reader = CheckpointReader(stored)
 
-    def partition(self, number: int) -> Excerpt:
-        rows = read_partition(self._reader, self.name, number, ROWS, self.accessor.dtype)
-        order = np.argsort(rows["key"])
-        return Excerpt(rows["key"][order], np.empty(0, np.uint64), rows["weights"][order])
+    def partitions(self) -> Iterator[Columns]:
+        for number in range(PARTITIONS):
+            rows = read_partition(self._reader, self.name, number, ROWS, self.accessor.dtype)
+            order = np.argsort(rows["key"])
+            yield {"keys": rows["key"][order].view(np.int64), "weights": rows["weights"][order]}
 
     def whole(self) -> tuple[Keys, Floats]:
-        keys, _, weights = map(np.concatenate, zip(*map(self.partition, range(PARTITIONS)), strict=True))
-        return keys, weights
+        keys, weights = map(np.concatenate, zip(*(each.values() for each in self.partitions()), strict=True))
+        return keys.view(np.uint64), weights
 
 
 def table_file(name: str) -> str:
@@ -46,26 +46,25 @@ def table_file(name: str) -> str:
 
 
 def table_contents(table: StoredTable, since: StoredTable | None = None, **metadata: str) -> Iterator[bytes]:
-    """The header needs the sizes, and each tensor must be whole, so the checkpoint is read more than once."""
+    if since:
+        return safetensors_contents(lambda: map(_delta, table.partitions(), since.partitions()), **metadata)
+    return safetensors_contents(table.partitions, **metadata)
 
-    def excerpts() -> Iterator[Excerpt]:
-        for number in range(PARTITIONS):
-            now = table.partition(number)
-            yield _difference(now, since.partition(number)) if since else now
 
-    rows, deleted = map(sum, zip(*((len(each.keys), len(each.deleted)) for each in excerpts()), strict=True))
-    tensors = {
-        "keys": ("int64", (rows,)),
-        **({"deleted": ("int64", (deleted,))} if since else {}),
-        "weights": ("float32", (rows, table.accessor.dim)),
-    }
+def safetensors_contents(parts: Callable[[], Iterable[Columns]], /, **metadata: str) -> Iterator[bytes]:
+    """The header needs the sizes, and each tensor must be whole, so `parts` is called more than once."""
+    rows: Counter[str] = Counter()
+    for columns in parts():
+        rows.update({name: len(column) for name, column in columns.items()})
+    tensors = {name: (column.dtype.name, (rows[name], *column.shape[1:])) for name, column in columns.items()}
     yield safetensors_header(tensors, paceline_table=TABLE_FORMAT, **metadata)
     for name in tensors:
-        yield from (getattr(each, name).tobytes() for each in excerpts())
+        yield from (columns[name].tobytes() for columns in parts())
 
 
-def _difference(now: Excerpt, before: Excerpt) -> Excerpt:
-    _, here, there = np.intersect1d(now.keys, before.keys, assume_unique=True, return_indices=True)
-    is_news = np.ones(len(now.keys), bool)
-    is_news[here] = (now.weights[here].view(np.uint32) != before.weights[there].view(np.uint32)).any(axis=1)
-    return Excerpt(now.keys[is_news], np.delete(before.keys, there), now.weights[is_news])
+def _delta(now: Columns, before: Columns) -> Columns:
+    keys, weights = now["keys"], now["weights"]
+    _, here, there = np.intersect1d(keys, before["keys"], assume_unique=True, return_indices=True)
+    is_new = np.ones(len(keys), bool)
+    is_new[here] = (weights[here].view(np.uint32) != before["weights"][there].view(np.uint32)).any(axis=1)
+    return {"keys": keys[is_new], "deleted": np.delete(before["keys"], there), "weights": weights[is_new]}

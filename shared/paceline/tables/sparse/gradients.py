@@ -6,6 +6,7 @@ from typing import NamedTuple, Self
 import numpy as np
 from numpy.typing import NDArray
 
+from paceline.base.errors import InputError
 from paceline.config.table import PARTITIONS
 from paceline.tables.sparse.keys import Floats, Indices, Keys, partitions_of
 
@@ -61,3 +62,8 @@ def is_moderate(values: Floats) -> bool:
     """Whether all are finite, and too small for any sum of them to overflow. It takes one pass."""
     with np.errstate(all="ignore"):
         return bool(np.vdot(values, values) < np.inf)
+
+
+def check_finite(values: Floats, what: str) -> None:
+    if not (is_moderate(values) or np.isfinite(values).all()):
+        raise InputError(f"{what} is not finite, so nothing was pushed")

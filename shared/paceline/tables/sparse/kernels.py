@@ -23,7 +23,7 @@ from llvmlite import ir
 from numba.core import cgutils
 from numba.extending import intrinsic
 
-from paceline.tables.sparse import keys as placing
+from paceline.tables.sparse import keys as key_hashing
 from paceline.tables.sparse.keys import Floats, Indices, Keys
 from paceline.wire.row_layout import HEAD_WORDS
 
@@ -65,7 +65,7 @@ def _reordered(function: F) -> F:
     return cast(F, numba.njit(**options)(function))
 
 
-_scramble = numba.njit(placing.scramble)
+_scramble = numba.njit(key_hashing.scramble)
 
 
 def _type_prefetch(_: Any, address: Any) -> Any:
@@ -97,7 +97,7 @@ def _ahead(array: Keys | Indices, place: int) -> Any:
 
 
 @_inlined
-def _ask_for_row(rows: Any, number: int, size: int) -> None:
+def _prefetch_row(rows: Any, number: int, size: int) -> None:
     """Fetch a row's first `size` bytes. A branch on how many lines those touch would cost more."""
     start, size = np.int64(rows.ctypes.data) + number * rows.strides[0], min(size, 512)
     for offset in range(0, size, 64):
@@ -118,7 +118,7 @@ def _home(regions: Indices, hashed: Any) -> tuple[int, int, int]:
 
 
 @_inlined
-def _ask_for_slot(slots: Indices, regions: Indices, hashed: Any) -> None:
+def _prefetch_slot(slots: Indices, regions: Indices, hashed: Any) -> None:
     """And for the next few, where a search tends to end."""
     start, mask, tag = _home(regions, hashed)
     address = np.int64(slots.ctypes.data) + 8 * (start + (tag & mask))
@@ -167,7 +167,7 @@ def _copy_row(floats: Floats, number: int, first: int, target: Floats) -> None:
 
 @_kernel
 def find(slots: Indices, regions: Indices, rows: Keys, keys: Keys, found: Indices, weights: Floats) -> None:
-    """Each key's row or -1, and as many of its weights as there is room for.
+    """Each key's row or -1, and as many of its weights as there is space for.
 
     The first pass hashes several keys in one instruction. The second trusts the hash, so that the third can
     prefetch the rows that it checks.
@@ -176,14 +176,14 @@ def find(slots: Indices, regions: Indices, rows: Keys, keys: Keys, found: Indice
     for place in range(len(keys)):
         found[place] = _hash(keys[place])
     for place in range(len(keys)):
-        _ask_for_slot(slots, regions, _ahead(found, place))
+        _prefetch_slot(slots, regions, _ahead(found, place))
         start, mask, tag = _home(regions, found[place])
         at = tag & mask
         while slots[start + at] != 0 and (slots[start + at] >> 32) & _LOW != tag:
             at = (at + 1) & mask
         found[place] = (slots[start + at] & _LOW) - 1
     for place in range(len(keys)):
-        _ask_for_row(rows, _ahead(found, place), 4 * (HEAD_WORDS + weights.shape[1]))
+        _prefetch_row(rows, _ahead(found, place), 4 * (HEAD_WORDS + weights.shape[1]))
         if found[place] >= 0 and rows[found[place], 0] != keys[place]:
             found[place] = (slots[_slot_of(slots, regions, rows, keys[place])] & _LOW) - 1
         _copy_row(floats, found[place], HEAD_WORDS, weights[place])
@@ -193,7 +193,7 @@ def find(slots: Indices, regions: Indices, rows: Keys, keys: Keys, found: Indice
 def link(slots: Indices, regions: Indices, keys: Keys, first_row: int) -> None:
     """Enter new keys as consecutive rows."""
     for place in range(len(keys)):
-        _ask_for_slot(slots, regions, _hash(_ahead(keys, place)))
+        _prefetch_slot(slots, regions, _hash(_ahead(keys, place)))
         start, mask, tag = _home(regions, _hash(keys[place]))
         _put(slots, start, mask, (tag << 32) | (first_row + place + 1))
 
@@ -229,7 +229,7 @@ def remove(slots: Indices, regions: Indices, rows: Keys, count: int, keys: Keys)
 @_kernel
 def gather(floats: Floats, numbers: Indices, out: Floats) -> None:
     for place in range(len(numbers)):
-        _ask_for_row(floats, _ahead(numbers, place), floats.strides[0])
+        _prefetch_row(floats, _ahead(numbers, place), floats.strides[0])
         _copy_row(floats, numbers[place], 0, out[place])
 
 
@@ -237,7 +237,7 @@ def gather(floats: Floats, numbers: Indices, out: Floats) -> None:
 def chain(keys: Keys, lasts: Any, firsts: Indices, later: Indices) -> int:
     """Where each distinct key first comes, and for each entry its key's next, or -1. Returns the keys' count.
 
-    `lasts` is room for a hash table, zeroed. A slot is 0, or the last entry so far of its key plus one.
+    `lasts` is space for a hash table, zeroed. A slot is 0, or the last entry so far of its key plus one.
     """
     mask, count = len(lasts) - 1, 0
     for entry in range(len(keys)):
@@ -284,14 +284,14 @@ def update(
     """Add up each row's chain of entries, count its shows and clicks, and step it by torch.optim's formulas.
 
     Row -1 is passed over. Under a rule that is none of the built-in ones, only the counts change.
-    `gradient` is room for one.
+    `gradient` is space for one.
     """
     firsts, later, values, shows, clicks = entries
     words, dim = floats.view(np.uint32), len(gradient)
     lr, decay, eps = np.float32(settings.lr), np.float32(settings.weight_decay), np.float32(settings.eps)
     low, high = np.float32(settings.low), np.float32(settings.high)
     for place in range(len(numbers)):
-        _ask_for_row(floats, _ahead(numbers, place), floats.strides[0])
+        _prefetch_row(floats, _ahead(numbers, place), floats.strides[0])
         if numbers[place] < 0:
             continue
         number, entry = np.uint64(numbers[place]), np.uint64(firsts[place])

@@ -42,18 +42,18 @@ def restore(table: SparseTable, reader: CheckpointReader, stored_as: Accessor) -
         table.evict()
 
 
-def publication(table: SparseTable, threshold: float, *, whole: bool) -> Iterator[Values]:
-    """A base if `whole`, and else a delta. Once it is safely written, call `table.publisher.confirm`."""
-    deleted = table.publisher.stage(threshold, whole=whole)
-    homes = partitions_of(deleted)
+def base_or_delta(table: SparseTable, threshold: float, *, whole: bool) -> Iterator[Values]:
+    """A base if `whole`, and else a delta. Once it is safely written, call `table.deltas.confirm`."""
+    deleted = table.deltas.stage(threshold, whole=whole)
+    partitions = partitions_of(deleted)
     for partition in table.partitions:
-        rows = table.store.copy(table.publisher.staged_in(partition))
-        yield to_values(table.name, partition, DELETED, deleted[homes == partition])
+        rows = table.store.copy(table.deltas.staged_in(partition))
+        yield to_values(table.name, partition, DELETED, deleted[partitions == partition])
         yield to_values(table.name, partition, SERVED, as_served(rows))
 
 
 def replay(table: SparseTable, reader: CheckpointReader) -> None:
-    """Apply a base to an empty table, or the next delta. After the last, call `table.publisher.adopt`."""
+    """Apply a base to an empty table, or the next delta. Last, call `table.deltas.mark_all_served`."""
     for partition in table.partitions:
         rows = read_partition(reader, table.name, partition, SERVED, served_dtype(table.config.dim))
         table.remove(read_partition(reader, table.name, partition, DELETED, _KEY).copy())

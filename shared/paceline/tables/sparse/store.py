@@ -11,7 +11,7 @@ from paceline.config.table import PARTITIONS
 from paceline.tables.sparse import kernels
 from paceline.tables.sparse.arena import Arena
 from paceline.tables.sparse.keys import Floats, Indices, Keys, partitions_of
-from paceline.tables.sparse.thread_pool import spread
+from paceline.tables.sparse.thread_pool import parallel_for
 from paceline.wire.row_layout import Accessor, Rows, scores
 
 _FIRST_SLOTS = 16
@@ -26,7 +26,7 @@ class TableFull(JobError):
     pass
 
 
-class Store:
+class RowStore:
     def __init__(self, accessor: Accessor) -> None:
         self.count = 0
         self.counts = np.zeros(PARTITIONS, np.int64)
@@ -60,7 +60,7 @@ class Store:
     def read(self, keys: Keys, weights: Floats) -> Indices:
         """As `find`, and fills in the keys' weights, or zeros. The result must not be changed."""
         found, index = np.empty(len(keys), np.int64), (self._slots, self._regions, self._words)
-        spread(lambda part: kernels.find(*index, keys[part], found[part], weights[part]), len(keys))
+        parallel_for(lambda part: kernels.find(*index, keys[part], found[part], weights[part]), len(keys))
         self._last_find = (keys.copy(), found) if len(keys) <= _MOST_REMEMBERED else None
         return found
 

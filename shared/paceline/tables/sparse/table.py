@@ -21,16 +21,16 @@ from xxhash import xxh64_intdigest
 from paceline.base.errors import InputError
 from paceline.config.table import PARTITIONS, RULE_SETTINGS, TableConfig
 from paceline.tables.sparse import kernels
-from paceline.tables.sparse.delta_tracking import Publisher
+from paceline.tables.sparse.delta_tracking import DeltaTracker
 from paceline.tables.sparse.gradients import RowGradients, is_moderate
 from paceline.tables.sparse.keys import Floats, Indices, Keys, partitions_held, scramble
 from paceline.tables.sparse.merging import Chains, chain, merge
 from paceline.tables.sparse.rule import Rules, accessor_for
-from paceline.tables.sparse.store import INDEX_BYTES, Store, TableFull
-from paceline.tables.sparse.thread_pool import spread
+from paceline.tables.sparse.store import INDEX_BYTES, RowStore, TableFull
+from paceline.tables.sparse.thread_pool import parallel_for
 from paceline.wire.row_layout import CANDIDATE, SHOW_SCORE, Rows, scores
 
-Absent = Literal["create", "imagine", "zeros"]
+Absent = Literal["create", "initial", "zeros"]
 """What a pull does for a key with no row: make one, give the values that it would get, or give zeros."""
 
 _SHRINK_ROWS = 1 << 20
@@ -38,7 +38,7 @@ _SET_ROW_SCORE = 10
 """In thresholds. At the default decay it lasts for more than a hundred shrinks with no push."""
 
 
-class _Settings(NamedTuple):
+class _RuleSettings(NamedTuple):
     lr: float
     weight_decay: float
     eps: float
@@ -56,9 +56,9 @@ class SparseTable:
         self.partitions = partitions_held(shard, shards)
         self._own_rule = (rules or Rules()).own_rule(config)
         self.accessor = accessor_for(config, self._own_rule)
-        self.store = Store(self.accessor)
-        self.candidates = Store(CANDIDATE) if config.admission > 1 else None
-        self.publisher = Publisher(self.store)
+        self.store = RowStore(self.accessor)
+        self.candidates = RowStore(CANDIDATE) if config.admission > 1 else None
+        self.deltas = DeltaTracker(self.store)
         self.evicted = 0
         self._pushes = 0
         self._salt = np.uint64(xxh64_intdigest(name.encode(), config.seed))
@@ -75,7 +75,7 @@ class SparseTable:
             out[missing] = values = self._first_values(keys[missing])
             if absent == "create":
                 firsts = chain(keys[missing]).firsts
-                self._check_room(len(firsts))
+                self._check_capacity(len(firsts))
                 created = self._create(keys[missing[firsts]])
                 self.store.rows["weights"][created] = values[firsts]
                 self.evict()
@@ -109,19 +109,19 @@ class SparseTable:
         last = np.flatnonzero(chain(keys).later < 0)
         numbers = self.store.find(unique := keys[last])
         new = unique[numbers < 0]
-        self._check_room(len(new))
+        self._check_capacity(len(new))
         numbers[numbers < 0] = self._create(new)
         if self.candidates:
             self.candidates.remove(new[self.candidates.find(new) >= 0])
         self.store.rows["weights"][numbers] = values[last].clip(*self._bounds)
         self.store.rows["marks"][numbers] |= kernels.CHANGED
-        self._vouch_for(numbers)
+        self._raise_scores(numbers)
         self.evict()
 
     def remove(self, keys: Keys) -> None:
         """Remove those of these distinct keys that have a row."""
         numbers = self.store.find(keys)
-        self.publisher.note_removal(numbers[numbers >= 0])
+        self.deltas.note_removal(numbers[numbers >= 0])
         self.store.remove(keys[numbers >= 0])
 
     def shrink(self, threshold: float | None = None) -> int:
@@ -149,7 +149,7 @@ class SparseTable:
 
     def add_rows(self, rows: Rows, candidates: Rows) -> None:
         """Take stored rows of absent keys. Call `evict` after the last."""
-        self._check_room(len(rows), len(candidates) if self.candidates else 0)
+        self._check_capacity(len(rows), len(candidates) if self.candidates else 0)
         numbers = self.store.add(rows["key"].copy(), rows)
         added = self.store.rows[self.store.count - len(numbers) :]
         added["marks"] = 0
@@ -158,7 +158,7 @@ class SparseTable:
         if self.candidates:
             self.candidates.add(candidates["key"].copy(), candidates)
 
-    def _vouch_for(self, numbers: Indices) -> None:
+    def _raise_scores(self, numbers: Indices) -> None:
         """Rows that are set come with no counts, and so get the shows to outlast some shrinks."""
         rows, config = self.store.rows, self.config
         wanted = _SET_ROW_SCORE * config.shrink_threshold / max(config.shrink_decay, 0.01)
@@ -167,13 +167,13 @@ class SparseTable:
         rows["unseen"][numbers] = 0
 
     def _admit(self, unknown: RowGradients, draw: int) -> Indices:
-        """Rows for those of these keys whose time has come, and -1 for the rest."""
+        """Create rows for those of these keys that are admitted now. Returns their numbers, or -1."""
         numbers = np.full(len(unknown.keys), -1)
         if self.candidates:
             admitted, before = self._count(self.candidates, unknown)
         else:
             admitted = self._chance(unknown, draw)
-            self._check_room(int(admitted.sum()))
+            self._check_capacity(int(admitted.sum()))
         numbers[admitted] = created = self._create(unknown.keys[admitted])
         self.store.rows["weights"][created] = self._first_values(unknown.keys[admitted])
         for field in ("shows", "clicks") if self.candidates else ():
@@ -183,17 +183,17 @@ class SparseTable:
     def _chance(self, unknown: RowGradients, draw: int) -> NDArray[np.bool]:
         if self.config.admission == 1:
             return np.ones(len(unknown.keys), bool)
-        luck = scramble(scramble(unknown.keys ^ ~self._salt) + np.uint64(draw)) / 2.0**64
-        is_lucky: NDArray[np.bool] = luck >= (1 - self.config.admission) ** unknown.shows.astype(float)
-        return is_lucky
+        uniform = scramble(scramble(unknown.keys ^ ~self._salt) + np.uint64(draw)) / 2.0**64
+        is_admitted: NDArray[np.bool] = uniform >= (1 - self.config.admission) ** unknown.shows.astype(float)
+        return is_admitted
 
-    def _count(self, candidates: Store, unknown: RowGradients) -> tuple[NDArray[np.bool], Rows]:
+    def _count(self, candidates: RowStore, unknown: RowGradients) -> tuple[NDArray[np.bool], Rows]:
         """Which keys reach the count, and what they had before. The others are counted as candidates."""
         numbers = candidates.find(unknown.keys)
         before = candidates.copy(numbers)
         admitted = before["shows"] + unknown.shows >= self.config.admission
         new, promoted = ~admitted & (numbers < 0), admitted & (numbers >= 0)
-        self._check_room(int(admitted.sum()), int(new.sum() - promoted.sum()))
+        self._check_capacity(int(admitted.sum()), int(new.sum() - promoted.sum()))
         numbers[new] = candidates.add(unknown.keys[new])
         waiting = numbers[~admitted]
         candidates.rows["shows"][waiting] += unknown.shows[~admitted]
@@ -230,24 +230,19 @@ class SparseTable:
             self.store.write(numbers[present], rows)
         rule = list(RULE_SETTINGS).index(name) if name in RULE_SETTINGS else -1
         eps = config.eps or (1e-8 if rule == kernels.ADAM else 1e-10)
-        given = (
-            lr,
-            0 if deltas else config.weight_decay or 0,
-            eps,
-            *(config.betas or (0.9, 0.999)),
-            *self._bounds,
-        )
-        settings, floats = _Settings(*map(float, given)), tuple(map(kernels.read_only, gradients[1:]))
+        decay = 0 if deltas else config.weight_decay or 0
+        given = (lr, decay, eps, *(config.betas or (0.9, 0.999)), *self._bounds)
+        settings, floats = _RuleSettings(*map(float, given)), tuple(map(kernels.read_only, gradients[1:]))
 
         def step(part: slice) -> None:
             entries = (chains.firsts[part], chains.later, *floats)
-            room = np.empty(config.dim + 32, np.float32)[16:-16]  # No other thread shares its cache lines.
-            kernels.update(self.store.floats, numbers[part], entries, rule, settings, room)
+            scratch = np.empty(config.dim + 32, np.float32)[16:-16]  # It shares no cache line with others.
+            kernels.update(self.store.floats, numbers[part], entries, rule, settings, scratch)
 
-        spread(step, len(numbers))
+        parallel_for(step, len(numbers))
 
-    def _age(self, store: Store, threshold: float) -> Keys:
-        """Returns the keys that are to go."""
+    def _age(self, store: RowStore, threshold: float) -> Keys:
+        """Decay the counts, and return the keys to remove."""
         cold, longest = [np.empty(0, np.uint64)], self.config.max_unseen or math.inf
         for start in range(0, store.count, _SHRINK_ROWS):
             rows = store.rows[start : start + _SHRINK_ROWS]
@@ -257,7 +252,7 @@ class SparseTable:
             rows["unseen"] += rows["unseen"] < 65535
         return np.concatenate(cold)
 
-    def _check_room(self, rows: int, candidates: int = 0) -> None:
+    def _check_capacity(self, rows: int, candidates: int = 0) -> None:
         if not (limit := self.config.max_bytes):
             return
         share = limit * len(self.partitions) // PARTITIONS

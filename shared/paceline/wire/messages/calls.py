@@ -1,7 +1,7 @@
 """How a `ParamClient` finds the shards, and how its calls travel. What they ask for is in `table_calls`.
 
-A *line* is one client's sequence of calls to one shard. It has one call open at a time, so a shard needs to
-remember only a line's last call in order to carry out none twice.
+A client has one call open at a time with each shard, and numbers its calls. So a shard needs to remember
+only each caller's last call in order to run none twice.
 """
 
 from typing import Annotated
@@ -14,15 +14,17 @@ from paceline.wire.messages.shards import Endpoint, ShardSlot
 
 MAX_PAYLOAD_BYTES = 2 << 30
 """The most that one call may carry to one shard, or ask from it."""
+NO_RECORD = "found no record of the table in Redis"
+"""Why a table is lost, if a shard does not know it."""
 
 Size = Annotated[int, Field(ge=0, le=MAX_PAYLOAD_BYTES)]
-Span = tuple[NonNegativeInt, NonNegativeInt]
+ByteRange = tuple[NonNegativeInt, NonNegativeInt]
 """The start and the stop of some bytes."""
 Seconds = Annotated[float, Field(gt=0, allow_inf_nan=False)]
 
 
 class AskSeat(Message):
-    """To a params member's inbox. The answer is `SeatHeld`."""
+    """Asks a params member, through its inbox, which shard it is. The answer is `SeatHeld`."""
 
 
 class SeatHeld(Message):
@@ -38,31 +40,32 @@ class Window(Message):
     memory: SegmentRef | None
 
 
-class OnLine(Message):
+class Sequenced(Message):
     line: str = Field(default="", max_length=256)
+    """The caller's id. A client has one for each shard."""
     serial: NonNegativeInt = 0
     patience: Seconds = 1.0
     """If the call takes longer than this, the answer is `Working`."""
 
 
-class Call(OnLine):
+class Call(Sequenced):
     """Unless it says otherwise, its answer is a plain `Outcome`."""
 
     shard: NonNegativeInt = 0
     shards: NonNegativeInt = 1
-    """The seat that the caller believes it is calling. Any other declines."""
+    """The shard that the caller believes it is calling. Any other declines."""
     heard: tuple[str, ...] = ()
     """The tables of which the caller knows that this process restored them."""
     newcomer: bool = False
-    """The caller has known no other process in this seat."""
+    """The caller has known no other process as this shard."""
     size: Size = 0
     data: bytes = b""
     """On the bus, the end of the payload. On a direct connection the payload follows the message."""
-    shared: Span | None = None
+    shared: ByteRange | None = None
     """Or else, it lies there in the sender's window."""
 
 
-class CallPiece(OnLine):
+class CallPiece(Sequenced):
     """On the bus, a part of the payload of the call that follows. The answer is `Accepted`."""
 
     size: Size
@@ -70,7 +73,7 @@ class CallPiece(OnLine):
     data: bytes
 
 
-class AskAgain(OnLine):
+class AskAgain(Sequenced):
     """Asks for the answer to a call that was `Working` or, on the bus, for its payload from `offset` on."""
 
     offset: NonNegativeInt = 0
@@ -84,7 +87,7 @@ class Outcome(Message):
     size: NonNegativeInt = 0
     data: bytes = b""
     """On the bus, a piece of the payload. On a direct connection the payload follows the message."""
-    shared: Span | None = None
+    shared: ByteRange | None = None
     """Or else, it lies there in the sender's window."""
 
 
@@ -99,11 +102,11 @@ class Restarted(Message):
 
 
 class Goodbye(Call):
-    """The line ends, and the shard may forget what it kept for it."""
+    """The caller is leaving, and the shard may forget what it kept for it."""
 
 
-class Letter(OnLine):
-    """To another client's inbox. The answer is `LetterAnswered`."""
+class Letter(Sequenced):
+    """A message to another client's inbox. The answer is `LetterAnswered`."""
 
     sender: str
     kind: str

@@ -21,7 +21,7 @@ class SegmentRef(FrozenModel):
 
 
 class Challenge(Message):
-    """A shard's first words on a direct connection."""
+    """A shard's first message on a direct connection."""
 
     member: str
     nonce: bytes

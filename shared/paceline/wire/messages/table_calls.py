@@ -5,7 +5,8 @@ from typing import Annotated, Literal, Self
 from pydantic import Field, NonNegativeInt, PositiveInt, model_validator
 
 from paceline.base.values import FrozenModel
-from paceline.config.standalone import DenseConfig, Schedule
+from paceline.config.lr_schedule import TableSchedule
+from paceline.config.standalone import DenseConfig
 from paceline.config.table import PARTITIONS, TableConfig, TableName
 from paceline.wire.messages.calls import Call, Outcome, Seconds
 from paceline.wire.messages.model import ShardFile
@@ -19,13 +20,13 @@ Token = Annotated[str, Field(pattern=r"^[0-9a-f]{1,32}$")]
 Steps = Annotated[int, Field(ge=0, lt=2**62)]
 
 
-class Definition(FrozenModel):
+class TableDefinition(FrozenModel):
     """What a table was created with."""
 
     name: TableName
     sparse: TableConfig | None = None
     dense: DenseConfig | None = None
-    schedule: Schedule | None = None
+    schedule: TableSchedule | None = None
 
     @model_validator(mode="after")
     def _check_kind(self) -> Self:
@@ -34,8 +35,8 @@ class Definition(FrozenModel):
         return self
 
 
-class Listed(FrozenModel):
-    definition: Definition
+class TableListing(FrozenModel):
+    definition: TableDefinition
     accessor: Accessor | None = None
     used: bool = True
     """It has had a call since its creation, so it once was on every shard."""
@@ -47,11 +48,11 @@ class ListTables(Call):
 
 
 class TablesListed(Outcome):
-    tables: dict[str, Listed]
+    tables: dict[str, TableListing]
 
 
 class CreateTable(Call):
-    definition: Definition
+    definition: TableDefinition
 
 
 class TableCall(Call):
@@ -81,7 +82,7 @@ class PushSparseGradient(TableCall):
 
 
 class PullGeo(TableCall):
-    """The answer is `Counted`, with the keys that have changed for this line, and then their rows."""
+    """The answer is `Counted`, with the keys that have changed for this caller, and then their rows."""
 
     afresh: bool = False
     """All keys count as changed."""
@@ -172,7 +173,7 @@ class ReadSave(Call):
 
 class SaveRead(Outcome):
     save: str
-    definitions: tuple[Definition, ...]
+    definitions: tuple[TableDefinition, ...]
     global_step: int
 
 
@@ -180,7 +181,7 @@ class StageTables(Call):
     """Build tables beside those in use: from the folders, which must hold these saves, or else empty."""
 
     change: Token
-    definitions: tuple[Definition, ...]
+    definitions: tuple[TableDefinition, ...]
     folders: tuple[str, ...] = ()
     saves: tuple[str, ...] = ()
 

@@ -1,10 +1,10 @@
-"""What a client has been told of shards' restarts. It has no I/O.
+"""Which restarts of shards a client has told its program about. It has no I/O.
 
 Its rules:
-- A restart counts as heard only once the program has taken its error from a future. So a push that nobody
-  waits for cannot swallow it.
+- A restart counts as acknowledged only once the program has taken its error from a future. So a push that
+  nobody waits for cannot swallow it.
 - Until then every call on that table fails, and is not sent.
-- What was heard of one process says nothing about the next in its seat.
+- An acknowledgement holds for one process, and not for the shard's next one.
 """
 
 from collections import defaultdict
@@ -13,28 +13,28 @@ from paceline.client.params.errors import ShardRestarted, TableLost
 from paceline.wire.messages.calls import Restarted
 
 
-class RestartNotices:
+class RestartTracker:
     def __init__(self) -> None:
-        self._heard: dict[str, set[str]] = defaultdict(set)
-        self._open: dict[str, tuple[ShardRestarted, list[str]]] = {}
+        self._acknowledged: dict[str, set[str]] = defaultdict(set)
+        self._pending: dict[str, tuple[ShardRestarted, list[str]]] = {}
 
-    def heard_from(self, member: str) -> tuple[str, ...]:
-        return tuple(self._heard.get(member, ()))
+    def acknowledged(self, member: str) -> tuple[str, ...]:
+        return tuple(self._acknowledged.get(member, ()))
 
     def check(self, table: str) -> None:
         """Raise a restart of this table that the program has yet to see."""
-        if table not in self._open:
+        if table not in self._pending:
             return
-        error, members = self._open[table]
+        error, members = self._pending[table]
         if not error.is_seen:
             raise error.with_traceback(None)
         for member in members:
-            self._heard[member].add(table)
-        del self._open[table]
+            self._acknowledged[member].add(table)
+        del self._pending[table]
 
     def forget(self, table: str) -> None:
         """The table has been replaced on every shard."""
-        self._open.pop(table, None)
+        self._pending.pop(table, None)
 
     def note(self, reports: dict[int, tuple[str, Restarted]]) -> ShardRestarted | TableLost:
         """The error for one call's reports, which are by shard and have the member that sent them."""
@@ -44,7 +44,7 @@ class RestartNotices:
         _, first = next(iter(reports.values()))
         members = {shard: member for shard, (member, each) in reports.items() if each.table == first.table}
         error = _restarted(first, tuple(members))
-        self._open[first.table] = (error, list(members.values()))
+        self._pending[first.table] = (error, list(members.values()))
         return error
 
 

@@ -4,31 +4,35 @@ import numpy as np
 import pytest
 
 from paceline.base.errors import MessageError
-from paceline.transport import call_deduplication as ledger
-from paceline.transport.rpc_server import PartialPayload
+from paceline.transport import call_deduplication
+from paceline.transport.payloads import Uploads
+from paceline_params.changed_keys import ChangedKeys
 from paceline_params.standalone.barrier import Barrier
-from paceline_params.standalone.changed_keys import Followers
 
 
-def test_a_ledger_never_takes_a_call_twice_even_after_letting_its_work_go():
-    calls = ledger.CallLog()
-    calls.enter("a", 1, "first", now=0)
-    calls.enter("a", 3, "third", now=1)
+def test_the_call_log_never_takes_a_call_twice_even_after_letting_its_work_go():
+    calls = call_deduplication.CallLog()
+    calls.add("a", 1, "first", now=0)
+    calls.add("a", 3, "third", now=1)
     assert [calls.is_new("a", serial) for serial in (2, 3, 4)] == [False, False, True]
     assert (calls.find("a", 1, now=2), calls.find("a", 3, now=2)) == (None, "third")
-    calls.enter("b", 1, "other", now=3 + ledger.KEEP_SECONDS)
+    calls.add("b", 1, "other", now=3 + call_deduplication.KEEP_SECONDS)
     assert (calls.is_new("a", 3), calls.find("a", 3, now=1e9)) == (False, None)
 
 
-def test_an_upload_takes_repeats_and_refuses_gaps():
-    upload = PartialPayload(6)
-    for _ in range(2):
-        upload.write(0, b"ab")
-    for wrong in (lambda: upload.finish(b"ef"), lambda: upload.write(2, b"cdefg")):
-        with pytest.raises(MessageError, match="is missing, or reaches past"):
-            wrong()
-    upload.write(2, b"cd")
-    assert upload.finish(b"ef") == b"abcdef"
+def test_an_upload_takes_any_order_and_repeats_and_refuses_gaps():
+    def upload(*pieces):
+        uploads = Uploads()
+        for offset, data in pieces:
+            uploads.write("name", offset, data, lambda: memoryview(bytearray(6)))
+        return uploads.finish("name", 6)
+
+    assert upload((4, b"ef"), (0, b"ab"), (0, b"ab"), (2, b"cd")) == b"abcdef"
+    assert upload((0, b"ab"), (1, b"bc"), (4, b"ef")) is None
+    assert upload((0, b"abcd")) is None
+    for outside in ((2, b"cdefg"), (-1, b"a")):
+        with pytest.raises(MessageError, match="outside its payload"):
+            upload(outside)
 
 
 def met(clients, expected=3):
@@ -74,11 +78,21 @@ def test_leaving_before_the_others_have_come():
     assert [len(barrier.arrive(client, "send", 3)) for client in "bc"] == [0, 2]
 
 
-def test_a_followers_backlog_is_bounded():
-    followers, keys = Followers(), np.arange(200_000, dtype=np.uint64)
-    assert followers.take("a") is None
+def test_a_backlog_of_changed_keys_is_bounded():
+    changes, keys = ChangedKeys(), np.arange(200_000, dtype=np.uint64)
+    assert changes.since("a") is None
+    changes.set_mark("a")
     for _ in range(100):
-        followers.note(keys[:5000], rows=10_000)
-    assert np.array_equal(followers.take("a"), keys[:5000])
-    followers.note(keys, rows=10_000)
-    assert followers.take("a") is None
+        changes.record(keys[:5000], table_rows=10_000)
+    assert np.array_equal(changes.since("a"), keys[:5000])
+    changes.record(keys, table_rows=10_000)
+    assert changes.since("a") is None
+
+
+def test_only_the_last_rounds_keep_their_changed_keys():
+    changes = ChangedKeys()
+    for step in range(4):
+        changes.set_mark(step, most_marks=3)
+        changes.record(np.uint64([step, 9]))
+    assert changes.since(0) is None
+    assert [changes.since(step).tolist() for step in (1, 3)] == [[1, 2, 3, 9], [3, 9]]

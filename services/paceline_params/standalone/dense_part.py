@@ -1,4 +1,4 @@
-"""A standalone shard's range of a dense table. `Contents` describes the methods."""
+"""A standalone shard's range of a dense table. It has the methods of a `SparsePart`."""
 
 from collections.abc import Iterator
 
@@ -6,79 +6,60 @@ import numpy as np
 import torch
 
 from paceline.base.errors import MessageError
-from paceline.channel.memory import allocate
+from paceline.channel import memory
 from paceline.checkpoint.shard_file import CheckpointReader, Values
-from paceline.client.params.arrays import check_finite
 from paceline.config.standalone import DenseConfig
 from paceline.tables.dense.layout import cut, lay_out
 from paceline.tables.dense.optimizers import check_optimizer
 from paceline.tables.dense.table import DenseTable
+from paceline.tables.sparse.gradients import check_finite
 from paceline.tables.sparse.keys import Floats
-from paceline.transport.direct_connection import NOTHING
-from paceline.transport.rpc_server import Reply
-from paceline.transport.shared_window import Room
+from paceline.transport.payloads import DONE, NO_PAYLOAD, Allocator, Reply
+from paceline.wire.messages import table_calls as calls
 from paceline.wire.messages.model import VALUE, ShardFile, Stored
 from paceline.wire.messages.shards import ShardSlot
-from paceline.wire.messages.table_calls import (
-    Measured,
-    MeasureTable,
-    PullDense,
-    PushDenseGradient,
-    PushDenseParam,
-    SaveMode,
-    TableCall,
-)
-from paceline.wire.row_layout import Accessor
-from paceline_params.sparse_reads import DONE
 
 
-class DenseContents:
-    accessor: Accessor | None = None
+class DensePart:
+    accessor = None
 
-    def __init__(self, name: str, config: DenseConfig, seat: ShardSlot) -> None:
+    def __init__(self, name: str, config: DenseConfig, slot: ShardSlot) -> None:
         torch.set_num_threads(1)  # As in a job, so that the number of shards changes no bit.
         self._tensor = config.tensor(name)
         check_optimizer(config.torch_optimizer, [self._tensor.optimizer])
-        part = cut(lay_out((self._tensor,)), seat.count)[seat.index]
-        self._table = DenseTable(part, config.torch_optimizer, allocate(part.size))
+        part = cut(lay_out((self._tensor,)), slot.count)[slot.index]
+        self._table = DenseTable(part, config.torch_optimizer, memory.allocate(part.size))
         self._values = np.frombuffer(self._table.memory, np.float32)
         self._start = part.pieces[0].start if part.pieces else 0
 
-    def serve(self, call: TableCall, payload: memoryview, room: Room, lr_factor: float) -> Reply:
+    def serve(self, call: calls.TableCall, payload: memoryview, allocate: Allocator, factor: float) -> Reply:
         match call:
-            case PullDense():  # A copy, since others may step the table while this is being sent.
+            case calls.PullDense():  # A copy, since the table may be stepped while this is being sent.
                 values = self._range(call.start, call.stop)
-                np.frombuffer(copy := room(values.nbytes), np.float32)[:] = values
+                np.frombuffer(copy := allocate(values.nbytes), np.float32)[:] = values
                 return DONE[0], copy
-            case PushDenseParam() if len(payload) % 4 == 0:
+            case calls.PushDenseParam() if len(payload) % 4 == 0:
                 check_finite(values := np.frombuffer(payload, np.float32), "a value")
                 self._range(call.start, call.start + len(values))[:] = values
-            case PushDenseGradient() if len(payload) == self._values.nbytes:
+            case calls.PushDenseGradient() if len(payload) == self._values.nbytes:
                 check_finite(np.frombuffer(payload, np.float32), "a gradient")
                 self._table.fold([(payload, 1)])
-                self._table.step((), 1.0, call.lr_factor * lr_factor)
-            case MeasureTable():
-                memory = sum(len(each.data) for each in self._table.state())
-                return Measured(rows=len(self._values), memory=memory), NOTHING
+                self._table.step((), 1.0, call.lr_factor * factor)
+            case calls.MeasureTable():
+                size = sum(len(each.data) for each in self._table.state())
+                return calls.Measured(rows=len(self._values), memory=size), NO_PAYLOAD
             case _:
-                raise MessageError(
-                    f"the dense table {call.table!r} cannot take it, with {len(payload):,} bytes"
-                )
+                size = len(payload)
+                raise MessageError(f"the dense table {call.table!r} cannot take it, with {size:,} bytes")
         return DONE
 
-    def state(self, mode: SaveMode, threshold: float) -> Iterator[Values]:
+    def state(self, mode: calls.SaveMode = "checkpoint", threshold: float = 0.0) -> Iterator[Values]:
         return (each for each in self._table.state() if mode == "checkpoint" or each.slot == VALUE)
 
-    def confirm(self) -> None:
-        pass
-
-    def fill(self, mode: SaveMode, saves: list[Stored]) -> None:
-        """Shards that were saved amid pushes differ in their step counts. The one that is read last holds."""
+    def load(self, mode: calls.SaveMode, saves: list[Stored]) -> None:
+        """Shards that were saved amid pushes differ in their step counts. The one read last counts."""
         files = sorted(saves[-1].files, key=self._holds_our_start)
         self._table.restore(CheckpointReader(saves[-1].model_copy(update={"files": files})))
-
-    def forget(self, line: str) -> None:
-        pass
 
     def _holds_our_start(self, file: ShardFile) -> bool:
         own = (each for each in file.extents if (each.tensor, each.slot) == (self._tensor.name, VALUE))

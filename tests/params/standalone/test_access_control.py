@@ -14,7 +14,7 @@ from paceline.bus.access import Access
 from paceline.channel.listening_socket import listen
 from paceline.client.params.url import url_of
 from paceline.wire.messages.model import ShardFile
-from paceline_params.standalone.allowed_folders import Bounds
+from paceline_params.standalone.allowed_folders import AllowedFolders
 from paceline_params.standalone.save_manifest import MANIFEST, read_manifest
 from tests.bus.servers import Servers, write_certificates
 from tests.system.harness import running
@@ -79,23 +79,23 @@ def test_a_save_may_name_no_file_elsewhere(shard, own_client):
     folder = own_client.save(home / "edited").result()
     (kept := home.with_name("kept")).touch()
     edited = read_manifest(folder).model_copy(update={"files": (ShardFile(name="../../kept", extents=()),)})
-    (home / "edited" / MANIFEST).write_bytes(edited.sealed().dump())
+    (home / "edited" / MANIFEST).write_bytes(edited.dump())
     for call in (own_client.save, own_client.load):
         with pytest.raises(InputError, match="no shard's file"):
             call(folder).result()
     assert kept.exists()
 
 
-def test_bounds(monkeypatch):
-    bucket = Bounds.choose("s3://bucket/saves/", is_private=True)
+def test_allowed_folders(monkeypatch):
+    bucket = AllowedFolders.choose("s3://bucket/saves/", is_private=True)
     bucket.check("s3://bucket/saves", "s3://bucket/saves/day/1")
     for folder in ("s3://bucket/saves2", "s3://bucket/saves/../x", "s3://bucket/saves/a::file:///", "/tmp"):
         with pytest.raises(InputError, match="outside"):
             bucket.check(folder)
-    Bounds.choose(None, is_private=True).check("/anywhere")
+    AllowedFolders.choose(None, is_private=True).check("/anywhere")
     monkeypatch.chdir("/")
     with pytest.raises(InputError, match="give --saves"):
-        Bounds.choose(None, is_private=False)
+        AllowedFolders.choose(None, is_private=False)
 
 
 def test_nothing_listens_beyond_loopback_without_a_secret():

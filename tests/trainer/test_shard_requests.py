@@ -1,4 +1,4 @@
-"""What a trainer asks of its shards in each mode. It is joined to a real shard's traffic, in one process."""
+"""What a trainer asks of its shards in each mode. It is joined to a real shard's server, in one process."""
 
 import asyncio
 import threading
@@ -12,6 +12,8 @@ from paceline.config.optimizer import OptimizerConfig
 from paceline.config.train import TrainConfig
 from paceline.data.feed.fetch import Fetcher
 from paceline.tables.sparse.rule import Rules
+from paceline.transport.links import BusLink
+from paceline.transport.rpc_server import RpcServer
 from paceline.wire.messages.parameters import Pull, PullChanges, PullRows, Upload
 from paceline.wire.messages.shards import Apply, Endpoint, Load, Position
 from paceline.wire.messages.training import Deal, JobPlan, Task
@@ -20,7 +22,6 @@ from paceline_params.job.trainer_requests import TrainerRequests
 from paceline_trainer import shard_client as shards
 from paceline_trainer.modes.selection import TrainerSelector
 from paceline_trainer.recipe_thread import RecipeThread
-from paceline_trainer.shard_links import BusLink
 from tests.protocol.simulation import ticket
 
 RECIPE = """
@@ -54,10 +55,11 @@ def join(tmp_path, monkeypatch):
 
     async def join(has_frozen=True, **train):
         worker, heard = ShardThread(Endpoint(member="shard", address="", token=""), Rules()), []
-        traffic = TrainerRequests(None, worker, lambda report: asyncio.sleep(0))
+        requests = TrainerRequests(worker, lambda report: asyncio.sleep(0))
+        server = RpcServer(SimpleNamespace(bus=None), None, requests)
 
         async def request(shard, message, *_, **__):
-            answer = await traffic.on_bus(message)
+            answer = await server.answer_on_bus(message)
             heard.append((message, answer))
             return answer
 
@@ -66,7 +68,7 @@ def join(tmp_path, monkeypatch):
 
         monkeypatch.setattr(shards, "open_link", open_link)
         monkeypatch.setattr(Fetcher, "fetch_parts", fetch_parts)
-        modes = TrainerSelector(SimpleNamespace(bus=None), job, await RecipeThread.build(job))
+        modes = TrainerSelector(SimpleNamespace(bus=None, secret=None), job, await RecipeThread.build(job))
         model, optimizer = modes.description, OptimizerConfig(name="sgd", lr=1.0)
         plan = JobPlan(
             generation=0,
