@@ -16,10 +16,10 @@ x-container: &container
   cap_drop: [ALL]
   security_opt: ["no-new-privileges:true"]
 
-# `keep` runs the command, fails if that ends before the job does, and exits with 0 from then on.
+# `supervise` runs the command, fails if that ends before the job does, and exits with 0 from then on.
 x-service: &service
   <<: *container
-  entrypoint: [tini, --, python, -m, paceline_launcher.compose, keep, --]
+  entrypoint: [tini, --, python, -m, paceline_launcher.compose, supervise, --]
   restart: on-failure
   stop_grace_period: 330s # For a checkpoint.
   depends_on:
@@ -37,7 +37,7 @@ services:
   redis:
     <<: *container
     image: paceline-coordinator:${TAG:-latest}
-    entrypoint: [tini, --, python, -m, paceline_launcher.compose, keep-redis, --]
+    entrypoint: [tini, --, python, -m, paceline_launcher.compose, supervise-redis, --]
     # The settings come on standard input, which keeps the password off the command line.
     command:
       - sh

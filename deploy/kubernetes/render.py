@@ -5,7 +5,7 @@ from pathlib import Path
 
 from paceline.base.errors import PacelineError
 from paceline.launch.backends.kubernetes_manifests import as_yaml, objects_of
-from paceline.launch.job_request import JobRequest
+from paceline.launch.scheduling.job_request import JobRequest
 
 HEADING = """\
 # Made by deploy/kubernetes/render.py. It needs the images and volume claims named below, and a secret:
@@ -17,8 +17,8 @@ HEADING = """\
 
 
 def render(job: Path, *overrides: str) -> str:
-    draft = JobRequest(job, overrides, "kubernetes")
-    objects = objects_of(draft.order(draft.submission("paceline"), None))
+    request = JobRequest(job, overrides, "kubernetes")
+    objects = objects_of(request.payload(request.submission("paceline"), None))
     return HEADING + as_yaml([each for each in objects if each["kind"] != "Secret"])
 
 

@@ -22,7 +22,7 @@ log = logging.getLogger(__name__)
 _PLAIN_SECONDS = 5.0
 
 
-class _Output(io.FileIO):
+class _UnfailingOutput(io.FileIO):
     def write(self, data: Any, /) -> int:
         try:
             return super().write(data)
@@ -30,25 +30,25 @@ class _Output(io.FileIO):
             return len(data)
 
 
-def outlast_the_reader() -> None:
+def ignore_output_errors() -> None:
     """Drop what cannot be printed from now on. The Ctrl-C that asks for a checkpoint also ends a `tee`."""
     if isinstance(before := sys.stdout, io.TextIOWrapper) and before is sys.__stdout__:
         before.flush()
-        output = io.BufferedWriter(_Output(before.fileno(), "w", closefd=False))
+        output = io.BufferedWriter(_UnfailingOutput(before.fileno(), "w", closefd=False))
         sys.stdout = io.TextIOWrapper(output, before.encoding, before.errors, line_buffering=True)
 
 
-def describe(pace: Throughput, train: TrainConfig) -> str:
+def describe_step(throughput: Throughput, train: TrainConfig) -> str:
     """The newest line of the metrics, for people."""
-    line = pace.line
+    line = throughput.line
     parts = [f"step {line['step']}" + (f"/{train.steps}" if train.steps else "")]
     if train.epochs:
         parts.append(f"epoch {line['epoch'] + 1}/{train.epochs}")
     if line["loss"] is not None:
         parts.append(f"loss {line['loss']:.4f}")
-    if (rate := pace.rate(pace.unit)) is not None:
-        parts.append(f"{rate:,.0f} {pace.unit}/s")
-    if (left := pace.seconds_left()) is not None:
+    if (rate := throughput.rate(throughput.unit)) is not None:
+        parts.append(f"{rate:,.0f} {throughput.unit}/s")
+    if (left := throughput.seconds_left()) is not None:
         parts.append(f"{duration(left)} left")
     parts += [
         f"{name.replace('_', ' ', 1)} {spell_figure(line[name])}"
@@ -62,7 +62,7 @@ class Display:
     def __init__(self, train: TrainConfig) -> None:
         self._console = Console(markup=False, highlight=False, emoji=False, soft_wrap=True)
         self._live = Live(console=self._console, auto_refresh=False, transient=True)
-        self._pace = Throughput(train)
+        self._throughput = Throughput(train)
         self._train = train
         self._drawn = self._printed = -_PLAIN_SECONDS
 
@@ -83,8 +83,9 @@ class Display:
         self._console.print(f"dashboard: {link_to(url, secret)}")
 
     def show_step(self, line: Json) -> None:
-        self._pace.observe(line)
-        text, now, is_live = describe(self._pace, self._train), time.monotonic(), self._console.is_terminal
+        self._throughput.observe(line)
+        text = describe_step(self._throughput, self._train)
+        now, is_live = time.monotonic(), self._console.is_terminal
         is_milestone = "validation_loss" in line or line["step"] in (1, self._train.steps)
         if is_milestone or (not is_live and now - self._printed >= _PLAIN_SECONDS):
             self._printed = now
@@ -98,3 +99,13 @@ def duration(seconds: float) -> str:
     minutes, seconds = divmod(round(seconds), 60)
     hours, minutes = divmod(minutes, 60)
     return f"{hours}:{minutes:02}:{seconds:02}" if hours else f"{minutes}:{seconds:02}"
+
+
+def spares_warning(trainers: int, train: TrainConfig) -> str | None:
+    """In `async` mode every batch is a step of its own, so all trainers work."""
+    if trainers <= train.batches_per_step or train.mode == "async":
+        return None
+    return (
+        f"a step has {train.batches_per_step} batches (train.batches_per_step), "
+        f"so {trainers - train.batches_per_step} of the {trainers} trainers are spares"
+    )

@@ -1,21 +1,20 @@
 """The `paceline-trainer` command. torch is imported only once a subcommand runs."""
 
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
-from cyclopts import Parameter, validators
+from cyclopts import Parameter
 
 from paceline.base.terminal import echo
 from paceline.checkpoint.run_folder import open_run
-from paceline.config.data import Split
 from paceline.config.load import load_trainer_job
-from paceline.config.train import Device
-from paceline.service.command import Overwrite, new_app, run_app
+from paceline.launch.model_commands.declarations import model_commands
+from paceline.launch.service_commands import ERROR_FILE_FLAG
+from paceline.launch.supervision.error_file import writing_error_file
+from paceline.service.command import new_app, run_app
 from paceline.service.options import ServeOptions
 from paceline.service.service import serve
 from paceline_trainer.tools.trained_run import as_trained
-
-Count = Annotated[int, Parameter(validator=validators.Number(gte=1))]
 
 app = new_app("paceline-trainer", "Computes gradients for a job, and runs whatever else needs its model.")
 
@@ -31,72 +30,36 @@ def serve_command(job: Path, /, *, options: ServeOptions | None = None) -> None:
 
 
 @app.command
-def check(job: Path, /) -> None:
+def check(
+    job: Path, /, *, error_file: Annotated[Path | None, Parameter(name=ERROR_FILE_FLAG, show=False)] = None
+) -> None:
     """Build the job's model and optimizer, and say how large the model is."""
     from paceline_trainer.tools.model_tools import describe_model
 
-    echo(describe_model(load_trainer_job(job)))
+    with writing_error_file(error_file):
+        echo(describe_model(load_trainer_job(job)))
 
 
-@app.command
-def sample(
-    run: str,
-    /,
-    *,
-    prompt: str = "",
-    length: Count = 256,
-    temperature: Annotated[float, Parameter(validator=validators.Number(gte=0))] = 0.8,
-    seed: Annotated[int, Parameter(validator=validators.Number(gte=0, lt=2**63))] = 0,
-    step: int | None = None,
-    to: str | None = None,
-    overwrite: Overwrite = False,
-    device: Device | None = None,
-) -> None:
-    """Print text, or write pictures, from one of a run's checkpoints."""
+def _run_model_command(name: str, run: str, file: str | None = None, **options: Any) -> int:
     with as_trained(open_run(run)) as trained:
-        from paceline_trainer.tools.model_tools import draw_sample
+        if name == "eval":
+            from paceline_trainer.tools.evaluate import choose_subjects, print_figures
 
-        asked = {"prompt": prompt, "length": length, "temperature": temperature}
-        echo(draw_sample(trained, step, device, to, overwrite=overwrite, seed=seed, **asked))
+            subjects = choose_subjects(trained, file, options["split"], options["batches"])
+            print_figures(trained, subjects, options["step"], options["device"], as_json=options["json"])
+        elif name == "predict":
+            from paceline_trainer.tools.predict import print_predictions
 
+            print_predictions(trained, str(file), options["model"], options["device"])
+        else:
+            from paceline_trainer.tools.model_tools import draw_sample, export_model
 
-@app.command(name="eval")
-def evaluate(
-    run: str,
-    file: str | None = None,
-    /,
-    *,
-    split: Split | None = None,
-    step: int | None = None,
-    batches: Count | None = None,
-    device: Device | None = None,
-    json: bool = False,
-) -> None:
-    """Print the figures of one of a run's checkpoints, on its held-out data or on a file."""
-    with as_trained(open_run(run)) as trained:
-        from paceline_trainer.tools.evaluate import choose_subjects, print_figures
-
-        print_figures(trained, choose_subjects(trained, file, split, batches), step, device, as_json=json)
+            echo(draw_sample(trained, **options) if name == "sample" else export_model(trained, **options))
+    return 0
 
 
-@app.command
-def export(
-    run: str, /, *, to: str | None = None, step: int | None = None, overwrite: Overwrite = False
-) -> None:
-    """Write a model folder from one of a run's checkpoints."""
-    with as_trained(open_run(run)) as trained:
-        from paceline_trainer.tools.model_tools import export_model
-
-        echo(export_model(trained, step, to, overwrite=overwrite))
-
-
-@app.command
-def predict(run: str, file: str, /, *, model: str | None = None, device: Device | None = None) -> None:
-    """Print a prediction for each record of a file, from a run's exported model."""
-    with as_trained(open_run(run)) as trained:
-        from paceline_trainer.tools.predict import print_predictions
-
-        print_predictions(trained, file, model, device)
+for command in model_commands(_run_model_command):
+    app.command(command)
 
 
 def main() -> None:

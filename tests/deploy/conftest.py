@@ -5,8 +5,8 @@ from pathlib import Path
 import pytest
 
 from paceline.launch import logs
-from paceline.launch import scheduled_run as scheduled
-from paceline.launch.backends import scheduler_calls as calls
+from paceline.launch.backends import calls
+from paceline.launch.scheduling import scheduled_run as scheduled
 from tests.deploy.samples import SECRET
 from tests.system.conftest import faults, job, reference  # noqa: F401
 

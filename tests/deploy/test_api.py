@@ -6,7 +6,7 @@ import pytest
 
 import paceline
 from paceline.checkpoint.launch_record import live_launch
-from paceline.launch.backends import local
+from paceline.launch import local_run
 from tests.system.harness import Results, wait_until
 
 
@@ -52,7 +52,22 @@ def test_an_interrupted_submit_leaves_no_job_running(job, monkeypatch):
         if live_launch(folder):
             raise KeyboardInterrupt
 
-    monkeypatch.setattr(local, "_has_begun", interrupt_once_it_runs)
+    monkeypatch.setattr(local_run, "_has_begun", interrupt_once_it_runs)
     with pytest.raises(KeyboardInterrupt):
         paceline.submit(job)
     assert paceline.Run(job.parent / "run").status().state == "stopped"
+
+
+def test_an_error_crosses_whole_from_another_process(job):
+    """What that process prints, even if it looks like an error, is no part of it."""
+    recipe = 'import sys\nprint("error: a decoy", file=sys.stderr)\nraise ValueError("one\\nerror: two")\n'
+    (job.parent / "broken.py").write_text(recipe)
+    for call in (paceline.dry_run, paceline.submit):
+        with pytest.raises(paceline.InputError, match=r"^model.recipe: .*ValueError: one\nerror: two$"):
+            call(job, "model.recipe=broken.py:Tiny")
+
+
+def test_a_check_that_crashes_shows_what_it_printed(job):
+    (job.parent / "broken.py").write_text("import os\nos.write(2, b'out of luck')\nos._exit(3)\n")
+    with pytest.raises(paceline.JobError, match="exited with status 3\nout of luck"):
+        paceline.dry_run(job, "model.recipe=broken.py:Tiny")

@@ -12,8 +12,8 @@ import pytest
 import tomli_w
 
 import paceline
-from paceline.launch import scheduled_run as scheduled
 from paceline.launch.backends.dlc import STATES, Dlc
+from paceline.launch.scheduling import scheduled_run as scheduled
 from paceline.storage.folder import Folder
 from tests.deploy.dlc_server import KEY_ID, KEY_SECRET, DlcServer
 from tests.deploy.samples import (
@@ -202,7 +202,7 @@ def test_a_submit_that_never_arrives_fails_only_after_a_while(dlc, program, monk
         paceline.submit(program, on="dlc")
     run = paceline.Run(program.parent / "runs/own")
     assert run.status().state == "pending"
-    monkeypatch.setattr(scheduled, "DOUBT_SECONDS", 0)
+    monkeypatch.setattr(scheduled, "LISTING_DELAY_SECONDS", 0)
     assert (run.status().state, dlc.jobs) == ("failed", {})
 
 

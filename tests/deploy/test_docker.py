@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 
 import paceline
-from paceline.launch.job_bundle import Bundle
+from paceline.launch.nodes.job_bundle import JobBundle
 from tests.deploy.samples import AWKWARD, SECRET, assert_no_secret_in, write_launch
 from tests.system import harness
 
@@ -95,7 +95,7 @@ def test_each_service_gets_its_own_resources_and_paths(engine, tmp_path, monkeyp
         "a-hub-token",
         SECRET,
     ]
-    assert list(Bundle.load(variables["PACELINE_BUNDLE"]).files) == [str(folder / "recipes.py")]
+    assert list(JobBundle.load(variables["PACELINE_BUNDLE"]).files) == [str(folder / "recipes.py")]
     assert [values(each, "publish") for each in (head, loader)] == [["127.0.0.1::8080"], []]
 
 

@@ -12,18 +12,18 @@ from paceline.checkpoint.launch_record import newest_launch
 from paceline.checkpoint.run_folder import Generation, RunFolder, Summary
 from paceline.config.grace_period import GRACE_SECONDS, checkpoint_seconds
 from paceline.config.load import load_job
-from paceline.launch.job_bundle import Bundle
 from paceline.launch.logs import folder_lines
+from paceline.launch.nodes.job_bundle import JobBundle
 from paceline.service.logs import log_format_in
-from paceline_launcher.joined_nodes import Crew
-from paceline_launcher.launch_recorder import LaunchRecorder
+from paceline_launcher.nodes.joined_nodes import JoinedNodes
+from paceline_launcher.nodes.launch_recorder import LaunchRecorder
 from tests.deploy.samples import SECRET, free_port, write_launch
 from tests.system import harness
 
 
 def test_a_head_whose_services_never_come_ends_the_job(tmp_path):
     launch = {"patience_seconds": 1, "grace_seconds": 900, "env": {"PACELINE_LOG_FORMAT": "json"}}
-    env = os.environ | {"PACELINE_BUNDLE": Bundle.of(load_job(write_launch(tmp_path, launch))).dump()}
+    env = os.environ | {"PACELINE_BUNDLE": JobBundle.of(load_job(write_launch(tmp_path, launch))).dump()}
     url = f"paceline://127.0.0.1:{free_port()}/job"
     said = harness.paceline("node", url, "--service=coordinator", env=env, status=1)
     assert "the job has had no loader for 1 s" in said
@@ -34,10 +34,10 @@ def test_a_head_whose_services_never_come_ends_the_job(tmp_path):
 
 
 def test_a_service_that_comes_back_starts_the_wait_anew(job):
-    crew = Crew(None, Bundle.of(load_job(job)), SECRET)
+    nodes = JoinedNodes(None, JobBundle.of(load_job(job)), SECRET)
     for absent, now in ((["trainer"], 0), ([], 3000), (["trainer"], 3001), (["trainer"], 6000)):
-        assert crew.note_absent(absent, now) is None
-    assert "no trainer for 3600 s" in str(crew.note_absent(["loader", "trainer"], 7000))
+        assert nodes.note_absent(absent, now) is None
+    assert "no trainer for 3600 s" in str(nodes.note_absent(["loader", "trainer"], 7000))
 
 
 @pytest.mark.parametrize("has_ended", [True, False])

@@ -13,10 +13,10 @@ import pytest
 from paceline.base.errors import InputError
 from paceline.bus import keys
 from paceline.config.load import load_job
-from paceline.launch.job_bundle import Bundle
-from paceline.launch.join_info import redis_password
+from paceline.launch.nodes.job_bundle import JobBundle
+from paceline.launch.nodes.join_info import redis_password
 from paceline_launcher.commands import join as node
-from paceline_launcher.joined_nodes import Crew, read_bundle, read_head
+from paceline_launcher.nodes.joined_nodes import JoinedNodes, read_bundle, read_head
 from tests.deploy.samples import SECRET, assert_no_secret_in, free_port
 from tests.system.harness import PACELINE, Run, paceline, running, wait_until, write_job
 
@@ -70,10 +70,10 @@ def test_a_stop_dismisses_those_who_joined(job, faults):
     ):
         run.until_ready("trainer", 2)
         run.until_step(2)
-        family = psutil.Process(join.pid).children()
+        children = psutil.Process(join.pid).children()
         assert paceline("stop", run.out) == "stopped at step 2\n"
         assert (join.wait(60), join.stdout.read().splitlines()[-1]) == (0, "the job has stopped")
-    wait_until(lambda: not any(each.is_running() for each in family), "the end of its processes")
+    wait_until(lambda: not any(each.is_running() for each in children), "the end of its processes")
 
 
 def test_join_gives_up_on_a_head_that_never_comes():
@@ -105,13 +105,13 @@ def test_each_gpu_gets_a_trainer(tmp_path, monkeypatch, gpus, device, here, acro
 
 
 async def test_code_that_the_head_has_not_signed_is_never_run(bus, job):
-    crew = Crew(bus, Bundle.of(load_job(job)), SECRET)
-    await crew._tell()
+    nodes = JoinedNodes(bus, JobBundle.of(load_job(job)), SECRET)
+    await nodes._publish_state()
     head = await read_head(bus)
-    await bus.connection.run(("SET", bus.key(keys.BUNDLE), crew._signed))
+    await bus.connection.run(("SET", bus.key(keys.BUNDLE), nodes._signed))
     assert (await read_bundle(bus, head, SECRET)).job == load_job(job)
     await bus.connection.run(
-        ("SET", bus.key(keys.BUNDLE), crew._signed.replace(b"import torch", b"import this"))
+        ("SET", bus.key(keys.BUNDLE), nodes._signed.replace(b"import torch", b"import this"))
     )
     with pytest.raises(InputError, match="not signed"):
         await read_bundle(bus, head, SECRET)

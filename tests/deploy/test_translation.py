@@ -15,14 +15,14 @@ from paceline.checkpoint.run_folder import Summary
 from paceline.config.launch import LaunchConfig
 from paceline.config.load import load_job
 from paceline.config.train import TrainConfig
-from paceline.launch import secret
 from paceline.launch.backends import slurm
 from paceline.launch.backends.base import SchedulerReport
-from paceline.launch.job_bundle import Bundle, as_variable
 from paceline.launch.logs import unseen
-from paceline.launch.node_placement import share_of
-from paceline.launch.scheduled_run import ending_of
-from paceline_launcher.restart_policy import spares_warning
+from paceline.launch.nodes import secret
+from paceline.launch.nodes.job_bundle import JobBundle, as_variable
+from paceline.launch.nodes.placement import share_of
+from paceline.launch.scheduling.scheduled_run import ending_of
+from paceline_launcher.display import spares_warning
 from tests.deploy.samples import AWKWARD, SECRET, write_launch
 
 
@@ -41,9 +41,9 @@ def test_the_code_that_a_job_imports_travels_byte_for_byte(tmp_path):
         (tmp_path / name).parent.mkdir(exist_ok=True)
         (tmp_path / name).write_bytes(text.encode())
     loaded = load_job(job, ["tables.items.optimizer=../rules/sign.py:Sign"])
-    text = Bundle.of(loaded).dump()
+    text = JobBundle.of(loaded).dump()
     for variable in (as_variable(text), as_variable(text, pack=True)):
-        bundle = Bundle.load(variable)
+        bundle = JobBundle.load(variable)
         assert bundle.job.model_dump() == loaded.model_dump()
         assert bundle.files == {str(tmp_path / name): text for name, text in files.items()}
     there = bundle.unpack(tmp_path / "there")
@@ -53,15 +53,15 @@ def test_the_code_that_a_job_imports_travels_byte_for_byte(tmp_path):
 
 
 def test_bundles_that_cannot_travel(job):
-    bundle = Bundle.of(load_job(job))
+    bundle = JobBundle.of(load_job(job))
     with pytest.raises(paceline.InputError, match="not an absolute path"):
-        Bundle.load(replace(bundle, files={"/a/../../b.py": ""}).dump())
+        JobBundle.load(replace(bundle, files={"/a/../../b.py": ""}).dump())
     with pytest.raises(paceline.InputError, match="newer Paceline"):
-        Bundle.load(bundle.dump().replace("format = 1", "format = 2"))
+        JobBundle.load(bundle.dump().replace("format = 1", "format = 2"))
     with pytest.raises(paceline.InputError, match="can travel with it"):
         as_variable(os.urandom(200_000).hex())
     with pytest.raises(paceline.InputError, match="no file matches"):
-        Bundle.of(load_job(job, ['launch.files=["*.nothing"]']))
+        JobBundle.of(load_job(job, ['launch.files=["*.nothing"]']))
 
 
 @pytest.mark.parametrize("nodes", [1, 2, 3, 7])

@@ -21,12 +21,12 @@ from tests.system.harness import paceline
 
 @pytest.fixture
 def examine(capsys):
-    """The exit status, and each subject's verdict with its text."""
+    """The exit status, and each subject's status with its text."""
 
     def examine(*arguments, **options):
         status = doctor(*arguments, **options)
         rows = re.findall(r"^(\w+) +(.+?)  +(.*(?:\n .*)*)", capsys.readouterr().out, re.MULTILINE)
-        return status, {subject: f"{verdict}: {text}" for verdict, subject, text in rows}
+        return status, {subject: f"{status}: {text}" for status, subject, text in rows}
 
     return examine
 
@@ -93,24 +93,24 @@ async def test_shards(access, bus):
 
         async def ask():
             while (
-                "none running" in (finding := await network.check_shards(replace(access, secret=secret))).text
+                "none running" in (result := await network.check_shards(replace(access, secret=secret))).text
             ):
                 await asyncio.sleep(0.01)
-            return finding
+            return result
 
         return await first(ask(), service.run(shard))
 
-    assert (await check()).verdict == "ok"
+    assert (await check()).status == "ok"
     with pytest.raises(InputError, match="same PACELINE_SECRET"):
         await check(secret="another")
     with socket.socket() as closed:
         closed.bind(("127.0.0.1", 0))
-        finding = await check(advertise=f"127.0.0.1:{closed.getsockname()[1]}")
-    assert finding.verdict == "warning" and "--advertise" in finding.text
+        result = await check(advertise=f"127.0.0.1:{closed.getsockname()[1]}")
+    assert result.status == "warning" and "--advertise" in result.text
 
 
 @pytest.mark.parametrize(
-    ("count", "build", "device", "verdict", "advice"),
+    ("count", "build", "device", "status", "advice"),
     [
         (2, "2.9.0+cu130", "auto", "ok", "CUDA has 2"),
         (2, "2.9.0+cpu", "auto", "warning", "Install a CUDA build"),
@@ -118,12 +118,12 @@ async def test_shards(access, bus):
         (0, "2.9.0+cu130", "auto", "warning", "nvidia-smi"),
     ],
 )
-def test_gpus(monkeypatch, tmp_path, count, build, device, verdict, advice):
+def test_gpus(monkeypatch, tmp_path, count, build, device, status, advice):
     """The driver's answer is made up."""
     for module in (machine, gpu_driver):
         monkeypatch.setattr(module, "gpus", lambda: count)
     monkeypatch.setattr(machine, "version", lambda _: build)
     monkeypatch.setattr(machine, "_NVIDIA_DEVICE", tmp_path)
     monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
-    finding = machine.check_gpu(device)
-    assert finding.verdict == verdict and advice in finding.text
+    result = machine.check_gpu(device)
+    assert result.status == status and advice in result.text

@@ -18,24 +18,40 @@ from paceline.base.terminal import echo
 from paceline.base.values import Json
 from paceline.bus.access import Access
 from paceline.checkpoint.run_folder import open_run
+from paceline.launch.local_run import access_of
 from paceline.wire.array import Array
 from paceline.wire.codec import from_fields, to_fields
 from paceline.wire.message import Message
-from paceline_launcher.commands.status import access_of
 
 
-def send_lines(stream: str, job_id: str | None, run: str | None, reply_to: str | None) -> None:
-    async def send() -> None:
+def send(
+    stream: str, /, *, job_id: str | None = None, run: str | None = None, reply_to: str | None = None
+) -> None:
+    """
+    Args:
+        run: A running job's folder, in place of PACELINE_REDIS_URL and --job-id.
+        reply_to: The stream to which answers should go.
+    """
+
+    async def send_lines() -> None:
         async with _access(job_id, run).bus() as bus:
             for number, line in enumerate(sys.stdin.buffer, 1):
                 if line.strip():
                     await bus.send(stream, _parse(line, number), reply_to=reply_to)
 
-    asyncio.run(send())
+    asyncio.run(send_lines())
 
 
-def print_stream(stream: str, job_id: str | None, run: str | None, count: int | None) -> None:
-    async def tail() -> None:
+def tail(
+    stream: str, /, *, job_id: str | None = None, run: str | None = None, count: int | None = None
+) -> None:
+    """
+    Args:
+        run: A running job's folder, in place of PACELINE_REDIS_URL and --job-id.
+        count: Exit after this many.
+    """
+
+    async def print_lines() -> None:
         async with _access(job_id, run).bus() as bus:
             printed = 0
             async for delivery in bus.follow(stream):
@@ -43,7 +59,7 @@ def print_stream(stream: str, job_id: str | None, run: str | None, count: int | 
                 if (printed := printed + 1) == count:
                     return
 
-    asyncio.run(tail())
+    asyncio.run(print_lines())
 
 
 def _access(job_id: str | None, run: str | None) -> Access:

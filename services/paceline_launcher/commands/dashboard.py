@@ -1,7 +1,6 @@
 """`paceline dashboard`: the page, for runs that need not be running."""
 
 import secrets
-from collections.abc import Sequence
 
 from aiohttp import web
 
@@ -14,8 +13,14 @@ from paceline.dashboard.web_app import Site, is_loopback
 from paceline.service.http import bind, url_of
 
 
-def serve_runs(locations: Sequence[str], http: str) -> None:
-    views = [RunView(open_run(location)) for location in locations]
+def dashboard(run: str, /, *more: str, http: str = "127.0.0.1") -> None:
+    """
+    Args:
+        run: A run folder.
+        more: Others to compare it with.
+        http: HOST or HOST:PORT to serve the page at. Beyond loopback it needs the token in the printed link.
+    """
+    views = [RunView(open_run(location)) for location in (run, *more)]
     listener, secret = bind(Address.parse(http)), secrets.token_hex(32)
     host, app = listener.getsockname()[0], web.Application()
     Site(views, host, token_of(secret), {}).add_to(app)

@@ -1,25 +1,30 @@
 """`paceline demo`: a small Llama learns the documentation that ships inside Python."""
 
 import json
-from collections.abc import Sequence
 from pathlib import Path
 from pydoc_data.topics import topics
 
 from paceline.base.errors import InputError
 from paceline.base.terminal import echo
 from paceline.checkpoint.run_folder import RunFolder
+from paceline.launch.service_commands import override
 from paceline.storage.folder import open_folder
 from paceline.storage.urls import anchor, is_url
-from paceline_launcher.commands import run as launch
 from paceline_launcher.commands.init import template
+from paceline_launcher.commands.run_local import run_job
 from paceline_launcher.commands.trainer_tools import run_trainer_tool
 
 _HELD_OUT_EVERY = 40
 _PROMPT = "The class"
 
 
-def run_demo(out: str, overrides: Sequence[str]) -> int:
-    for key, _, value in (override.partition("=") for override in overrides):
+def demo(*overrides: str, out: str = "runs/demo") -> int:
+    """
+    Args:
+        overrides: KEY=VALUE settings, such as train.steps=100.
+        out: The run folder.
+    """
+    for key, _, value in (each.partition("=") for each in overrides):
         if key.strip() == "out":
             raise InputError(f"the demo takes its run folder as --out {value}")
     if is_url(out):
@@ -29,7 +34,7 @@ def run_demo(out: str, overrides: Sequence[str]) -> int:
         job = write_demo(Path(out, "demo"))
     except OSError as error:
         raise InputError(f"cannot write to {out}: {error.strerror}. Choose another --out.") from None
-    status = launch.run(job, [*overrides, f"out={json.dumps(out, ensure_ascii=False)}"])
+    status = run_job(job, [*overrides, override("out", out)])
     summary = RunFolder(out).read_summary()
     if not (summary and summary.state == "succeeded"):
         return status

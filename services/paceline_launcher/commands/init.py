@@ -2,6 +2,7 @@
 
 from importlib.resources import files
 from pathlib import Path
+from typing import Literal
 
 from paceline.base.errors import InputError
 from paceline.base.terminal import echo
@@ -16,6 +17,10 @@ _FILES = {
 
 def template(name: str) -> str:
     return (files("paceline_launcher") / "templates" / name).read_text(encoding="utf-8")
+
+
+def init(kind: Literal["lm", "ctr", "gan", "custom"] = "lm", /, *, folder: Path = Path()) -> None:
+    write_job(kind, folder)
 
 
 def write_job(kind: str, folder: Path) -> None:

@@ -12,28 +12,36 @@ from paceline.bus.access import Access
 from paceline.bus.membership import Membership
 from paceline.checkpoint.run_folder import SPANS, open_run
 from paceline.dashboard.trace import MOST_STEPS, StepEnd, Timeline, gather_timeline, to_chrome
+from paceline.launch.local_run import access_of
+from paceline.service.command import Overwrite
 from paceline.storage.outputs import write_file
 from paceline.wire.messages.training import Progress
-from paceline_launcher.commands.status import access_of
 
 _ANSWER_SECONDS = 5.0
 
 
-def write_trace(location: str, steps: int, path: Path, overwrite: bool) -> None:
+def trace(
+    run: str, /, *, steps: int = 5, to: Path = Path("trace.json"), overwrite: Overwrite = False
+) -> None:
+    """
+    Args:
+        steps: How many, up to 50.
+        to: The file to write.
+    """
     if not 1 <= steps <= MOST_STEPS:
         raise InputError(f"--steps takes 1 to {MOST_STEPS}, not {steps}")
-    folder = open_run(location)
+    folder = open_run(run)
     access = access_of(folder)
     timeline = asyncio.run(_ask_job(access, steps)) if access else folder.read(Timeline, SPANS)
     if timeline is None:
         raise InputError(
-            f"{location} has no steps to trace. A run needs two, and leaves their spans when it ends; "
+            f"{run} has no steps to trace. A run needs two, and leaves their spans when it ends; "
             "for one that is running elsewhere, set PACELINE_REDIS_URL."
         )
-    write_file(str(path), json.dumps(to_chrome(timeline, steps)).encode(), overwrite=overwrite)
+    write_file(str(to), json.dumps(to_chrome(timeline, steps)).encode(), overwrite=overwrite)
     shown = timeline.ends[1:][-steps:]
     echo(
-        f"wrote steps {shown[0].step} to {shown[-1].step} of {len(timeline.tracks)} members to {path}; "
+        f"wrote steps {shown[0].step} to {shown[-1].step} of {len(timeline.tracks)} members to {to}; "
         "open it in Perfetto or chrome://tracing"
     )
 

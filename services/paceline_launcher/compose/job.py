@@ -1,35 +1,40 @@
 """The first and the last container of a launch."""
 
-import json
+import shlex
 import time
 from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 
-from paceline.base.errors import error_for
+from paceline.base.errors import InputError, error_for
 from paceline.base.terminal import echo
 from paceline.base.url_secrets import known_secrets
-from paceline.checkpoint.folder_lease import LAPSE_SECONDS, RENEW_SECONDS
 from paceline.checkpoint.run_folder import JOB, RunFolder
 from paceline.checkpoint.start_refusals import FINISHED, finished_already
 from paceline.config.job import Job
 from paceline.config.load import dump_job, load_job, load_out
 from paceline.config.section import spell
-from paceline.launch.submit import blaming_out
+from paceline.launch.backends.calls import as_input_error
+from paceline.launch.preflight import check_job
+from paceline.launch.service_commands import override
 from paceline.storage.urls import is_url
 from paceline_launcher.commands.demo import write_demo
-from paceline_launcher.compose.state import POLL_SECONDS, State
-from paceline_launcher.preflight import check_job
+from paceline_launcher.compose.state import POLL_SECONDS, ComposeState
+from paceline_launcher.nodes.launch_recorder import wait_for_lease
 
 
-def prepare(state: State, path: Path, runs: Path, overrides: Sequence[str]) -> None:
+def prepare(path: Path, /, *, runs: Path, shards: int, settings: str = "", state: ComposeState) -> None:
+    try:
+        overrides = [*shlex.split(settings), f"replicas.params={shards}"]
+    except ValueError as error:
+        raise InputError(f"SET is a list of KEY=VALUE, quoted as for a shell: {error}") from None
     if not state.is_idle():  # Compose runs this again at every `up`, also at one that only scales.
         echo("the job is running")
         return
     state.clear()
     job = _load(path, runs, overrides)
-    with blaming_out(job.out):
-        _outwait_stopped_containers(folder := RunFolder(job.out))
+    with as_input_error(job.out):
+        wait_for_lease(folder := RunFolder(job.out))
         job = check_job(job, folder)
         if summary := finished_already(job, folder):
             echo(FINISHED)
@@ -43,7 +48,7 @@ def prepare(state: State, path: Path, runs: Path, overrides: Sequence[str]) -> N
     echo(f"the run folder is {job.out}")
 
 
-def await_result(state: State) -> None:
+def result(*, state: ComposeState) -> None:
     while not ((summary := state.ending()) and state.is_idle()):
         time.sleep(POLL_SECONDS)
     folder = state.run_folder()
@@ -63,13 +68,4 @@ def _load(path: Path, runs: Path, overrides: Sequence[str]) -> Job:
         overrides = ["transport=bus", *overrides]
     elif not is_url(out := load_out(path)):
         out = str(runs / Path(out).name)
-    return load_job(path, [f"out={json.dumps(out, ensure_ascii=False)}", *overrides])
-
-
-def _outwait_stopped_containers(folder: RunFolder) -> None:
-    """To a new container the last one was another machine, whose hold on the run takes a while to lapse."""
-    deadline = time.monotonic() + LAPSE_SECONDS + RENEW_SECONDS
-    if folder.live_generation():
-        echo(f"waiting up to {LAPSE_SECONDS:g} s for the last coordinator's hold on the run to lapse")
-    while folder.live_generation() and time.monotonic() < deadline:
-        time.sleep(1)
+    return load_job(path, [override("out", out), *overrides])

@@ -9,6 +9,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
+from cyclopts import Parameter
+
 from paceline.checkpoint.run_folder import JOB, RunFolder, Summary
 from paceline.config.load import load_out
 from paceline.storage.folder import open_folder
@@ -17,7 +19,8 @@ POLL_SECONDS = 0.25
 _ENDING, _BUSY = "ending.json", "busy"
 
 
-class State:
+@Parameter(env_var="PACELINE_STATE", accepts_keys=False)
+class ComposeState:
     def __init__(self, path: Path) -> None:
         self.path = path
         self.job_file = path / JOB

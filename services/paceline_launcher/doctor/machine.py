@@ -9,7 +9,7 @@ from pathlib import Path
 from paceline.channel.memory import Segment
 from paceline.config.machine import check_device, gpus
 from paceline.config.train import Device
-from paceline_launcher.doctor.finding import Finding
+from paceline_launcher.doctor.result import CheckResult
 
 _ATTACH = """
 import sys
@@ -20,47 +20,47 @@ _NVIDIA_DEVICE = Path("/dev/nvidiactl")
 _TCP_INSTEAD = "so parameters take TCP, which is slower"
 
 
-def check_shared_memory() -> Finding:
+def check_shared_memory() -> CheckResult:
     """As a trainer opens a shard's."""
     segment = Segment(6)
     segment.memory[:] = b"shared"
     if not segment.ref:
-        return Finding("warning", f"there is no memfd_create, {_TCP_INSTEAD}. It needs Linux.")
+        return CheckResult("warning", f"there is no memfd_create, {_TCP_INSTEAD}. It needs Linux.")
     if subprocess.run([sys.executable, "-P", "-c", _ATTACH, segment.ref.model_dump_json()]).returncode:
-        return Finding(
+        return CheckResult(
             "warning",
             f"one process cannot open another's, {_TCP_INSTEAD}. "
             "Mount /proc, and let a user read the /proc/PID/fd of its own processes.",
         )
-    return Finding("ok", "processes of this user can share it")
+    return CheckResult("ok", "processes of this user can share it")
 
 
-def check_gpu(device: Device) -> Finding:
+def check_gpu(device: Device) -> CheckResult:
     check_device(device)
     if not gpus():
         return _without_gpu()
     try:
         build = version("torch")
     except PackageNotFoundError:
-        return Finding(
+        return CheckResult(
             "warning", f"CUDA has {gpus()}, but there is no torch here. Install it where trainers run."
         )
     if build.endswith("+cpu"):
-        return Finding(
+        return CheckResult(
             "failed" if device == "cuda" else "warning",
             f"CUDA has {gpus()}, but torch {build} cannot use any. Install a CUDA build of torch.",
         )
-    return Finding("ok", f"CUDA has {gpus()}, and torch is {build}")
+    return CheckResult("ok", f"CUDA has {gpus()}, and torch is {build}")
 
 
-def _without_gpu() -> Finding:
+def _without_gpu() -> CheckResult:
     if not _NVIDIA_DEVICE.exists():
-        return Finding(
+        return CheckResult(
             "ok", "no CUDA device. If there should be one, install its driver, or give a container --gpus"
         )
     if (visible := os.environ.get("CUDA_VISIBLE_DEVICES")) is not None:
-        return Finding("warning", f"CUDA_VISIBLE_DEVICES={visible!r} leaves none. Unset it to use them.")
-    return Finding(
+        return CheckResult("warning", f"CUDA_VISIBLE_DEVICES={visible!r} leaves none. Unset it to use them.")
+    return CheckResult(
         "warning",
         "there is an NVIDIA device, but CUDA finds none. See what `nvidia-smi` says, "
         "and that libcuda.so.1 is installed in the driver's version.",

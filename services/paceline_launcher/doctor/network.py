@@ -21,21 +21,21 @@ from paceline.launch.redis_binary import check_server
 from paceline.wire.messages.calls import AskSeat, SeatHeld
 from paceline.wire.messages.members import Stop
 from paceline.wire.messages.shards import Endpoint
-from paceline_launcher.doctor.finding import Finding
+from paceline_launcher.doctor.result import CheckResult
 
 _ANSWER_SECONDS = 5.0
 
 
-async def check_redis(access: Access | None, *, is_local: bool) -> Finding:
+async def check_redis(access: Access | None, *, is_local: bool) -> CheckResult:
     if not access:
         if is_local:
             check_server()
-        return Finding("ok", "PACELINE_REDIS_URL is not set, so each job starts a server of its own")
+        return CheckResult("ok", "PACELINE_REDIS_URL is not set, so each job starts a server of its own")
     async with Bus(access.redis_url, f"doctor-{secrets.token_hex(4)}") as bus:
         connection = bus.connection
         try:
             async with asyncio.timeout(_ANSWER_SECONDS):
-                server, seconds = await connection.server(), await _rehearse(bus)
+                server, seconds = await connection.server(), await _try_job_commands(bus)
         except TimeoutError:
             raise InputError(
                 f"cannot use {connection.address}: {connection.outage or 'no answer'}\n"
@@ -44,13 +44,13 @@ async def check_redis(access: Access | None, *, is_local: bool) -> Finding:
             ) from None
     found = f"{server.name} {server.version} at {connection.address}"
     if server.warning:
-        return Finding("warning", f"{found} {server.warning}")
-    return Finding(
+        return CheckResult("warning", f"{found} {server.warning}")
+    return CheckResult(
         "ok", f"{found}{', with TLS' if connection.url.has_tls else ''}, {seconds * 1000:.1f} ms away"
     )
 
 
-async def _rehearse(bus: Bus) -> float:
+async def _try_job_commands(bus: Bus) -> float:
     """Does the kinds of things that a job does, which an ACL may forbid. Returns the time of a round trip."""
     await bus.identity()
     await lease.take(bus, "doctor")
@@ -63,7 +63,7 @@ async def _rehearse(bus: Bus) -> float:
     return seconds
 
 
-async def check_connections() -> Finding:
+async def check_connections() -> CheckResult:
     """One to this process itself, which tries the certificates too."""
     tls = listener_identity()
     with listen(Address("127.0.0.1"), None) as listening:
@@ -77,33 +77,33 @@ async def check_connections() -> Finding:
 
         problem = await first(_call(own, None), answer())
     if problem:
-        return Finding(
+        return CheckResult(
             "failed", f"loopback does not work: {problem}. Bring the interface up, and let it pass."
         )
     host = Address("0.0.0.0").advertised(None).host
     reach = "it has no other IPv4 address" if host == "127.0.0.1" else f"this machine is {host}"
-    return Finding("ok", f"they work on loopback, {'with' if tls else 'without'} TLS; {reach}")
+    return CheckResult("ok", f"they work on loopback, {'with' if tls else 'without'} TLS; {reach}")
 
 
-async def check_shards(access: Access) -> Finding:
+async def check_shards(access: Access) -> CheckResult:
     async with access.bus() as bus:
         try:
             async with asyncio.timeout(_ANSWER_SECONDS):
                 await (membership := Membership()).catch_up(bus)
                 members = membership.working("params")
-                seats = await together(*(bus.request(member, AskSeat(), SeatHeld) for member in members))
+                answers = await together(*(bus.request(member, AskSeat(), SeatHeld) for member in members))
         except (TimeoutError, InputError):
-            return Finding("warning", "they cannot be asked where they are. Mend Redis, or see their logs.")
-    if not seats:
-        return Finding("ok", f"job {access.job_id!r} has none running; name another with --job-id")
-    problems = await together(*(_call(seat.endpoint, access.secret) for seat in seats))
+            return CheckResult("warning", "they do not say where they are. Mend Redis, or see their logs.")
+    if not answers:
+        return CheckResult("ok", f"job {access.job_id!r} has none running; name another with --job-id")
+    problems = await together(*(_call(answer.endpoint, access.secret) for answer in answers))
     if not any(problems):
-        return Finding("ok", f"reached {', '.join(seat.endpoint.address for seat in seats)}")
+        return CheckResult("ok", f"reached {', '.join(answer.endpoint.address for answer in answers)}")
     advice = (
         "Start each with --listen 0.0.0.0:PORT, open that port, and behind NAT add --advertise HOST:PORT. "
         'Until then parameters take Redis, which is slower, and transport = "tcp" cannot work.'
     )
-    return Finding("warning", "\n".join([*filter(None, problems), advice]))
+    return CheckResult("warning", "\n".join([*filter(None, problems), advice]))
 
 
 async def _call(peer: Endpoint, secret: str | None) -> str | None:

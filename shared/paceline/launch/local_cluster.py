@@ -3,17 +3,17 @@
 import asyncio
 import atexit
 import logging
+import math
 import os
 import secrets
 import threading
 import time
 from collections.abc import Iterable
 from concurrent.futures import Future
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Self
 
-from paceline.base.errors import InputError, JobError, PacelineError
+from paceline.base.errors import InputError, JobError
 from paceline.base.tasks import first
 from paceline.bus import keys
 from paceline.bus.access import DEFAULT_JOB_ID, Access
@@ -22,26 +22,17 @@ from paceline.bus.heartbeats import announce_departure, new_member_id
 from paceline.bus.membership import Membership
 from paceline.client.params.url import url_of
 from paceline.config.table import PARTITIONS, is_rule_file
-from paceline.launch.child_processes import ChildProcesses, Process
-from paceline.launch.exit_report import read_last_words
 from paceline.launch.redis_server import PrivateRedis
-from paceline.launch.service_commands import command_of
+from paceline.launch.service_commands import ERROR_FILE_FLAG, command_of
+from paceline.launch.supervision.child_processes import ChildProcesses
+from paceline.launch.supervision.restart_policy import ProcessSlot, RestartPolicy
+from paceline.launch.supervision.supervisor import SupervisedProcess, Supervisor
 from paceline.storage.urls import anchor
 
 log = logging.getLogger(__name__)
 
 _START_SECONDS = 120.0
-_LOOK_SECONDS = 0.1
-_MOST_FALSE_STARTS = 5
-"""A shard that dies this often in a row, each time before it is ready, is given up."""
-
-
-@dataclass
-class _Child:
-    member: str
-    process: Process
-    false_starts: int
-    was_ready: bool = False
+_POLL_SECONDS = 0.1
 
 
 class LocalCluster:
@@ -61,7 +52,7 @@ class LocalCluster:
         self._rules = [anchor(each, Path()) for each in ([rules] if isinstance(rules, str) else rules)]
         if not all(map(is_rule_file, self._rules)):
             raise InputError('name each rule as "my_file.py:MyRule"')
-        self._shards: dict[int, _Child] = {}
+        self._pids = [0] * params
         self._started: Future[None] = Future()
         self._closing = threading.Event()
         self._thread = threading.Thread(target=self._run, name="LocalCluster", daemon=True)
@@ -81,7 +72,7 @@ class LocalCluster:
     @property
     def pids(self) -> list[int]:
         """The process of each shard, in order."""
-        return [child.process.pid for child in list(self._shards.values())]
+        return list(self._pids)
 
     def close(self) -> None:
         atexit.unregister(self.close)
@@ -97,81 +88,80 @@ class LocalCluster:
 
     def _run(self) -> None:
         try:
-            with ChildProcesses() as self._family:
-                self._redis = PrivateRedis(self._family.folder)
+            with ChildProcesses() as self._group:
+                self._redis = PrivateRedis(self._group.folder)
                 self._access = Access(self._redis.url, DEFAULT_JOB_ID, secrets.token_hex(16))
-                self._start_redis()
-                for index in range(self._count):
-                    self._start_shard(index, false_starts=0)
-                asyncio.run(first(self._keep_redis(), self._keep_shards()))
+                asyncio.run(self._supervise())
         except Exception as error:
             if self._started.done():
                 raise
             self._started.set_exception(error)
 
-    def _start_redis(self) -> None:
-        self._server = self._family.spawn(self._redis.command, self._redis.environment, self._redis.log)
-        self._redis.wait_for(self._server)
+    async def _supervise(self) -> None:
+        """Redis has a supervisor of its own, since a shard's exit cannot be handled while Redis is away."""
+        # A frozen process is never killed here, since a shard's rows would be lost with it.
+        policies = [RestartPolicy(each, {}, math.inf) for each in ({"redis": 1}, {"params": self._count})]
+        redis = Supervisor(policies[0], self._start_redis, log.warning, self._group)
+        shards = Supervisor(policies[1], self._start_shard, log.warning)
+        async with self._access.bus() as bus:
+            await first(
+                self._restart_redis(redis),
+                self._restart_shards(shards, bus),
+                self._note_ready_shards(shards, bus),
+                self._wake_until_closed(redis, shards),
+            )
 
-    def _start_shard(self, index: int, false_starts: int) -> None:
-        member, folder = new_member_id("params"), self._family.folder
-        flags = [f"--shard={index}", f"--shards={self._count}", *(f"--rule={each}" for each in self._rules)]
-        own = [f"--member={member}", f"--last-words={folder / member}", f"--state={folder}"]
-        command = command_of("params", "serve", *flags, *own)
-        process = self._family.spawn(command, self._access.environment(), folder / f"{member}.log")
-        self._shards[index] = _Child(member, process, false_starts)
+    def _start_redis(self, slot: ProcessSlot) -> SupervisedProcess:
+        process = self._group.spawn(self._redis.command, self._redis.environment, self._redis.log)
+        self._redis.wait_for(process)
+        return SupervisedProcess(slot, slot.name, process, self._redis.log)
 
-    async def _keep_redis(self) -> None:
-        """Until the cluster is closed."""
+    def _start_shard(self, slot: ProcessSlot) -> SupervisedProcess:
+        member, folder = new_member_id("params"), self._group.folder
+        log_file, error_file = folder / f"{member}.log", folder / f"{member}.error"
+        flags = [f"--shard={slot.index}", f"--shards={self._count}", f"--member={member}"]
+        flags += [f"--state={folder}", f"{ERROR_FILE_FLAG}={error_file}"]
+        command = command_of("params", "serve", *flags, *(f"--rule={each}" for each in self._rules))
+        process = self._group.spawn(command, self._access.environment(), log_file)
+        self._pids[slot.index] = process.pid
+        return SupervisedProcess(slot, member, process, log_file, error_file)
+
+    async def _restart_redis(self, redis: Supervisor) -> None:
+        while True:
+            child = await redis.next_exit()
+            redis.policy.note_progress(child.slot)  # It had started, or `wait_for` would have raised.
+            redis.handle_exit(child)
+
+    async def _restart_shards(self, shards: Supervisor, bus: Bus) -> None:
+        while True:
+            child = await shards.next_exit()
+            if not self._started.done():
+                raise child.reported_error() or JobError(f"shard {child.slot.index} {child.explain_exit()}")
+            await announce_departure(bus, child.member, child.crash)
+            is_registered = ("EXISTS", bus.key(keys.seat(child.slot.index)))
+            if not child.crash and await bus.connection.run(is_registered) == [0]:
+                continue  # A client has stopped it.
+            child.error_file = None  # With no call to raise it from, an error counts as a crash.
+            if error := shards.handle_exit(child):
+                log.error("giving up: %s", error)
+
+    async def _note_ready_shards(self, shards: Supervisor, bus: Bus) -> None:
+        ready: set[str] = set()
+        while True:
+            if starting := [child for child in shards.running if child.member not in ready]:
+                await (membership := Membership()).catch_up(bus)
+                for child in (each for each in starting if each.member in membership.working("params")):
+                    ready.add(child.member)
+                    shards.policy.note_progress(child.slot)
+            if len(ready) == self._count and not self._started.done():
+                self._started.set_result(None)
+            await asyncio.sleep(_POLL_SECONDS)
+
+    async def _wake_until_closed(self, *supervisors: Supervisor) -> None:
         deadline = time.monotonic() + _START_SECONDS
         while not self._closing.is_set():
             if not self._started.done() and time.monotonic() > deadline:
                 raise JobError(f"the shards were not ready within {_START_SECONDS:g} s")
-            self._family.keep_guarded()
-            if self._server.poll() is not None:
-                log.warning("Redis has died; starting it again")
-                self._start_redis()
-            await asyncio.sleep(_LOOK_SECONDS)
-
-    async def _keep_shards(self) -> None:
-        watched = set(range(self._count))
-        async with self._access.bus() as bus:
-            while True:
-                await self._note_ready(bus, [self._shards[index] for index in watched])
-                for index in sorted(watched):
-                    if self._shards[index].process.poll() is not None and not await self._replace(bus, index):
-                        watched.remove(index)
-                await asyncio.sleep(_LOOK_SECONDS)
-
-    async def _note_ready(self, bus: Bus, children: list[_Child]) -> None:
-        if starting := [child for child in children if not child.was_ready]:
-            await (membership := Membership()).catch_up(bus)
-            for child in starting:
-                child.was_ready = child.member in membership.working("params")
-        if not self._started.done() and all(child.was_ready for child in children):
-            self._started.set_result(None)
-
-    async def _replace(self, bus: Bus, index: int) -> bool:
-        """Start a dead shard again, unless a client stopped it or it cannot start."""
-        dead = self._shards[index]
-        if not self._started.done():
-            raise self._cause(index)
-        await announce_departure(bus, dead.member, crash=f"exit status {dead.process.returncode}")
-        if dead.process.returncode == 0 and await bus.connection.run(
-            ("EXISTS", bus.key(keys.seat(index)))
-        ) == [0]:
-            return False
-        false_starts = 0 if dead.was_ready else dead.false_starts + 1
-        if false_starts >= _MOST_FALSE_STARTS:
-            log.error("giving up: %s", self._cause(index))
-            return False
-        log.warning("shard %d ended with exit status %d; starting it again", index, dead.process.returncode)
-        self._start_shard(index, false_starts)
-        return True
-
-    def _cause(self, index: int) -> PacelineError:
-        dead = self._shards[index]
-        if error := read_last_words(self._family.folder / dead.member):
-            return error
-        tail = (self._family.folder / f"{dead.member}.log").read_text(errors="replace")[-2000:]
-        return JobError(f"shard {index} ended with exit status {dead.process.returncode}:\n{tail}")
+            for supervisor in supervisors:
+                supervisor.wake()
+            await asyncio.sleep(_POLL_SECONDS)

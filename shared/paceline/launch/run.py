@@ -10,17 +10,16 @@ from paceline.base.errors import InputError, error_for, suggest
 from paceline.base.values import MOST_REPLICAS
 from paceline.checkpoint.run_folder import RunFolder, open_run
 from paceline.config.launch import SERVICES
-from paceline.config.load import load_job
-from paceline.launch import scheduled_run as scheduled
-from paceline.launch import submit as submitting
-from paceline.launch.backends.local import LocalRun, start_launcher
-from paceline.launch.backends.scheduler_calls import reaching
-from paceline.launch.backends.selection import backend_for
-from paceline.launch.scheduled_run import ScheduledRun
-from paceline.launch.service_commands import command_of
+from paceline.config.load import dump_job, load_job
+from paceline.launch.backends.calls import as_input_error, as_outage
+from paceline.launch.backends.selection import check_backend_name
+from paceline.launch.local_run import LocalRun, start_launcher
+from paceline.launch.nodes.placement import describe_replicas
+from paceline.launch.scheduling import scheduled_run as scheduled
+from paceline.launch.scheduling.scheduled_run import ScheduledRun
+from paceline.launch.scheduling.submit import describe_submission, submit_to_scheduler
 from paceline.launch.status import Status
 from paceline.launch.submission import current_submission
-from paceline.launch.subprocess_check import rehearse
 
 Location = str | os.PathLike[str]
 
@@ -53,13 +52,13 @@ class Run:
 
     def logs(self, *, follow: bool = False, service: str | None = None) -> Iterator[str]:
         """Its processes' lines, or those of one service or member. With `follow`, up to the job's end."""
-        with reaching(self.location):
+        with as_outage(self.location):
             yield from self._job().logs(follow, service or "")
 
     def stop(self) -> Status:
         """Have it write a checkpoint and give back its machines, and wait for that."""
         job = self._job()
-        with reaching(self.location):
+        with as_outage(self.location):
             job.stop()
         return job.status()
 
@@ -72,11 +71,11 @@ class Run:
                 raise InputError(f"there is no service {service!r}. {suggest(service, SERVICES)}")
             if type(count) is not int or not 1 <= count <= MOST_REPLICAS:
                 raise InputError(f"{service} needs a count from 1 to {MOST_REPLICAS}, such as {service}=2")
-        with reaching(self.location):
+        with as_outage(self.location):
             self._job().scale(replicas)
 
     def _job(self) -> LocalRun | ScheduledRun:
-        with reaching(self.location):
+        with as_outage(self.location):
             submission = current_submission(self._folder)
         return ScheduledRun(self._folder, submission) if submission else LocalRun(self._folder)
 
@@ -95,22 +94,27 @@ def submit(job: Location, /, *overrides: str, on: str = "local", listen: str | N
     """
     _check_choice(on, listen)
     if on != "local":
-        return Run(submitting.hand_over(Path(job), overrides, on).location)
+        return Run(submit_to_scheduler(Path(job), overrides, on).location)
     folder = RunFolder(load_job(Path(job), overrides).out)
-    with submitting.blaming_out(folder.location):
+    with as_input_error(folder.location):
         start_launcher(folder, Path(job), overrides, listen)
     return Run(folder.location)
 
 
 def dry_run(job: Location, /, *overrides: str, on: str = "local") -> str:
-    """Check a job file, and return exactly what `submit` would hand over, less its secrets."""
+    """Check a job file, and return exactly what `submit` would run or send, less its secrets."""
     _check_choice(on, None)
-    if on == "local":
-        return rehearse(command_of("launcher", "run", "--dry-run", "--", os.fspath(job), *overrides))
-    return submitting.describe(Path(job), overrides, on)
+    if on != "local":
+        return describe_submission(Path(job), overrides, on)
+    from paceline.launch import preflight
+
+    checked, _ = preflight.load_checked_job(Path(job), overrides)
+    preflight.check_redis()
+    replicas = describe_replicas(checked.replica_counts())
+    return f"{dump_job(checked)}\n# would start {replicas}, to train:\n# {preflight.check_model(checked)}"
 
 
 def _check_choice(on: str, listen: str | None) -> None:
-    backend_for(on)
+    check_backend_name(on)
     if listen and on != "local":
         raise InputError(f"--listen is for plain machines; on {on}, the job's nodes find each other")

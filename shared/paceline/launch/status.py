@@ -1,9 +1,10 @@
-"""Where a job stands, in the same terms on every back end."""
+"""Where a job stands, in the same terms on every back end, for programs and for `paceline status`."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from paceline.base.values import Json
-from paceline.checkpoint.launch_record import State
+from paceline.checkpoint.launch_record import Launch, State
+from paceline.checkpoint.run_folder import Summary
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -26,8 +27,28 @@ class Status:
     """That of `paceline run`, once the job has ended."""
     summary: Json | None = None
     """Its summary.json, once there is one and this machine can read it."""
+    error: str | None = None
+    """The error in that summary."""
+    restarts: int = 0
+    dashboard: str | None = None
+    replicas: dict[str, int] = field(default_factory=dict, hash=False)
+    members: list[Json] = field(default_factory=list, hash=False, repr=False)
+    """Its processes, while it runs."""
 
     @property
     def has_ended(self) -> bool:
         """Whether it has succeeded, failed or been stopped."""
         return self.state not in ("pending", "running")
+
+
+def recorded_status(launch: Launch | None, summary: Summary | None) -> Status:
+    """What a run folder alone says: by its live launcher's record, or else by its summary."""
+    job_id = launch.job_id if launch else None
+    if launch and launch.is_live():
+        shared = {"state", "step", "loss", "restarts", "dashboard", "replicas", "members"}
+        return Status(id=job_id, url=launch.dashboard, **launch.model_dump(include=shared))
+    if summary:
+        fields = summary.model_dump(include={"state", "loss", "restarts", "error", "exit_status"})
+        reason = summary.error or ""
+        return Status(id=job_id, reason=reason, step=summary.steps, summary=summary.model_dump(), **fields)
+    return Status(id=job_id, state="stopped", reason="its processes are gone", exit_status=1)

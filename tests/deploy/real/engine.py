@@ -44,7 +44,7 @@ class Container:
     is_stopped: bool = False
 
     def processes(self):
-        """PID 1, `keep`, and the service."""
+        """PID 1, `supervise`, and the service."""
         return psutil.Process(self.wrapper.pid).children(recursive=True)
 
 

@@ -93,10 +93,10 @@ class Machine:
 
     def kill(self):
         for process in (each for each in self._processes if each.poll() is None):
-            family = psutil.Process(process.pid).children(recursive=True)
+            children = psutil.Process(process.pid).children(recursive=True)
             process.kill()
             process.wait()
-            wait_until(lambda family=family: not any(map(is_running, family)), "the processes' end", 30)
+            wait_until(lambda children=children: not any(map(is_running, children)), "the processes' end", 30)
 
     def _inside(self, command):
         apart = ["unshare", "--pid", "--uts", "--kill-child", "--mount-proc"]

@@ -1,4 +1,4 @@
-"""What every back end offers, and the rules that keep a scheduler from holding two jobs, or a dead one.
+"""What every scheduler offers, and the rules that keep a scheduler from holding two jobs, or a dead one.
 
 - A job has a name of its own before any scheduler hears of it, and everything is found by that name.
 - Every call may be repeated. So a call that gets no answer is simply made again.
@@ -37,7 +37,7 @@ class SchedulerReport:
 
 
 @dataclass(frozen=True)
-class JobOrder:
+class JobPayload:
     """All that goes into one submission."""
 
     submission: Submission
@@ -53,23 +53,17 @@ class JobOrder:
         return text
 
 
-class Backend(ABC):
-    def __init__(self, config: LaunchConfig) -> None:
-        self.config = config
-
-    @abstractmethod
-    def check(self) -> None:
-        """Raise an InputError that says how to mend it, unless jobs can be started here. Starts nothing."""
-
-
-class Scheduler(Backend):
+class Scheduler(ABC):
     """A back end whose jobs outlive the process that submitted them."""
 
     NAME: ClassVar[str]
     INHERITS_SHELL: ClassVar[bool] = False
     """Whether the job has this shell's variables and the user's own files."""
 
-    def settled(self) -> LaunchConfig:
+    def __init__(self, config: LaunchConfig) -> None:
+        self.config = config
+
+    def resolved_config(self) -> LaunchConfig:
         """The settings, with nothing left to defaults that another shell might not share."""
         return self.config
 
@@ -88,15 +82,19 @@ class Scheduler(Backend):
         """How to give the trainers GPUs. None if they may have some."""
         return None if self.config.trainer.gpus else "set launch.trainer.gpus = 1"
 
-    def keep_error(self, submission: Submission, text: str) -> None:
-        """Hears why a job was not handed over, for a back end that keeps a log of that."""
+    def log_refusal(self, submission: Submission, text: str) -> None:  # noqa: B027
+        """Record why a job was not submitted, if this back end keeps a log of that."""
 
     @abstractmethod
-    def describe(self, order: JobOrder) -> str:
+    def check(self) -> None:
+        """Raise an InputError that says how to mend it, unless jobs can be started here. Starts nothing."""
+
+    @abstractmethod
+    def describe(self, payload: JobPayload) -> str:
         """Exactly what `submit` would hand over. It asks the scheduler nothing."""
 
     @abstractmethod
-    def submit(self, order: JobOrder) -> str:
+    def submit(self, payload: JobPayload) -> str:
         """Returns the scheduler's id for the job."""
 
     @abstractmethod
@@ -126,7 +124,7 @@ class Scheduler(Backend):
         )
 
 
-def refuse_scaling_the_head(replicas: Mapping[str, int]) -> None:
+def refuse_to_scale_head(replicas: Mapping[str, int]) -> None:
     """The head reads these two numbers from the job, and nothing but the scheduler is sure to reach it."""
     for service in replicas.keys() & {"params", "coordinator"}:
         raise InputError(

@@ -18,11 +18,11 @@ from paceline.base.values import Json
 from paceline.checkpoint.launch_record import State
 from paceline.config.job import Job
 from paceline.config.launch import LaunchConfig, Mount, mebibytes
-from paceline.launch.backends.base import JobOrder, Scheduler, SchedulerReport, Unanswered
-from paceline.launch.backends.dlc_api import Api, NoSuchJob, Throttled
-from paceline.launch.backends.scheduler_calls import look_for, patiently
-from paceline.launch.job_bundle import BUNDLE, as_variable
-from paceline.launch.node_placement import needs_of
+from paceline.launch.backends.base import JobPayload, Scheduler, SchedulerReport, Unanswered
+from paceline.launch.backends.calls import retry_until_found, with_retries
+from paceline.launch.backends.dlc_api import DlcApi, NoSuchJob, Throttled
+from paceline.launch.nodes.job_bundle import BUNDLE, as_variable
+from paceline.launch.nodes.placement import needs_of
 from paceline.launch.submission import Submission
 
 log = logging.getLogger(__name__)
@@ -44,7 +44,7 @@ STATES: dict[str, State] = {
 }
 """A status that is not here counts as pending, so that nothing is ended on a guess."""
 
-_LET_GO = ("Stopping", "Succeeded", "Failed", "Stopped")
+_RELEASED = ("Stopping", "Succeeded", "Failed", "Stopped")
 _MOST_LOG_LINES = 2000
 _LONGEST_REQUEST_BYTES = 65_536
 _LONGEST_BUNDLE_BYTES = 60_000
@@ -61,7 +61,7 @@ class Dlc(Scheduler):
     def check(self) -> None:
         self._check_settings()
         try:
-            patiently(lambda: self._api.named("paceline-check"), tries=5)
+            with_retries(lambda: self._api.named("paceline-check"), tries=5)
         except Unanswered as error:
             raise InputError(f"{error}\nCheck launch.dlc.region, and this machine's network.") from None
 
@@ -87,7 +87,7 @@ class Dlc(Scheduler):
             return None
         return super().explain_no_gpu() if self._dlc.gpus is None else "raise launch.dlc.gpus"
 
-    def keep_error(self, submission: Submission, text: str) -> None:
+    def log_refusal(self, submission: Submission, text: str) -> None:
         """A job that is refused before the queue gets no run folder, so then only `log_dir` keeps it."""
         folder = Path(self._dlc.log_dir or submission.files)
         with suppress(OSError):
@@ -96,16 +96,16 @@ class Dlc(Scheduler):
             with (folder / f"{self._display_name(submission)}.log").open("a", encoding="utf-8") as file:
                 echo(time.strftime("%Y-%m-%d %H:%M:%S"), text, file=file)
 
-    def describe(self, order: JobOrder) -> str:
-        return json.dumps(self._request(order), indent=2) + "\n"
+    def describe(self, payload: JobPayload) -> str:
+        return json.dumps(self._request(payload), indent=2) + "\n"
 
-    def submit(self, order: JobOrder) -> str:
+    def submit(self, payload: JobPayload) -> str:
         try:
-            return self._create(order)
+            return self._create(payload)
         except PacelineError as error:
             with suppress(OSError):
-                Path(order.submission.files).mkdir(parents=True, exist_ok=True)
-            self.keep_error(order.submission, order.without_secrets(str(error)))
+                Path(payload.submission.files).mkdir(parents=True, exist_ok=True)
+            self.log_refusal(payload.submission, payload.without_secrets(str(error)))
             raise
 
     def find(self, submission: Submission) -> str | None:
@@ -143,16 +143,16 @@ class Dlc(Scheduler):
         ids = {job["JobId"] for job in self._api.named(self._display_name(submission))}
         for job_id in filter(None, ids | {submission.id}):
             with suppress(NoSuchJob):
-                if self._api.get(job_id).get("Status") not in _LET_GO:
+                if self._api.get(job_id).get("Status") not in _RELEASED:
                     self._api.stop(job_id)
 
     @cached_property
-    def _api(self) -> Api:
-        return Api(self._dlc)
+    def _api(self) -> DlcApi:
+        return DlcApi(self._dlc)
 
-    def _create(self, order: JobOrder) -> str:
-        submission, request = order.submission, self._request(order)
-        if self._may_exist and (found := look_for(lambda: self.find(submission))):
+    def _create(self, payload: JobPayload) -> str:
+        submission, request = payload.submission, self._request(payload)
+        if self._may_exist and (found := retry_until_found(lambda: self.find(submission))):
             return found
         try:
             job_id = self._api.create(request)
@@ -182,22 +182,22 @@ class Dlc(Scheduler):
     def _display_name(self, submission: Submission) -> str:
         return "-".join(filter(None, (self._dlc.experiment_id, self._dlc.environment_id, submission.name)))
 
-    def _request(self, order: JobOrder) -> Json:
+    def _request(self, payload: JobPayload) -> Json:
         self._check_settings()
-        dlc, name = self._dlc, order.submission.name
+        dlc, name = self._dlc, payload.submission.name
         pods: Json = {
             "Type": dlc.pod_type,
             "Image": dlc.image or self.config.image,
             "PodCount": dlc.pod_count,
         }
-        pods |= {"EcsSpec": dlc.ecs_spec} if dlc.ecs_spec else {"ResourceConfig": self._resources(order)}
-        variables = {**self.config.env, **order.secrets}
-        if order.bundle:
+        pods |= {"EcsSpec": dlc.ecs_spec} if dlc.ecs_spec else {"ResourceConfig": self._resources(payload)}
+        variables = {**self.config.env, **payload.secrets}
+        if payload.bundle:
             pods["RestartPolicy"] = "ExitCode"  # After a signal, and not after the job's own failure.
-            variables[BUNDLE] = as_variable(order.bundle, _LONGEST_BUNDLE_BYTES, pack=True)
+            variables[BUNDLE] = as_variable(payload.bundle, _LONGEST_BUNDLE_BYTES, pack=True)
         tags = {"paceline": name, "experiment_id": dlc.experiment_id, "environment_id": dlc.environment_id}
         request = {
-            "DisplayName": self._display_name(order.submission),
+            "DisplayName": self._display_name(payload.submission),
             "JobType": dlc.job_type,
             "WorkspaceId": dlc.workspace_id,
             **({"ResourceId": dlc.resource_id} if dlc.resource_id else {}),
@@ -225,9 +225,9 @@ class Dlc(Scheduler):
         url = f'"paceline://$MASTER_ADDR:$MASTER_PORT/{name}"'
         return f"exec paceline node {url} --rank-from=RANK --nodes={self._dlc.pod_count}"
 
-    def _resources(self, order: JobOrder) -> dict[str, str]:
+    def _resources(self, payload: JobPayload) -> dict[str, str]:
         dlc = self._dlc
-        needs = needs_of(self.config, order.submission.replicas, dlc.pod_count)
+        needs = needs_of(self.config, payload.submission.replicas, dlc.pod_count)
         if not (memory := mebibytes(dlc.memory) if dlc.memory else needs.mebibytes):
             raise InputError('launch.dlc.memory is missing; a pod in a quota needs it, such as "32G"')
         if dlc.gpus is not None and dlc.gpus < needs.gpus:

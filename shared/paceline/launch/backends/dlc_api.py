@@ -23,7 +23,7 @@ class NoSuchJob(InputError):
     pass
 
 
-class Api:
+class DlcApi:
     def __init__(self, config: DlcConfig) -> None:
         # With keys of its own, the SDK does not look for any, which would end at a metadata address.
         if missing := [name for name in KEY_VARIABLES if not os.environ.get(name)]:
@@ -48,11 +48,11 @@ class Api:
         self._client, self._models, self._workspace = client.Client(settings), models, config.workspace_id
 
     def create(self, request: Json) -> str:
-        with _translating():
+        with _translating_errors():
             return str(self._client.create_job(self._models.CreateJobRequest().from_map(request)).body.job_id)
 
     def get(self, job_id: str) -> Json:
-        with _translating():
+        with _translating_errors():
             return dict(self._client.get_job(job_id, self._models.GetJobRequest()).body.to_map())
 
     def named(self, name: str) -> list[Json]:
@@ -62,7 +62,7 @@ class Api:
             request = self._models.ListJobsRequest(
                 display_name=name, workspace_id=self._workspace, page_number=page, page_size=_PAGE_SIZE
             )
-            with _translating():
+            with _translating_errors():
                 jobs = self._client.list_jobs(request).body.to_map().get("Jobs", [])
             found += [job for job in jobs if job["DisplayName"] == name]
             if len(jobs) < _PAGE_SIZE:
@@ -70,17 +70,17 @@ class Api:
         return sorted(found, key=lambda job: (job.get("GmtCreateTime", ""), job["JobId"]))
 
     def stop(self, job_id: str) -> None:
-        with _translating():
+        with _translating_errors():
             self._client.stop_job(job_id)
 
     def logs(self, job_id: str, pod_id: str, last: int | None) -> list[str]:
-        with _translating():
+        with _translating_errors():
             request = self._models.GetPodLogsRequest(max_lines=last)
             return list(self._client.get_pod_logs(job_id, pod_id, request).body.logs or [])
 
 
 @contextmanager
-def _translating() -> Iterator[None]:
+def _translating_errors() -> Iterator[None]:
     """The SDK's errors have no common base, and one without a status never got an answer."""
     try:
         yield

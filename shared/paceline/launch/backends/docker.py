@@ -18,19 +18,19 @@ from paceline.checkpoint.launch_record import State
 from paceline.config.job import Job
 from paceline.config.launch import Mount, mebibytes
 from paceline.launch.backends.base import (
-    JobOrder,
+    JobPayload,
     Scheduler,
     SchedulerReport,
     Unanswered,
-    refuse_scaling_the_head,
+    refuse_to_scale_head,
 )
-from paceline.launch.backends.scheduler_calls import Tool
-from paceline.launch.job_bundle import BUNDLE, as_variable
-from paceline.launch.join_info import HTTP_PORT, SECRET, container_command
-from paceline.launch.node_placement import HEAD
+from paceline.launch.backends.calls import Program
+from paceline.launch.nodes.job_bundle import BUNDLE, as_variable
+from paceline.launch.nodes.join_info import HTTP_PORT, SECRET, container_command
+from paceline.launch.nodes.placement import HEAD
 from paceline.launch.submission import Submission
 
-docker = Tool(
+docker = Program(
     "docker",
     "Install Docker, or choose another --on.",
     r"cannot connect to the docker|error during connect|timeout|\bEOF\b|deadline exceeded"
@@ -54,24 +54,24 @@ class Docker(Scheduler):
     def count_trainers(self, job: Job) -> int:
         return job.replica_counts()["trainer"]
 
-    def describe(self, order: JobOrder) -> str:
-        submission = order.submission
+    def describe(self, payload: JobPayload) -> str:
+        submission = payload.submission
         commands = [
             _create_network(submission),
-            *(self._run(submission, *each) for each in _places(submission)),
+            *(self._run(submission, *each) for each in _replicas(submission)),
         ]
-        exports = [f"export {name}={shlex.quote(value)}" for name, value in _variables(order).items()]
+        exports = [f"export {name}={shlex.quote(value)}" for name, value in _variables(payload).items()]
         return "".join(f"{line}\n" for line in [*exports, *(shlex.join(["docker", *c]) for c in commands)])
 
-    def submit(self, order: JobOrder) -> str:
-        submission = order.submission
+    def submit(self, payload: JobPayload) -> str:
+        submission = payload.submission
         for service, paths in submission.paths.items():
             for path in (path for path, writes in paths.items() if writes):
                 if not any(mount.holds(path) for mount in self.mounts(service)):
                     Path(path).mkdir(parents=True, exist_ok=True)
         if not self._networks(submission):
             docker(*_create_network(submission))
-        self._start(submission, _places(submission), _variables(order))
+        self._start(submission, _replicas(submission), _variables(payload))
         return submission.name
 
     def find(self, submission: Submission) -> str | None:
@@ -114,26 +114,26 @@ class Docker(Scheduler):
             docker("network", "rm", *networks)
 
     def scale(self, submission: Submission, replicas: Mapping[str, int]) -> None:
-        refuse_scaling_the_head(replicas)
+        refuse_to_scale_head(replicas)
         containers = self._containers(submission)
         given = dict(each.split("=", 1) for each in containers[_name(submission, HEAD, 0)]["Config"]["Env"])
         secrets = {name: given[name] for name in (SECRET, *self.config.secrets)}
-        places = [(service, index) for service, count in replicas.items() for index in range(count)]
-        self._start(submission, places, secrets)
+        wanted = [(service, index) for service, count in replicas.items() for index in range(count)]
+        self._start(submission, wanted, secrets)
         scaled = tuple(f"{submission.name}-{service}-" for service in replicas)
-        wanted = {_name(submission, *place) for place in places}
-        if spare := [name for name in containers if name.startswith(scaled) and name not in wanted]:
+        kept = {_name(submission, *replica) for replica in wanted}
+        if spare := [name for name in containers if name.startswith(scaled) and name not in kept]:
             docker("stop", *spare, seconds=self.config.grace_seconds + 30)
             docker("rm", "--force", *spare)
 
     def _start(
-        self, submission: Submission, places: list[tuple[str, int]], variables: dict[str, str]
+        self, submission: Submission, wanted: list[tuple[str, int]], variables: dict[str, str]
     ) -> None:
         containers = self._containers(submission)
-        for place in places:
-            if (name := _name(submission, *place)) not in containers:
+        for replica in wanted:
+            if (name := _name(submission, *replica)) not in containers:
                 environment = {**os.environ, **variables}
-                docker(*self._run(submission, *place), environment=environment, seconds=_PULL_SECONDS)
+                docker(*self._run(submission, *replica), environment=environment, seconds=_PULL_SECONDS)
             elif containers[name]["State"]["Status"] == "created":
                 docker("start", name)
 
@@ -184,7 +184,7 @@ class Docker(Scheduler):
         return mounts
 
 
-def _places(submission: Submission) -> list[tuple[str, int]]:
+def _replicas(submission: Submission) -> list[tuple[str, int]]:
     others = [(name, n) for name, count in submission.replicas.items() if name != HEAD for n in range(count)]
     return [*others, (HEAD, 0)]
 
@@ -201,8 +201,8 @@ def _create_network(submission: Submission) -> list[str]:
     return ["network", "create", f"--label={_label(submission)}", submission.name]
 
 
-def _variables(order: JobOrder) -> dict[str, str]:
-    return {**order.secrets, BUNDLE: as_variable(order.bundle or "")}
+def _variables(payload: JobPayload) -> dict[str, str]:
+    return {**payload.secrets, BUNDLE: as_variable(payload.bundle or "")}
 
 
 def _spell(mount: Mount) -> str:

@@ -12,12 +12,13 @@ from paceline.base.errors import InputError
 from paceline.base.values import Json
 from paceline.config.launch import SERVICES, LaunchConfig
 from paceline.launch.backends.base import (
-    JobOrder,
+    JobPayload,
     Scheduler,
     SchedulerReport,
     Unanswered,
-    refuse_scaling_the_head,
+    refuse_to_scale_head,
 )
+from paceline.launch.backends.calls import Program
 from paceline.launch.backends.kubernetes_manifests import (
     COMPONENT,
     FAILURES_PER_REPLICA,
@@ -25,11 +26,10 @@ from paceline.launch.backends.kubernetes_manifests import (
     as_yaml,
     objects_of,
 )
-from paceline.launch.backends.scheduler_calls import Tool
-from paceline.launch.node_placement import HEAD
+from paceline.launch.nodes.placement import HEAD
 from paceline.launch.submission import Submission
 
-kubectl = Tool(
+kubectl = Program(
     "kubectl",
     "Install it, and give it a context for your cluster.",
     r"unable to connect|was refused|connection (refused|reset)|timeout|timed out|deadline exceeded|\bEOF\b"
@@ -50,7 +50,7 @@ class Kubernetes(Scheduler):
         except Unanswered as error:
             raise InputError(f"{error}\nSee whether `kubectl cluster-info` reaches the cluster.") from None
 
-    def settled(self) -> LaunchConfig:
+    def resolved_config(self) -> LaunchConfig:
         try:
             found = self._context()["contexts"][0]
         except InputError:
@@ -62,11 +62,11 @@ class Kubernetes(Scheduler):
     def explain_unmounted(self, service: str) -> str:
         return 'Use a URL, or mount a volume claim that holds it: launch.mounts = ["CLAIM:/path"].'
 
-    def describe(self, order: JobOrder) -> str:
-        return as_yaml(objects_of(order))
+    def describe(self, payload: JobPayload) -> str:
+        return as_yaml(objects_of(payload))
 
-    def submit(self, order: JobOrder) -> str:
-        objects = objects_of(order)
+    def submit(self, payload: JobPayload) -> str:
+        objects = objects_of(payload)
         for name in {each for service in SERVICES for each in self._claims(service)}:
             if not self._kubectl("get", "persistentvolumeclaims", "--ignore-not-found", "-o", "name", name):
                 raise InputError(f"launch.mounts: the namespace has no volume claim {name!r}; create it")
@@ -77,7 +77,7 @@ class Kubernetes(Scheduler):
         for each in objects[:-1]:
             each["metadata"]["ownerReferences"] = [owner]
         self._kubectl(*apply, stdin=as_yaml(objects[:-1]))
-        return order.submission.name
+        return payload.submission.name
 
     def find(self, submission: Submission) -> str | None:
         return submission.name if self.poll(submission) else None
@@ -107,7 +107,7 @@ class Kubernetes(Scheduler):
         self._kubectl("delete", _KINDS, _selector(submission), "--cascade=background", "--wait=false")
 
     def scale(self, submission: Submission, replicas: Mapping[str, int]) -> None:
-        refuse_scaling_the_head(replicas)
+        refuse_to_scale_head(replicas)
         for service, count in replicas.items():
             job = ("job", f"{submission.name}-{service}")
             # Never lower, since the failures so far still count.
@@ -136,10 +136,8 @@ class Kubernetes(Scheduler):
         return context
 
     def _url(self, submission: Submission) -> str:
-        server, namespace = (
-            self._context()["clusters"][0]["cluster"]["server"],
-            self.config.kubernetes.namespace,
-        )
+        server = self._context()["clusters"][0]["cluster"]["server"]
+        namespace = self.config.kubernetes.namespace
         return f"{server}/apis/batch/v1/namespaces/{namespace}/jobs/{submission.name}-{HEAD}"
 
     def _get(self, submission: Submission, kinds: str) -> list[Json]:
@@ -162,8 +160,10 @@ def _report(jobs: Mapping[str, Json], pods: list[Json]) -> SchedulerReport | Non
     for service in sorted(jobs, key=lambda service: service != HEAD):
         if failure := _condition(jobs[service], "Failed"):
             own = [pod for pod in pods if pod["metadata"]["labels"][COMPONENT] == service]
-            words = [each["message"].strip() for each in _containers(own, "terminated") if "message" in each]
-            return SchedulerReport("failed", "\n".join([_explain(failure), *words[-1:]]))
+            messages = [
+                each["message"].strip() for each in _containers(own, "terminated") if "message" in each
+            ]
+            return SchedulerReport("failed", "\n".join([_explain(failure), *messages[-1:]]))
     if jobs[HEAD]["metadata"].get("deletionTimestamp"):
         return SchedulerReport("running", "Terminating")
     running = {

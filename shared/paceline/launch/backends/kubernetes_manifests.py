@@ -11,10 +11,10 @@ import yaml
 
 from paceline.base.values import Json
 from paceline.config.launch import Mount, Resources, mebibytes
-from paceline.launch.backends.base import HIDDEN, JobOrder
-from paceline.launch.job_bundle import BUNDLE, as_variable
-from paceline.launch.join_info import HTTP_PORT, REDIS_PORT, container_command
-from paceline.launch.node_placement import HEAD
+from paceline.launch.backends.base import HIDDEN, JobPayload
+from paceline.launch.nodes.job_bundle import BUNDLE, as_variable
+from paceline.launch.nodes.join_info import HTTP_PORT, REDIS_PORT, container_command
+from paceline.launch.nodes.placement import HEAD
 from paceline.launch.submission import Submission
 
 INSTANCE = "app.kubernetes.io/instance"
@@ -23,13 +23,13 @@ _IMAGE_GROUP = 1000
 FAILURES_PER_REPLICA = 20
 
 
-def objects_of(order: JobOrder) -> list[Json]:
-    submission = order.submission
+def objects_of(payload: JobPayload) -> list[Json]:
+    submission = payload.submission
     secrets = {
         name: value if value == HIDDEN else base64.b64encode(value.encode()).decode()
-        for name, value in order.secrets.items()
+        for name, value in payload.secrets.items()
     }
-    variables = {**submission.config.env, BUNDLE: as_variable(order.bundle or "")}
+    variables = {**submission.config.env, BUNDLE: as_variable(payload.bundle or "")}
     address = {
         "clusterIP": "None",
         "publishNotReadyAddresses": True,  # The coordinator is ready only once it has reached Redis.

@@ -12,18 +12,18 @@ from paceline.base.errors import InputError
 from paceline.checkpoint.launch_record import State
 from paceline.config.job import Job
 from paceline.config.launch import Mount
-from paceline.launch.backends.base import JobOrder, Scheduler, SchedulerReport, Unanswered
-from paceline.launch.backends.scheduler_calls import Tool
-from paceline.launch.job_bundle import BUNDLE, as_variable
-from paceline.launch.join_info import REDIS_URL, port_for
-from paceline.launch.node_placement import needs_of
+from paceline.launch.backends.base import JobPayload, Scheduler, SchedulerReport, Unanswered
+from paceline.launch.backends.calls import Program
+from paceline.launch.nodes.job_bundle import BUNDLE, as_variable
+from paceline.launch.nodes.join_info import REDIS_URL, port_for
+from paceline.launch.nodes.placement import needs_of
 from paceline.launch.service_commands import command_of
 from paceline.launch.submission import Submission
 
 _GET = "Run this on a login node of the cluster."
 _OUTAGES = r"timed out|unable to contact|temporarily|zero bytes|connect(ion)? (failure|refused|reset)"
-sbatch = Tool("sbatch", _GET, _OUTAGES)
-squeue, scancel = (Tool(name, _GET, _OUTAGES, ("SQUEUE_", "SCANCEL_")) for name in ("squeue", "scancel"))
+sbatch = Program("sbatch", _GET, _OUTAGES)
+squeue, scancel = (Program(name, _GET, _OUTAGES, ("SQUEUE_", "SCANCEL_")) for name in ("squeue", "scancel"))
 
 _STATES: dict[State, tuple[str, ...]] = {
     "running": ("RUNNING", "COMPLETING", "SIGNALING", "STAGE_OUT", "RESIZING"),
@@ -36,7 +36,7 @@ _WARNING_SECONDS = 120
 """Before the time limit, unless the job says. The default grace would use up a short allocation."""
 _LONGEST_WARNING_SECONDS = 65_535
 _UNTRACKABLE = ("SBATCH_ARRAY_INX", "SBATCH_CLUSTERS", "SLURM_CLUSTERS", "SBATCH_WAIT")
-_WAY_TO_CLUSTER = ("SLURM_CONF", "SLURM_CONF_SERVER", "SLURM_JWT")
+_CLUSTER_ACCESS = ("SLURM_CONF", "SLURM_CONF_SERVER", "SLURM_JWT")
 _MAY_GIVE_GPUS = ("--gres", "--gpus", "--tres-per", "--exclusive")
 
 
@@ -64,23 +64,23 @@ class Slurm(Scheduler):
         is_in_shell = any(name.startswith(("SBATCH_GRES", "SBATCH_GPUS")) for name in os.environ)
         return None if is_in_options or is_in_shell else super().explain_no_gpu()
 
-    def describe(self, order: JobOrder) -> str:
-        script, end = self._script(order), "END"
+    def describe(self, payload: JobPayload) -> str:
+        script, end = self._script(payload), "END"
         while end in script:
             end += "_"
-        return f"{shlex.join(['sbatch', *self._options(order.submission)])} <<'{end}'\n{script}{end}\n"
+        return f"{shlex.join(['sbatch', *self._options(payload.submission)])} <<'{end}'\n{script}{end}\n"
 
-    def submit(self, order: JobOrder) -> str:
-        if found := self.find(order.submission):
+    def submit(self, payload: JobPayload) -> str:
+        if found := self.find(payload.submission):
             return found
-        Path(order.submission.files).mkdir(parents=True, exist_ok=True)
+        Path(payload.submission.files).mkdir(parents=True, exist_ok=True)
         environment = {name: value for name, value in os.environ.items() if _is_passed_on(name)}
-        said = sbatch(
-            *self._options(order.submission),
-            stdin=self._script(order),
-            environment=environment | dict(order.secrets),
+        output = sbatch(
+            *self._options(payload.submission),
+            stdin=self._script(payload),
+            environment=environment | dict(payload.secrets),
         )
-        return said.split()[-1].partition(";")[0]
+        return output.split()[-1].partition(";")[0]
 
     def find(self, submission: Submission) -> str | None:
         return min(self._jobs(submission), key=int, default=None)
@@ -148,9 +148,9 @@ class Slurm(Scheduler):
         options = [f"--{name}={value}" for name, value in values.items() if value]
         return ["--parsable", "--requeue", "--ignore-pbs", *options, *slurm.options]
 
-    def _script(self, order: JobOrder) -> str:
-        name = order.submission.name
-        variables = {**self.config.env, BUNDLE: as_variable(order.bundle or "")}
+    def _script(self, payload: JobPayload) -> str:
+        name = payload.submission.name
+        variables = {**self.config.env, BUNDLE: as_variable(payload.bundle or "")}
         node = shlex.join(command_of("launcher", "node", "--rank-from=SLURM_PROCID"))
         lines = [
             "#!/bin/sh",
@@ -174,7 +174,7 @@ class Slurm(Scheduler):
 
 def _is_passed_on(variable: str) -> bool:
     """Within an allocation, Slurm's variables describe that one, and `srun` would take them for options."""
-    if variable.startswith(("SLURM_", "SRUN_")) and variable not in _WAY_TO_CLUSTER:
+    if variable.startswith(("SLURM_", "SRUN_")) and variable not in _CLUSTER_ACCESS:
         return "SLURM_JOB_ID" not in os.environ and not variable.startswith("SLURM_CPU_BIND")
     return variable != REDIS_URL
 

@@ -1,9 +1,0 @@
-"""What one check came to. Unless all is well, its text ends with what to do."""
-
-from typing import Literal, NamedTuple
-
-
-class Finding(NamedTuple):
-    verdict: Literal["ok", "warning", "failed"]
-    """With a warning a job runs, but slower or less safely than it could."""
-    text: str

@@ -1,0 +1,1 @@
+"""The subcommands that use a run's model, which `paceline` and `paceline-trainer` both have."""

@@ -1,0 +1,1 @@
+"""What the machines of one job agree on: its code, its address, its secret and who runs what."""

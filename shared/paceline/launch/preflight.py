@@ -1,0 +1,118 @@
+"""Finds what is wrong with a job before any service starts, and before its run folder is touched.
+
+The recipe needs torch, so a process of the trainer checks it: in `check_model`, or else as the job starts.
+"""
+
+import os
+import tempfile
+from collections.abc import Sequence
+from contextlib import suppress
+from functools import partial
+from pathlib import Path
+
+from paceline.base.errors import InputError
+from paceline.base.tasks import at_most
+from paceline.bus.access import Access
+from paceline.checkpoint.launch_record import live_launch
+from paceline.checkpoint.run_folder import JOB, Pins, RunFolder, open_run
+from paceline.checkpoint.shard_file import DamagedCheckpoint
+from paceline.checkpoint.start_refusals import already_running, finished_already
+from paceline.config.job import Job
+from paceline.config.load import dump_job, load_job
+from paceline.config.machine import check_device
+from paceline.config.resolve import (
+    check_length,
+    check_rate_lasts,
+    check_sources_unchanged,
+    digest_sources,
+    read_sources,
+    resolve,
+)
+from paceline.data.preflight import check_data
+from paceline.launch.backends.calls import as_input_error
+from paceline.launch.blocking import run_blocking
+from paceline.launch.nodes.join_info import REDIS_URL
+from paceline.launch.scheduling.scheduled_run import refuse_if_submitted
+from paceline.launch.supervision.subcommand import run_subcommand
+from paceline.model.lm.options import LanguageModelOptions, check_language_model
+from paceline.model.row_checks import check_rows_for
+from paceline.service.resume import resume
+from paceline.tables.sparse.rule import Rules
+
+_REDIS_SECONDS = 5
+
+
+def load_checked_job(path: Path, overrides: Sequence[str]) -> tuple[Job, RunFolder]:
+    job = load_job(path, overrides)
+    with as_input_error(job.out):
+        refuse_if_submitted(folder := RunFolder(job.out))
+        return check_job(job, folder), folder
+
+
+def check_job(job: Job, folder: RunFolder) -> Job:
+    """Returns the job, resolved. A run with no results has nothing to resume, and takes any settings."""
+    check_device(job.train.device)
+    folder.check_usable()
+    if holder := live_launch(folder) or folder.live_generation():
+        raise already_running(folder, holder)
+    pins = folder.read_pins() if folder.has_results() else None
+    if not pins and folder.checkpoints.committed():
+        raise InputError(
+            f"{folder.location} has checkpoints but no pins.json; restore it, or use a new `out`"
+        )
+    if goes_on := not finished_already(job, folder):
+        folder.check_can_go_on()
+    job, pins = resume(job, folder, pins) if pins else (resolve(job), None)
+    if job.model.recipe_file and not job.model.recipe_file.is_file():
+        raise InputError(f"model.recipe: there is no file {job.model.recipe_file}")
+    Rules(job.rule_files)
+    if pins:
+        sources = pins.model.identity.sources
+        check_sources_unchanged(digest_sources(read_sources(job, sources)), sources)
+        _check_position(job, folder, pins)
+    elif job.train.init_from:
+        _check_init_from(job.train.init_from)
+    if job.model.recipe == "lm":
+        check_language_model(LanguageModelOptions.of(job.model.options), job.data)
+    check_rows = partial(check_rows_for, job.model.recipe, job.data)
+    check_data(job.data, job.seed, pins.listings if pins else None, check_rows, goes_on=goes_on)
+    return job
+
+
+def check_model(job: Job) -> str:
+    """Build the model and the optimizer. Returns a line that describes the model."""
+    with tempfile.TemporaryDirectory() as scratch:
+        Path(scratch, JOB).write_text(dump_job(job), encoding="utf-8")
+        return run_subcommand("trainer", "check", Path(scratch, JOB))
+
+
+def check_redis() -> None:
+    """For a job on this machine, which uses the user's own server if one is named."""
+    if os.environ.get(REDIS_URL):
+        run_blocking(_ping(Access.from_environment()))
+
+
+def _check_position(job: Job, folder: RunFolder, pins: Pins) -> None:
+    with suppress(DamagedCheckpoint):  # The coordinator names it, and checks the one before.
+        for checkpoint in folder.checkpoints.committed()[:1]:
+            position = folder.checkpoints.open(checkpoint)[0].position
+            check_length(job.train, position.step, position.epoch)
+            if (before := folder.read_job(pins)) and before.train.epochs != job.train.epochs:
+                check_rate_lasts(job, checkpoint.step + 1, has_begun=True)
+
+
+def _check_init_from(location: str) -> None:
+    try:
+        open_run(location).choose_checkpoint(None)
+    except InputError as error:
+        raise InputError(f"train.init_from: {error}") from None
+
+
+async def _ping(access: Access) -> None:
+    async with access.bus() as bus, at_most(_REDIS_SECONDS):
+        await bus.connection.run(("PING",))
+        return
+    raise InputError(
+        f"Redis at {bus.connection.address} does not answer. "
+        f"Start it, or unset {REDIS_URL} to get a private one."
+    )

@@ -1,0 +1,1 @@
+"""Checks a job, submits it to a scheduler, and follows it there."""
