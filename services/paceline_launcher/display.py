@@ -99,13 +99,3 @@ def duration(seconds: float) -> str:
     minutes, seconds = divmod(round(seconds), 60)
     hours, minutes = divmod(minutes, 60)
     return f"{hours}:{minutes:02}:{seconds:02}" if hours else f"{minutes}:{seconds:02}"
-
-
-def spares_warning(trainers: int, train: TrainConfig) -> str | None:
-    """In `async` mode every batch is a step of its own, so all trainers work."""
-    if trainers <= train.batches_per_step or train.mode == "async":
-        return None
-    return (
-        f"a step has {train.batches_per_step} batches (train.batches_per_step), "
-        f"so {trainers - train.batches_per_step} of the {trainers} trainers are spares"
-    )

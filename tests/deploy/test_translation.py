@@ -20,9 +20,8 @@ from paceline.launch.backends.base import SchedulerReport
 from paceline.launch.logs import unseen
 from paceline.launch.nodes import secret
 from paceline.launch.nodes.job_bundle import JobBundle, as_variable
-from paceline.launch.nodes.placement import share_of
+from paceline.launch.nodes.placement import share_of, spares_warning
 from paceline.launch.scheduling.scheduled_run import ending_of
-from paceline_launcher.display import spares_warning
 from tests.deploy.samples import AWKWARD, SECRET, write_launch
 
 

@@ -6,8 +6,8 @@ from cyclopts import Parameter
 
 from paceline.base.terminal import echo
 from paceline.checkpoint.run_folder import RunFolder
+from paceline.launch.nodes.placement import spares_warning
 from paceline.launch.run import Run
-from paceline_launcher.display import spares_warning
 
 
 def logs(

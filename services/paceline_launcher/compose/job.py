@@ -1,4 +1,4 @@
-"""The first and the last container of a launch."""
+"""The first and the last container of a launch: `prepare` and `result`."""
 
 import shlex
 import time

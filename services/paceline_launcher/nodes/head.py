@@ -20,14 +20,14 @@ from paceline.checkpoint.launch_record import MemberStatus, members_of
 from paceline.checkpoint.run_folder import Summary
 from paceline.config.grace_period import checkpoint_seconds
 from paceline.config.launch import SERVICES
-from paceline.launch.nodes.placement import describe_replicas
+from paceline.launch.nodes.placement import describe_replicas, spares_warning
 from paceline.launch.service_commands import LAUNCHER
 from paceline.launch.supervision.supervisor import SupervisedProcess, Supervisor, on_stop_signals
 from paceline.wire.messages.errors import Failed
 from paceline.wire.messages.members import Finish, Notice, Scale, Stop
 from paceline.wire.messages.nodes import Logged
 from paceline.wire.messages.training import Progress
-from paceline_launcher.display import Display, spares_warning
+from paceline_launcher.display import Display
 from paceline_launcher.nodes.joined_nodes import JoinedNodes
 from paceline_launcher.nodes.launch_recorder import LaunchRecorder
 from paceline_launcher.nodes.service_starter import ServiceStarter

@@ -58,7 +58,7 @@ class JoinedNodes:
             (is_there,) = await run(("EXPIRE", key, keys.TTL_SECONDS))
 
     async def dismiss(self, state: str, error: str | None, membership: Membership) -> None:
-        """Returns when the nodes have gone, with their last lines sent."""
+        """Returns when the nodes have sent their last log lines and have gone."""
         self._state = self._state.model_copy(update={"state": state, "error": error})
         async with at_most(_DISMISSAL_SECONDS):
             await self._publish_state()

@@ -1,4 +1,4 @@
-"""The run folder's memory of a job that a scheduler has. It holds no secret."""
+"""The run folder's record of a job that a scheduler has. It holds no secret."""
 
 import re
 import secrets

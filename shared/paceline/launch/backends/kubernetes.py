@@ -160,10 +160,8 @@ def _report(jobs: Mapping[str, Json], pods: list[Json]) -> SchedulerReport | Non
     for service in sorted(jobs, key=lambda service: service != HEAD):
         if failure := _condition(jobs[service], "Failed"):
             own = [pod for pod in pods if pod["metadata"]["labels"][COMPONENT] == service]
-            messages = [
-                each["message"].strip() for each in _containers(own, "terminated") if "message" in each
-            ]
-            return SchedulerReport("failed", "\n".join([_explain(failure), *messages[-1:]]))
+            errors = [each["message"].strip() for each in _containers(own, "terminated") if "message" in each]
+            return SchedulerReport("failed", "\n".join([_explain(failure), *errors[-1:]]))
     if jobs[HEAD]["metadata"].get("deletionTimestamp"):
         return SchedulerReport("running", "Terminating")
     running = {

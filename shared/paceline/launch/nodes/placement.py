@@ -1,4 +1,4 @@
-"""Which services run on which of a job's equal nodes, and what the fullest of those needs. No I/O.
+"""Which services run on which of a job's equal nodes, and the resources that a node needs. No I/O.
 
 Node 0 is the head, and has the coordinators. The replicas of each other service go to the nodes
 in turn, trainers from the last node backwards, so that the head gets the fewest.
@@ -9,6 +9,7 @@ from collections.abc import Mapping
 from typing import NamedTuple
 
 from paceline.config.launch import SERVICES, LaunchConfig, mebibytes
+from paceline.config.train import TrainConfig
 
 HEAD = "coordinator"
 """The service whose node is the head."""
@@ -46,3 +47,13 @@ def _node_needs(config: LaunchConfig, share: Mapping[str, int]) -> NodeResources
 
 def describe_replicas(replicas: Mapping[str, int]) -> str:
     return ", ".join(f"{service}={count}" for service, count in replicas.items() if count)
+
+
+def spares_warning(trainers: int, train: TrainConfig) -> str | None:
+    """In `async` mode every batch is a step of its own, so all trainers work."""
+    if trainers <= train.batches_per_step or train.mode == "async":
+        return None
+    return (
+        f"a step has {train.batches_per_step} batches (train.batches_per_step), "
+        f"so {trainers - train.batches_per_step} of the {trainers} trainers are spares"
+    )

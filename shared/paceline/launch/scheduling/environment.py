@@ -1,6 +1,6 @@
 """What a job takes from the shell that submits it, and what it would miss.
 
-The checks before the queue run with all that this shell has. So they may pass on keys that stay behind.
+The checks before the queue run with all that this shell has. So they may use keys that the job lacks.
 """
 
 import logging

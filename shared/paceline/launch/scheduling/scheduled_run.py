@@ -159,8 +159,8 @@ class ScheduledRun:
         if report is None and launch and launch.is_live():
             return SchedulerReport("running", "the scheduler no longer knows the job, but its head lives")
         is_done = launch and launch.state in ("succeeded", "failed")
-        lingers = launch and is_done and time.time() - launch.renewed > _LINGER_SECONDS
-        if report and report.state in ("pending", "running") and not lingers:
+        is_overdue = launch and is_done and time.time() - launch.renewed > _LINGER_SECONDS
+        if report and report.state in ("pending", "running") and not is_overdue:
             return report
         summary = self._folder.read_summary() if launch else None
         self.end(*ending_of(report, summary, self.submission.reread(self._folder).is_stopping))

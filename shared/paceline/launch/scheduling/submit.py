@@ -32,7 +32,7 @@ def submit_to_scheduler(path: Path, overrides: Sequence[str], on: str) -> RunFol
     request.resolve_config()
     folder = request.folder
     with as_input_error(folder.location):
-        submission = request.submission()  # Its number comes first, so that whoever is quicker takes it.
+        submission = request.submission()  # Numbered before the checks, so that of two shells one wins.
         _check(request, submission)
         if request.job and finished_already(request.job, folder):
             return folder
@@ -79,7 +79,7 @@ def _submit(request: JobRequest, submission: Submission) -> None:
 
 def _send(request: JobRequest, payload: JobPayload) -> str:
     def attempt() -> str:
-        payload.submission.update(request.folder)  # Other machines see that this one is still at it.
+        payload.submission.update(request.folder)  # Other machines see that this one is still submitting.
         try:
             return request.scheduler.submit(payload)
         except Unanswered as error:

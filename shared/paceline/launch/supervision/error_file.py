@@ -25,11 +25,7 @@ def writing_error_file(path: Path | None) -> Iterator[None]:
 
 def read_error_file(path: Path) -> PacelineError | None:
     """None if the process left no error, or was killed while it wrote one."""
-    return decode_error(path.read_bytes()) if path.exists() else None
-
-
-def decode_error(raw: bytes) -> PacelineError | None:
-    with suppress(MessageError):
-        if isinstance(failed := decode(raw), Failed):
+    with suppress(FileNotFoundError, MessageError):
+        if isinstance(failed := decode(path.read_bytes()), Failed):
             return error_for(failed.exit_status, failed.cause)
     return None

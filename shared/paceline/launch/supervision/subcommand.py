@@ -5,13 +5,14 @@ import sys
 import threading
 import time
 from collections.abc import Callable
+from pathlib import Path
 from tempfile import TemporaryFile
 from typing import IO
 
 from paceline.base.errors import error_for
 from paceline.launch.service_commands import ERROR_FILE_FLAG, command_of
 from paceline.launch.supervision.child_processes import describe_exit
-from paceline.launch.supervision.error_file import decode_error
+from paceline.launch.supervision.error_file import read_error_file
 
 _POLL_SECONDS = 0.1
 
@@ -24,8 +25,9 @@ def run_subcommand(
     With `detach_when`, which is given the process's id, it is left running as soon as that holds.
     """
     with TemporaryFile() as output, TemporaryFile() as warnings, TemporaryFile() as error_file:
+        error_path = Path(f"/dev/fd/{error_file.fileno()}")
         process = subprocess.Popen(
-            command_of(service, name, f"{ERROR_FILE_FLAG}=/dev/fd/{error_file.fileno()}", *arguments),
+            command_of(service, name, f"{ERROR_FILE_FLAG}={error_path}", *arguments),
             stdin=subprocess.DEVNULL,
             stdout=subprocess.DEVNULL if detach_when else output,
             stderr=warnings,
@@ -42,7 +44,7 @@ def run_subcommand(
         if status := process.returncode:
             crash = f"the {service}'s `{name}` {describe_exit(status)}\n{_text_of(warnings)}".strip()
             error_file.seek(0)
-            raise decode_error(error_file.read()) or error_for(status, crash)
+            raise read_error_file(error_path) or error_for(status, crash)
         threading.Thread(target=process.wait, daemon=True).start()
         sys.stderr.write(_text_of(warnings))
         return _text_of(output)
