@@ -87,7 +87,8 @@ def test_trainer_gets_rows_and_resumes_in_a_later_epoch(data, tmp_path):
 
 
 @pytest.mark.filterwarnings("ignore")
-def test_lightning_resumes_at_every_step(data, tmp_path):
+@pytest.mark.parametrize("limit", [None, 2, 7])
+def test_lightning_resumes_at_every_step(data, tmp_path, limit):
     import lightning
     from lightning.pytorch.callbacks import ModelCheckpoint
 
@@ -114,6 +115,7 @@ def test_lightning_resumes_at_every_step(data, tmp_path):
         lightning.Trainer(
             accelerator="cpu",
             max_epochs=3,
+            limit_train_batches=limit,
             logger=False,
             enable_progress_bar=False,
             callbacks=None if checkpoint else saving,
@@ -127,18 +129,20 @@ def test_lightning_resumes_at_every_step(data, tmp_path):
         return module
 
     whole = fit()
-    assert whole.model.seen == plain_epochs(data, 3)
-    assert sorted(whole.validated[8:]) == sorted(NAMES * 3)  # After the two batches of its sanity check.
+    length = min(limit or 5, 5)
+    assert whole.model.seen == [names for at, names in enumerate(plain_epochs(data, 3)) if at % 5 < length]
+    if limit != 7:  # Lightning does not validate after an epoch that ends before its limit.
+        assert sorted(whole.validated[8:]) == sorted(NAMES * 3)  # After the two batches of its sanity check.
     for checkpoint, done in {
-        **{f"step={step}": step for step in range(1, 12)},
-        "epoch=0": 5,
-        "epoch=1": 10,
+        **{f"step={step}": step for step in range(1, 2 * length + 2)},
+        "epoch=0": length,
+        "epoch=1": 2 * length,
     }.items():
         assert fit(checkpoint).model.seen == whole.model.seen[done:], checkpoint
     wrap = partial(DataLoader, batch_size=None)
     for file in tmp_path.glob("*.ckpt"):
         file.unlink()
     assert fit(wrap=wrap).model.seen == whole.model.seen
-    assert fit("epoch=0", wrap).model.seen == whole.model.seen[5:]
+    assert fit("epoch=0", wrap).model.seen == whole.model.seen[length:]
     with pytest.raises(InputError, match="Give it the Loader itself"):
-        fit("step=2", wrap)
+        fit("step=1", wrap)

@@ -2,7 +2,8 @@
 
 - accelerate reads a step ahead, in the main process alone, and divides each step's rows itself.
 - transformers' Trainer does that too. It batches rows, and resumes by skipping steps from the start.
-- Lightning reads a batch ahead, and within an epoch restores the state of the object that it was given.
+- Lightning reads a batch ahead, unless `limit_train_batches` tells it where an epoch ends. Within an epoch it
+  restores the state of the object that it was given.
 """
 
 import sys
@@ -60,12 +61,14 @@ def calling_framework() -> Framework:
             evaluates=evaluates,
             counts_steps="transformers.trainer" in owners and not evaluates,
         )
+    fetcher = owners.get("fetchers")
+    reads_ahead = bool(getattr(fetcher, "prefetch_batches", 0)) and getattr(fetcher, "length", None) is None
     if (fit := owners.get("fit_loop")) is None or evaluates:
-        return Framework(reads_ahead="fetchers" in owners, evaluates=evaluates)
+        return Framework(reads_ahead=reads_ahead, evaluates=evaluates)
     epochs = fit.epoch_progress.current
     is_midway = fit.restarting and epochs.processed < epochs.started
     return Framework(
-        reads_ahead=True,
+        reads_ahead=reads_ahead,
         epoch=epochs.processed,
         lost_position=is_midway and "torch.utils.data.dataloader" in owners,
     )

@@ -4,7 +4,7 @@ import copy
 import weakref
 from collections.abc import Callable, Iterator, Sequence
 from functools import cached_property
-from itertools import chain, count
+from itertools import count
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self, get_args
 
@@ -164,6 +164,7 @@ class Loader(IterableDataset[Tensors]):
             )
 
     def __iter__(self) -> Iterator[Tensors]:
+        # As a generator this runs at the first batch. Lightning calls it before it has settled on the epoch.
         framework = calling_framework()
         if get_worker_info() is not None:
             # This is a copy in a DataLoader's worker.
@@ -173,12 +174,11 @@ class Loader(IterableDataset[Tensors]):
         if loader._taken or framework.divides != loader._framework.divides:
             loader._move_to(loader._taken or loader._cursor)
         loader._framework = framework
+        loader._check_fits(framework)
         loader.set_epoch(max(loader.epoch, framework.epoch))
-        epochs = (loader._rest_of_epoch() for _ in (count() if framework.counts_steps else [0]))
-        batches = map(loader._to_tensors, chain.from_iterable(epochs))
-        return (
-            row for batch in batches for row in (self._rows_of(batch) if framework.wants_rows else [batch])
-        )
+        for _ in count() if framework.counts_steps else [0]:
+            for batch in map(loader._to_tensors, loader._rest_of_epoch()):
+                yield from self._rows_of(batch) if framework.wants_rows else [batch]
 
     def get_batch(self) -> Tensors:
         """The next batch, going on into the next epoch when this one ends."""
@@ -262,7 +262,6 @@ class Loader(IterableDataset[Tensors]):
 
     def _rest_of_epoch(self) -> Iterator[Rows]:
         """A DataLoader asks its workers in turn, so each gives its share and the order is kept."""
-        self._check_fits(self._framework)  # Not in `__iter__`, where Lightning would hide the error.
         worker, per_step = get_worker_info(), self._framework.batches_per_step
         epoch, number = self._cursor["epoch"], 0
 
