@@ -14,7 +14,7 @@ from transformers import AutoTokenizer
 from paceline import Loader
 from paceline.base.errors import InputError
 from paceline.data.vocabulary import load_vocabulary
-from tests.data.chat_templates import END, FAMILIES, MARKERS, each, prompting
+from tests.data.chat_templates import BODY, END, FAMILIES, MARKERS, each, prompting
 from tests.data.samples import write
 
 CHATML = FAMILIES["chatml"]
@@ -126,6 +126,20 @@ def test_reasoning_that_a_template_drops_from_earlier_turns_gets_a_row_of_its_ow
         ({"m": [said("user", [{"type": "image_url", "image_url": {}}]), ASKED[1]]}, CHATML, "not text"),
         ({"m": [ASKED[0], said("assistant", "No.", weight=0)]}, CHATML, "marked as no target"),
         ({"m": [ASKED[0], said("assistant", "No.", weight=0.3)]}, CHATML, "neither 0 nor 1"),
+        ({"m": [ASKED[0], said("assistant", "No.", mask=1)]}, CHATML, "give it a weight"),
+        ({"m": [ASKED[0], said("assistant", " "), *ASKED]}, CHATML, "an answer is empty"),
+        ({"m": [ASKED[0], said("assistant", float("nan"))]}, CHATML, "no content"),
+        ({"m": [ASKED[0], said("assistant", "No.", reasoning={"a": "b"})]}, CHATML, "not text"),
+        (
+            {"m": [ASKED[0], said("assistant", "", function_calls="f()")]},
+            CHATML,
+            "drops the 'function_calls'",
+        ),
+        ({"m": [said("system", "S", tools=[TOOL]), *ASKED]}, CHATML, "drops the 'tools' of system"),
+        ({"m": [said("system", "S", functions="[1]"), *ASKED]}, CHATML, "drops the 'functions' of system"),
+        ({"m": ASKED, "documents": [{"text": "A map"}]}, CHATML, "drops documents"),
+        ({"m": ASKED, "tools": [{"function": "wind"}]}, CHATML, "not a list of definitions"),
+        ({"m": ASKED, "chat_template_kwargs": {"tools": ["wind"]}}, CHATML, "not a list of definitions"),
     ],
 )
 def test_what_cannot_be_kept_makes_a_bad_record(rows, record, template, reason):
@@ -133,7 +147,18 @@ def test_what_cannot_be_kept_makes_a_bad_record(rows, record, template, reason):
         rows(record, template=template)
 
 
-@pytest.mark.parametrize("mark", [{"weight": 0}, {"weight": 0.0}, {"loss": False}, {"train": False}])
+@pytest.mark.parametrize(
+    "mark",
+    [
+        {"weight": 0},
+        {"weight": 0.0},
+        {"loss": False},
+        {"train": False},
+        {"loss_mask": 0},
+        {"step_loss_mask": 0},
+        {"mask": True},
+    ],
+)
 def test_a_marked_turn_is_seen_and_is_no_target(rows, mark):
     (text,) = rows({"m": [ASKED[0], said("assistant", "Yes.", **mark), *ASKED]})
     assert "Yes." in text and targets(text) == ["No.<|e|>\n"]
@@ -151,6 +176,8 @@ def test_a_marked_turn_is_seen_and_is_no_target(rows, mark):
         },
         {"m": [said("developer", "S"), said("human", "Far?"), said("model", "No.")]},
         {"m": ASKED, "system": "S"},
+        {"m": ASKED, "system": float("nan"), "system_message": "S"},
+        {"m": [ASKED[0], said("assistant", "", refusal="No.")], "system": "S"},
         {"m": [said("system", "S"), *ASKED], "system": "S", "tools": "[]"},
         {
             "m": [said("user", [{"type": "text", "text": "Fa"}, {"type": "text", "text": "r?"}]), ASKED[1]],
@@ -161,6 +188,46 @@ def test_a_marked_turn_is_seen_and_is_no_target(rows, mark):
 )
 def test_spellings_of_one_conversation(rows, record):
     assert rows(record) == ["<|s|>system\nS<|e|>\n<|s|>user\nFar?<|e|>\n<|s|>assistant\n⟦No.<|e|>\n⟧"]
+
+
+@pytest.mark.parametrize(
+    "calls",
+    [{"toolCalls": [CALL]}, {"function_calls": [CALL["function"]]}, {"functionCall": CALL["function"]}],
+)
+def test_spellings_of_a_call(rows, calls):
+    (text,) = rows({"m": [ASKED[0], said("assistant", "", **calls)]})
+    assert targets(text) == [f"{CALLED}<|e|>\n"]
+
+
+def test_spellings_of_tools(rows):
+    expected = rows({"m": ASKED, "tools": [TOOL]})
+    assert rows({"m": ASKED, "tools": [TOOL | {"function": json.dumps(TOOL["function"])}]}) == expected
+    assert rows({"m": ASKED, "chat_template_kwargs": {"tools": [TOOL]}}) == expected
+    nested = rows({"a": {"m": ASKED}}, {"a": {"m": ASKED, "tools": [TOOL]}}, messages_column="a.m")
+    assert nested[1:] == expected
+
+
+def test_what_a_template_renders_as_it_is_stays(rows):
+    template = "{{ documents[0].text if documents }}" + each(
+        "{{ m.content }}{{ m.functions }}{{ m.function_calls }}<|e|>"
+    )
+    turns = [said("system", "S", functions="f"), ASKED[0], said("assistant", None, function_calls="f()")]
+    assert rows({"m": turns, "documents": [{"text": "D"}]}, template=template) == [
+        "DSf<|e|>Far?<|e|>⟦f()<|e|>⟧"
+    ]
+
+
+def test_labels_end_with_a_call_whose_name_the_result_repeats(rows):
+    result = "{% if m.role == 'tool' %}{{ messages[loop.index0 - 1].tool_calls[0].function.name }}{% endif %}"
+    template = FAMILIES["channels"].replace("{{ m.role }}:", result + "{{ m.role }}:")
+    (text,) = rows({"m": WITH_CALL}, template=template)
+    assert targets(text) == [f"{CALLED}<|call|>", "Calm.<|e|>", "Ride on.<|return|>"]
+
+
+def test_with_no_end_token_the_marker_of_the_next_role_is_a_target(rows):
+    template = each("<|{{ m.role }}|>" + BODY) + prompting("<|assistant|>")
+    (text,) = rows({"m": WITH_CALL}, template=template)
+    assert targets(text) == [f"{CALLED}<|tool|>", "Calm.<|user|>", "Ride on."]
 
 
 @pytest.mark.parametrize("spell", [json.dumps, repr, lambda turns: repr(turns).replace("}, {", "}\n {")])
@@ -213,6 +280,9 @@ PAIR = {"prompt_column": "instruction", "completion_column": "output"}
     [
         ({"instruction": "Far?", "input": "", "output": "No."}, ASKED),
         ({"instruction": ASKED[:1], "output": ASKED[1:]}, ASKED),
+        ({"instruction": ASKED[:1], "output": ASKED}, ASKED),
+        ({"instruction": "Far?", "output": [said("system", "S"), *ASKED]}, [said("system", "S"), *ASKED]),
+        ({"instruction": "Far?", "input": float("nan"), "system": float("nan"), "output": "No."}, ASKED),
         (
             {"instruction": "Add", "input": 2, "output": 4.5},
             [said("user", "Add\n\n2"), said("assistant", "4.5")],
@@ -229,6 +299,31 @@ PAIR = {"prompt_column": "instruction", "completion_column": "output"}
 )
 def test_a_pair_goes_through_the_template(rows, record, turns):
     assert rows(record, **PAIR) == rows({"m": turns})
+
+
+@pytest.mark.parametrize("template", [CHATML, ""])
+@pytest.mark.parametrize("output", ["", float("nan")])
+def test_a_pair_with_no_completion_is_a_bad_record(rows, tmp_path, template, output):
+    path = write(tmp_path / "a.json", json.dumps([{"instruction": "Far?", "output": output}]).encode())
+    with pytest.raises(InputError, match=r"is empty|missing or null"):
+        rows(file=path, template=template, **PAIR)
+
+
+def test_a_completion_for_another_question_is_a_bad_record(rows):
+    with pytest.raises(InputError, match="another question"):
+        rows({"instruction": "Near?", "output": ASKED}, **PAIR)
+
+
+def test_an_input_is_left_out_only_where_the_prompt_was_made_from_it(rows):
+    records = [
+        {"q": "Far"},
+        {"q": "Is a cat a noun", "Input": "cat"},
+        {"q": "Word: cat\nNoun?", "input": "cat"},
+    ]
+    found = rows(
+        *(each | {"a": "."} for each in records), prompt_column="q", completion_column="a", template=""
+    )
+    assert [text.partition("⟦")[0] for text in found] == ["Far", "Is a cat a noun\n\ncat", "Word: cat\nNoun?"]
 
 
 def test_a_pair_in_a_format_of_ones_own_or_with_no_template(rows):

@@ -3,9 +3,11 @@
 import codecs
 import io
 import json
+import re
 import tarfile
 import zipfile
 
+import datasets
 import numpy as np
 import openpyxl
 import pyarrow
@@ -13,7 +15,7 @@ import pyarrow.feather
 import pyarrow.parquet
 import pytest
 
-from paceline import Loader
+from paceline import Dataset, Loader
 from paceline.base.errors import InputError
 from paceline.data.split_names import divide_repository
 from paceline.data.vocabulary import load_vocabulary
@@ -43,6 +45,12 @@ def table(path, **keys):
         ["train-00000-of-00001.jsonl", "test-00000-of-00001.jsonl"],
         ["split=train/0.jsonl", "split=test/0.jsonl"],
         ["corpus.jsonl", "test.jsonl"],
+        ["part0.jsonl", "news.valid.jsonl"],
+        ["train.jsonl", "holdout.jsonl", "held_out.jsonl", "test (2).jsonl"],
+        ["train.jsonl", "tests.jsonl", "validate.jsonl"],
+        ["NetTrain+.jsonl", "NetTest+.jsonl"],
+        ["a_trainset.jsonl", "a_testset.jsonl"],
+        ["train/a.jsonl", "train/test.jsonl"],
     ],
 )
 @pytest.mark.parametrize("pattern", ["", "/**/*.jsonl"])
@@ -53,6 +61,43 @@ def test_files_that_are_named_as_held_out_are_not_trained_on(tmp_path, names, pa
 def test_a_name_that_only_mentions_a_split_is_data(tmp_path):
     names = ["blood test.jsonl", "contest.jsonl", "the train.jsonl", "tides.jsonl"]
     assert read(folder_of(tmp_path / "d", *names)) == names
+
+
+@pytest.mark.parametrize("names", [["wine.data", "wine.test"], ["deu.train", "deu.testa", "deu.testb"]])
+def test_a_suffix_may_name_the_split(tmp_path, names):
+    assert read(folder_of(tmp_path / "d", *names)) == names[:1]
+
+
+@pytest.mark.parametrize("name", ["news_test.jsonl", "test_tiny.jsonl", "newsDev.jsonl"])
+def test_a_name_that_may_be_held_out_needs_a_decision(tmp_path, name):
+    root = folder_of(tmp_path / "d", "news.jsonl", name)
+    with pytest.raises(InputError, match=f"{name} in .* may be held out.*`test`"):
+        read(root)
+    assert read(root, test=f"{root}/{name}") == ["news.jsonl"]
+    assert sorted(read([root, f"{root}/{name}"])) == sorted(["news.jsonl", name])
+
+
+def test_among_many_documents_such_a_word_is_a_topic(tmp_path):
+    names = ["ants.txt", "bees.txt", "crash_test.txt", "owls.txt", "tides.txt"]
+    for name in names:
+        write(tmp_path / name, name.encode())
+    assert read(tmp_path) == names
+
+
+def test_a_file_url_is_the_file_that_it_names(tmp_path):
+    root = folder_of(tmp_path / "d", "a.jsonl", "b.jsonl")
+    assert read(root, validation=f"file://{root}/b.jsonl") == ["a.jsonl"]
+    assert read(f"file://{root}", validation=f"{root}/b.jsonl") == ["a.jsonl"]
+
+
+def test_what_an_earlier_save_left_behind_is_not_read(tmp_path):
+    old, new = (datasets.Dataset.from_dict({"text": texts}) for texts in (["a", "b"], ["c"]))
+    datasets.DatasetDict(train=old, more=old).save_to_disk(tmp_path, num_shards={"train": 2, "more": 1})
+    datasets.DatasetDict(train=new).save_to_disk(tmp_path)
+    assert read(tmp_path) == read(tmp_path / "train") == ["c"]
+    (tmp_path / "train/data-00000-of-00001.arrow").unlink()
+    with pytest.raises(InputError, match=r"lists data-00000-of-00001\.arrow, which is missing"):
+        read(tmp_path)
 
 
 def test_validation_files_within_path_are_left_out_by_any_name(tmp_path):
@@ -92,6 +137,42 @@ def test_labels_are_right_or_refused(tmp_path):
     other = write(tmp_path / "b.csv", b"y,x\nyes.,1\nno.,2\n")
     with pytest.raises(InputError, match=r"matches no label of the test data, which holds: 'yes\.' \(1\)"):
         table(path, **keys, test=other, split="test")
+
+
+@pytest.mark.parametrize(
+    ("one", "zero", "decimal"), [("1e0", "0e0", "."), ("1.000e+00", "0.0", "."), ("1,0", "0,0", ",")]
+)
+def test_a_label_is_the_number_that_it_spells(tmp_path, one, zero, decimal):
+    path = write(tmp_path / "a.csv", f"y;x\n{one};1\n{zero};2\n".encode())
+    assert table(path, label="y", numeric="x", positive=[1], decimal=decimal)[0] == [1, 0]
+
+
+def test_a_label_with_another_decimal_sign_is_not_taken_for_0(tmp_path):
+    path = write(tmp_path / "a.csv", b"y;x\n1;1\n1,0;2\n0;3\n")
+    assert table(path, label="y", numeric="x", positive=[1]) == ([1, 0], [[1], [3]])
+
+
+@pytest.mark.parametrize(
+    "data",
+    [
+        b"text\tscore\nfine day\t1\tweb\nwet day\t0\tweb\n",
+        b'"text","score"\n"fine day",1,"web"\n"wet day",0,"web"\n',
+        b"id\ttext\n1\tfine day\tweb\n2\twet day\tweb\n",
+    ],
+)
+def test_a_column_with_no_name_may_be_the_last(tmp_path, data):
+    path = write(tmp_path / "a.csv", data)
+    with pytest.raises(InputError, match=r"one more field than its header.*`columns`"):
+        read(path)
+    columns = ["id", "text", "source"] if data.startswith(b"id") else ["text", "score", "source"]
+    assert read(path, columns=columns, header=True) == ["fine day", "wet day"]
+
+
+def test_an_object_that_is_a_record_and_holds_records_needs_a_decision(tmp_path):
+    path = write(tmp_path / "a.json", b'{"text": "A set", "rows": [{"text": "a"}, {"text": "b"}]}')
+    with pytest.raises(InputError, match="records_key"):
+        read(path)
+    assert (read(path, records_key="rows"), read(path, records_key="")) == (["a", "b"], ["A set"])
 
 
 @pytest.mark.parametrize(
@@ -146,6 +227,27 @@ def test_a_named_encoding_wins_over_what_looks_like_a_mark(tmp_path):
     assert read(write(tmp_path / "a.txt", codecs.BOM_UTF16_LE + b"ab"), encoding="cp1252") == ["ÿþab"]
 
 
+def test_a_codec_that_is_not_for_text_is_no_encoding():
+    with pytest.raises(InputError, match="'base64' is not an encoding"):
+        read("a.txt", encoding="base64")
+
+
+@pytest.mark.parametrize("make", [Loader, Dataset])
+def test_another_encoding_is_refused_however_late_and_rare_its_accents_are(tmp_path, make):
+    def skipped(rest, **keys):
+        path = write(tmp_path / "a.txt", b"a line in plain ASCII\n" * 20_000 + rest)
+        data = make(path, documents="line", max_length=32, **keys)
+        for _ in data if make is Loader else ():
+            pass
+        return data.report()["skipped_records"]
+
+    with pytest.raises(InputError, match='encoding = "cp1252"'):
+        skipped(b"\xe9t\xe9\n" * 12)
+    assert read(tmp_path / "a.txt", documents="line", encoding="cp1252")[-1] == "été"
+    assert skipped(b"\xe9t\xe9\n") == 1
+    assert skipped(("été\n".encode() + b"cut \xc3\n") * 12, shuffle=False) == 12
+
+
 def test_many_records_that_are_bad_for_one_reason_stop_the_job(tmp_path):
     lines = [json.dumps({"text" if number % 8 else "body": "a"}) for number in range(1, 400)]
     path = write(tmp_path / "a.jsonl", "\n".join(lines).encode())
@@ -168,8 +270,6 @@ def workbook(rows):
 
 
 def test_containers_of_tables_give_the_records_of_the_plain_file(tmp_path):
-    import datasets
-
     texts = documents(300)
     saved = datasets.Dataset.from_dict({"text": texts})
     datasets.DatasetDict(train=saved, test=saved.select([0])).save_to_disk(tmp_path / "saved")
@@ -183,6 +283,25 @@ def test_containers_of_tables_give_the_records_of_the_plain_file(tmp_path):
     for name in ("saved", "a.feather", "a.xlsx", "a.zip", "a.zip::/in/*.csv"):
         assert read(f"{tmp_path}/{name}") == texts, name
     assert read(f"zip://in/a.csv::{tmp_path}/a.zip") == read(f"tar://b.jsonl::{tmp_path}/a.tar") == texts
+
+
+def test_a_formula_gives_its_saved_value_or_a_bad_record(tmp_path):
+    path = write(tmp_path / "a.xlsx", workbook([["text", "x"], ["=1+1", 1], ["plain", "=B2"]]))
+    fault, text = read(path)
+    assert ("no saved value" in fault["reason"], text) == (True, "plain")
+    with zipfile.ZipFile(path) as unsaved, zipfile.ZipFile(tmp_path / "b.xlsx", "w") as saved:
+        for name in unsaved.namelist():
+            saved.writestr(name, re.sub(rb"</f><v ?/>|</f><v></v>", b"</f><v>2</v>", unsaved.read(name)))
+    assert read(tmp_path / "b.xlsx") == ["2", "plain"]
+
+
+def test_zip_files_in_a_folder_are_read_unless_they_were_unpacked_there(tmp_path):
+    for name in ("a", "b", "test"):
+        with zipfile.ZipFile(tmp_path / f"{name}.csv.zip", "w") as archive:
+            archive.writestr("part.csv", as_csv([name]))
+    assert read(tmp_path) == ["a", "b"]
+    write(tmp_path / "a.csv", as_csv(["a"]))
+    assert read(tmp_path) == ["a", "b"]
 
 
 def test_partition_columns_come_from_the_folders(tmp_path):
@@ -217,3 +336,49 @@ def test_a_column_of_ids_keeps_its_mask_and_labels(tmp_path):
     assert batch["labels"].tolist() == [row["labels"]]
     with pytest.raises(InputError, match="holds the id 70,000"):
         Loader(path, tokenizer="bytes").get_batch()
+
+
+def test_notes_beside_files_of_ids_are_no_data(tmp_path):
+    np.array(IDS, np.uint16).tofile(tmp_path / "part0.bin")
+    write(tmp_path / "log.txt", b"finished")
+    write(tmp_path / "meta.json", b'{"count": 17}')
+    assert ids_in(Loader(tmp_path, token_dtype="uint16", shuffle=False)) == IDS
+    write(tmp_path / "stories.txt", b"Once")
+    with pytest.raises(InputError, match=r"several types.*`file_type`"):
+        Loader(tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("name", "data", "keys"),
+    [
+        *(
+            ("a.jsonl", json.dumps({"input_ids": [5, 6, 7], mask: [0, 1, 1]}), {})
+            for mask in ("completion_mask", "assistant_masks", "loss_mask")
+        ),
+        ("a.jsonl", '{"input_ids": [5, 6, 7], "labels": [null, 6, 7]}', {}),
+        ("a.jsonl", '{"input_ids": [5, 6, 7], "labels": [5, 6, 7], "loss_mask": [false, true, true]}', {}),
+        (
+            "a.jsonl",
+            '{"t": [5, 6, 7, 0], "attention_mask": [1, 1, 1, 0], "labels": [-100, 6, 7, 0]}',
+            {"text_column": "t"},
+        ),
+        ("a.csv", "input_ids,labels\n[5 6 7],[-100    6    7]", {}),
+        ("a.csv", 'tokens,labels\n"[5, 6, 7]",[nan 6. 7.]', {"text_column": "tokens"}),
+    ],
+)
+def test_only_the_ids_that_a_mask_chooses_get_labels(tmp_path, name, data, keys):
+    batch = Loader(write(tmp_path / name, data.encode()), max_length=4, packing="pad", **keys).get_batch()
+    assert (ids_in([batch]), batch["labels"].tolist()) == ([5, 6, 7], [[-100, 6, 7, -100]])
+
+
+@pytest.mark.parametrize("row", ["[5 6 ... 8 9],", "[5 6],[1]", "[5 6],[0.5 1]", "[5 6],[a b]"])
+def test_ids_or_a_mask_that_cannot_be_read_make_a_bad_record(tmp_path, row):
+    (fault,) = read(write(tmp_path / "a.csv", f"input_ids,loss_mask\n{row}".encode()))
+    assert fault["line"] == 2
+
+
+def test_text_beside_ids_with_labels_needs_a_decision(tmp_path):
+    path = write(tmp_path / "a.jsonl", b'{"text": "ab", "input_ids": [97, 98], "labels": [-100, 98]}')
+    with pytest.raises(InputError, match='text_column = "input_ids"'):
+        read(path)
+    assert read(path, text_column="text") == ["ab"]

@@ -113,6 +113,7 @@ class SourceConfig(TextSourceKeys, OwnSourceKeys):
     @classmethod
     def _check_encoding(cls, name: str | None) -> str | None:
         try:
+            "a".encode(name or "utf-8")  # Unlike `lookup`, this refuses codecs such as hex.
             return name and codecs.lookup(name).name
         except LookupError:
             raise ValueError(f'{name!r} is not an encoding; try "utf-8" or "cp1252"') from None

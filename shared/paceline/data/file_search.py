@@ -2,8 +2,11 @@
 
 import logging
 import re
+from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import PurePosixPath
+
+import orjson
 
 from paceline.base.errors import InputError
 from paceline.config.data import DataConfig, Split
@@ -12,8 +15,8 @@ from paceline.data.formats.detect import named_format, suffix_of
 from paceline.data.formats.dispatch import FILE_TYPES
 from paceline.data.formats.user_source import names_own_source
 from paceline.data.hub_splits import hub_files
-from paceline.data.split_names import plain_splits
-from paceline.storage.files import Sizes, distinct, expand, real_paths
+from paceline.data.split_names import hinted_split, plain_splits
+from paceline.storage.files import Sizes, distinct, expand, open_file, real_paths
 from paceline.storage.urls import WITHIN, is_url
 
 log = logging.getLogger(__name__)
@@ -23,10 +26,14 @@ _NOT_DATA = re.compile(
     r"|dataset_(infos?|dict)\.json$|cache-\w+\.arrow$",
     re.IGNORECASE,
 )
+_BESIDE_IDS = re.compile(r"(log|meta|metadata|config|stats|info|index|manifest|vocab|merges|tokenizer)[._]")
+"""What a program that tokenizes leaves beside its files of ids."""
 _FORMATS_BY_RANK = ({"text", "json", "csv", "tsv", "parquet", "libsvm"}, {"arrow", "xlsx", "ids"})
-"""In a folder that has both, the second are likely made from the first."""
+"""One of the second that is named like one of the first is likely made from it."""
 _PICTURE_FORMATS = {"parquet", "arrow", "webdataset"}
 _PATTERN = re.compile(r"[*?\[{]")
+
+_LOCAL_SCHEME = re.compile("^(file|local)://")
 
 
 def find_files(query: Query, split: Split) -> Sizes:
@@ -64,8 +71,13 @@ def held_out_locations(config: DataConfig) -> list[tuple[Split, str]]:
 
 def may_overlap(one: str, other: str) -> bool:
     """Listing a URL costs requests. On a disk, links can lead anywhere."""
-    roots = sorted(_PATTERN.split(location)[0] for location in (one, other))
-    return roots[1].startswith(roots[0]) or not (is_url(one) or is_url(other))
+    roots = sorted(_PATTERN.split(_LOCAL_SCHEME.sub("", location))[0] for location in (one, other))
+    return roots[1].startswith(roots[0]) or not any(map(is_url, roots))
+
+
+def resolved(paths: Iterable[str]) -> list[str]:
+    """One name for each file, whether it is reached through a link or as file://."""
+    return list(real_paths(_LOCAL_SCHEME.sub("", path) for path in paths))
 
 
 def _all_held_out(location: str) -> InputError:
@@ -81,13 +93,14 @@ def _data_files(query: Query, location: str, split: Split) -> Sizes:
     if not is_folder and (len(found) == 1 or not _PATTERN.search(location)):
         return found
     if is_folder:
-        found = {path: size for path, size in found.items() if not _is_description(path, found)}
+        found = _without_descriptions(_unzipped(found, query), query)
     if split == "train":
         found = _without(found, _held_out_files(query, [location])) or found
     known = {path: found[path] for path in found if not is_folder or _is_of_known_type(path, query)}
-    if known and len(chosen := _of_split(known, location, split, is_folder=is_folder)) < len(known):
+    known = known or found
+    if len(chosen := _of_split(known, location, split, query, is_folder=is_folder)) < len(known):
         found = chosen
-    return _of_usual_types(found, query) if is_folder else found
+    return _of_usual_types(found, query, location) if is_folder else found
 
 
 def _expand(location: str, cache_dir: str | None) -> Sizes:
@@ -97,22 +110,33 @@ def _expand(location: str, cache_dir: str | None) -> Sizes:
     return expand(location, cache_dir)
 
 
+def _unzipped(found: Sizes, query: Query) -> Sizes:
+    """A zip file in a folder stands for its members, unless it looks like a download that was unpacked."""
+    has_data = any(_is_of_known_type(path, query) for path in found if not _is_description(path))
+    members: Sizes = {}
+    for path, size in found.items():
+        is_zip = path.lower().endswith(".zip") and WITHIN not in path and not _is_description(path)
+        if is_zip and path[:-4] not in found and (suffix_of(path[:-4]) in FILE_TYPES or not has_data):
+            members |= _expand(path, query.cache_dir)
+        else:
+            members[path] = size
+    return members
+
+
 def _held_out_files(query: Query, training: list[str]) -> set[str]:
     paths: list[str] = []
     for split, location in held_out_locations(query.config):
         if any(may_overlap(location, each) for each in training):
             with suppress(*() if is_url(location) else [InputError]):  # Its own split says what is wrong.
                 paths += _data_files(query, location, split)
-    return set(real_paths(paths))
+    return set(resolved(paths))
 
 
 def _without(sizes: Sizes, real: set[str]) -> Sizes:
-    return {
-        path: sizes[path] for path, each in zip(sizes, real_paths(sizes), strict=True) if each not in real
-    }
+    return {path: sizes[path] for path, each in zip(sizes, resolved(sizes), strict=True) if each not in real}
 
 
-def _of_split(files: Sizes, location: str, split: Split, *, is_folder: bool) -> Sizes:
+def _of_split(files: Sizes, location: str, split: Split, query: Query, *, is_folder: bool) -> Sizes:
     """Where the names below `location` say that it holds several splits."""
     folders = _PATTERN.split(f"{location.rstrip('/')}/")[0].partition("://")[2 if is_url(location) else 0]
     depth = len(PurePosixPath(folders.rpartition("/")[0]).parts)
@@ -125,6 +149,8 @@ def _of_split(files: Sizes, location: str, split: Split, *, is_folder: bool) -> 
             path: files[path] for path in own or [each for each in files if splits[each] != "train"] or files
         }
 
+    listed = query.source.locations(split)
+    _check_not_hinted(location, {path: below[path] for path in files if not (splits[path] or path in listed)})
     held_out = [path for path in files if splits[path] not in ("train", None)]
     if not held_out or (len(held_out) == len(files) and not is_folder):
         return files
@@ -141,9 +167,57 @@ def _of_split(files: Sizes, location: str, split: Split, *, is_folder: bool) -> 
     return {path: files[path] for path in files if splits[path] in ("train", None)}
 
 
-def _is_description(path: str, found: Sizes) -> bool:
-    folder, _, name = path.rpartition("/")
-    return bool(_NOT_DATA.match(name)) or (name == "state.json" and f"{folder}/dataset_info.json" in found)
+def _check_not_hinted(location: str, names: dict[str, str]) -> None:
+    """data_test.jsonl beside data.jsonl may be held out. Among many documents, such a word is a topic."""
+    hinted = {
+        path for path, name in names.items() if " " not in name and hinted_split(name) not in ("train", None)
+    }
+    others = {re.sub(r"\d+", "", name) for path, name in names.items() if path not in hinted}
+    for path in sorted(hinted) if others else ():
+        if len(others) <= 3 or FILE_TYPES.get(suffix_of(path), "text") != "text":
+            raise InputError(
+                f"{names[path]} in {location} may be held out, by its name. If so, name it in `test` or "
+                "`validation`; to train on it, list it in `path` too."
+            )
+
+
+def _is_description(path: str) -> bool:
+    return bool(_NOT_DATA.match(path.rpartition("/")[2]))
+
+
+def _without_descriptions(found: Sizes, query: Query) -> Sizes:
+    has_ids = not query.source.file_type and any(_is_among(path, {"ids"}) for path in found)
+    left_over = _left_by_datasets(found, query.cache_dir)
+    return {
+        path: size
+        for path, size in found.items()
+        if not (_is_description(path) or path in left_over)
+        and not (has_ids and _BESIDE_IDS.match(path.rpartition("/")[2]))
+    }
+
+
+def _left_by_datasets(found: Sizes, cache_dir: str | None) -> set[str]:
+    """`save_to_disk` lists its files and splits, and does not delete those of an earlier save."""
+    left_over = set()
+    for path in found:
+        folder, _, name = path.rpartition("/")
+        if name == "dataset_dict.json" or (name == "state.json" and f"{folder}/dataset_info.json" in found):
+            try:
+                with open_file(path, cache_dir, download=False) as stream:
+                    state = orjson.loads(stream.read())
+                saved = {
+                    *state.get("splits", ()),
+                    *(each["filename"] for each in state.get("_data_files", ())),
+                }
+            except (ValueError, LookupError, TypeError, AttributeError):
+                raise InputError(f"{path} is damaged; save the dataset again") from None
+            below = {
+                each: each[len(folder) + 1 :].split("/")[0] for each in found if each.startswith(f"{folder}/")
+            }
+            if absent := saved - set(below.values()):
+                raise InputError(f"{path} lists {min(absent)}, which is missing; fetch it again")
+            left_over |= {each for each, top in below.items() if top not in saved}
+    return left_over
 
 
 def _is_of_known_type(path: str, query: Query) -> bool:
@@ -161,18 +235,26 @@ def _wanted_formats(query: Query) -> tuple[set[str], ...]:
     return (_PICTURE_FORMATS,) if query.config.kind == "image" else _FORMATS_BY_RANK
 
 
-def _of_usual_types(files: Sizes, query: Query) -> Sizes:
+def _of_usual_types(files: Sizes, query: Query, location: str) -> Sizes:
     """Less the files that are named as something else, unless all are."""
     for formats in _wanted_formats(query):
         if chosen := {path: files[path] for path in files if _is_among(path, formats)}:
-            if others := [path for path in files if path not in chosen]:
-                log.warning(
-                    "leaving out %d files of other types, such as %r; a glob includes them",
-                    len(others),
-                    others[0],
+            others, stems = [path for path in files if path not in chosen], set(map(_stem, chosen))
+            if rivals := [
+                path for path in others if _is_of_known_type(path, query) and _stem(path) not in stems
+            ]:
+                raise InputError(
+                    f"{location} holds data of several types, such as {min(chosen)} and {rivals[0]}. "
+                    "Choose one in `file_type`, or name the files with a glob."
                 )
+            if others:
+                log.warning("leaving out %d files of other types, such as %r", len(others), others[0])
             return chosen
     return files
+
+
+def _stem(path: str) -> str:
+    return path.rpartition("/")[2].partition(".")[0]
 
 
 def _is_folder(location: str, found: Sizes) -> bool:

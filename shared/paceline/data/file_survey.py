@@ -72,7 +72,7 @@ def column_names(query: Query, split: Split) -> list[str]:
     """Those of the first file, if it has any."""
     source = query.source.model_copy(update={"max_samples": 1})
     try:
-        next(survey_files(replace(query, source=source, columns=["\0"], optional=()), split), None)
+        next(survey_files(replace(query, source=source, columns=["\0"], choose_optional=None), split), None)
     except MissingColumn as missing:
         return list(missing.names)
     return []
@@ -100,6 +100,7 @@ def _survey_with_partitions(file: File, query: Query, unit_bytes: int) -> File:
             and (at := find_column(wanted, list(folders))) is not None
         }
         if not found:
+            missing.names = [*missing.names, *(name for name in folders if name not in missing.names)]
             raise
     stored = [wanted for index, wanted in enumerate(query.columns) if index not in found]
     file = _survey(file, replace(query, columns=stored), unit_bytes)

@@ -24,6 +24,7 @@ from paceline.data.record_counts import (
     RecordCounts,
     check_mostly_good,
     count_causes,
+    count_other_encoding,
     report_faults,
 )
 from paceline.data.records import Bad, Block
@@ -99,6 +100,8 @@ class Pages:
         self.tally += RecordCounts(
             len(block), len(bad), faults, causes=count_causes(reason for _, reason in bad)
         )
+        if bad:
+            self.tally += count_other_encoding(block.records)
         if len(bad) < len(block):
             self._pages.append(page)
             self._firsts.append(self._firsts[-1] + len(block) - len(bad))

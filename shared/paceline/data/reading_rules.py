@@ -78,6 +78,8 @@ def _changes(query: Query, file: File) -> Iterator[str]:
         if source.prompt_column:
             if any(isinstance(cell, int | float) for cell in row[:2]):
                 yield "it skipped pairs that hold numbers"
+            elif isinstance(row[1], str) and not row[1].strip():
+                yield "it trained on empty completions"
         elif holds_messages(row[0]):
             if (roles := _plain_roles(row[0])) is None:
                 yield "it did not understand every role, mark, part or tool call"
@@ -104,6 +106,7 @@ def _plain_roles(cell: Any) -> tuple[str, ...] | None:
                 or message[role] not in _PLAIN_ROLES[keys]
                 or not isinstance(message[content], str)
                 or "</think>" in message[content]
+                or (message[role] in ("assistant", "gpt") and not message[content].strip())
             ):
                 return None
             roles.append({"human": "user", "gpt": "assistant"}.get(message[role], message[role]))
@@ -113,12 +116,15 @@ def _plain_roles(cell: Any) -> tuple[str, ...] | None:
 
 def _keeps_turns(vocabulary: Any, roles: tuple[str, ...]) -> bool:
     """Whether the template renders every message, and leaves each answer as it is when more follows."""
+    from paceline.data.text.chat import Chat
     from paceline.data.text.chat_probes import dropped_parts, span_by_prefix
     from paceline.data.text.chat_template import ChatTemplate, RenderError
 
     render = partial(ChatTemplate(vocabulary).render, {})
     messages = [{"role": role, "content": "text"} for role in roles]
     answers = [index for index, role in enumerate(roles) if role == "assistant"]
+    if "assistant" in roles[:-1] and Chat(vocabulary).stops_at_next_role:
+        return False
     with suppress(RenderError):
         return not dropped_parts(render, messages) and all(
             span_by_prefix(render, messages, index, render(messages)) for index in answers

@@ -5,12 +5,13 @@ import re
 from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass, field
-from typing import Self
+from typing import Any, Self
 
 from paceline.base.errors import InputError
 from paceline.base.terminal import printable
 from paceline.base.values import Json
 from paceline.config.data import DataConfig
+from paceline.data.records import NOT_UTF8, Bad
 
 log = logging.getLogger(__name__)
 
@@ -18,6 +19,9 @@ FAULTS_KEPT = 10
 
 _USUAL_BAD_SHARE = 0.05
 _BAD_SHARE_BY_ENCODING = 0.001
+
+_MANY = 10
+_OTHER_ENCODING = "encoding:other"
 
 
 @dataclass(frozen=True)
@@ -91,6 +95,13 @@ def cause_of(reason: str) -> str:
     return re.sub(r"(?<= )[\d,]+", "N", general)[:80]
 
 
+def count_other_encoding(records: list[Any]) -> RecordCounts:
+    """Of records of one file, those that are not UTF-8 where nothing else shows that the file is."""
+    count = sum(record is NOT_UTF8 for record in records)
+    is_suspect = count and repr([each for each in records if type(each) is not Bad]).isascii()
+    return RecordCounts(counts={_OTHER_ENCODING: count} if is_suspect else {})
+
+
 def check_mostly_good(tally: RecordCounts, split: str, config: DataConfig) -> None:
     """Damage is rare and various. Many records that are bad for one reason show a wrong setting."""
     if 2 * tally.skipped > tally.records:
@@ -98,11 +109,20 @@ def check_mostly_good(tally: RecordCounts, split: str, config: DataConfig) -> No
             f"most of the {split} records are bad ({tally.skipped:,} of {tally.records:,}), so the "
             f"files or the settings are wrong. The first is in {describe_fault(tally.faults[0])}"
         )
+    is_assumed = (
+        not all(source.encoding for source in config.sources("train")) and config.max_bad_share is None
+    )
+    if is_assumed and (count := tally.counts.get(_OTHER_ENCODING, 0)) >= _MANY:
+        raise InputError(
+            f"{count:,} {split} records are not UTF-8, and those around them are plain ASCII. Set the "
+            'encoding that they were saved in, such as encoding = "cp1252". If they are only damaged, set '
+            f"max_bad_share = 0.01. The first bad record is in {describe_fault(tally.faults[0])}"
+        )
     for cause, count in tally.causes.items():
         # In most languages that have accents, few records have one.
         usual = _BAD_SHARE_BY_ENCODING if "not UTF-8" in cause else _USUAL_BAD_SHARE
         share = count / tally.records
-        is_many = count >= 10 or (count >= 3 and share > 0.25)
+        is_many = count >= _MANY or (count >= 3 and share > 0.25)
         if is_many and share > (usual if config.max_bad_share is None else config.max_bad_share):
             example = next(
                 (describe_fault(each) for each in tally.faults if cause_of(each["reason"]) == cause), cause

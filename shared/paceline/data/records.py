@@ -28,6 +28,16 @@ class Bad:
     reason: str
 
 
+NOT_UTF8 = Bad('the record is not UTF-8; if the file is in another encoding, set it (encoding = "cp1252")')
+MISSING_WORDS = ("", "na", "n/a", "#n/a", "nan", "null", "none", r"\n", "?")
+"""How tables spell a missing value, in lower case."""
+
+
+def is_missing_label(text: str) -> bool:
+    """A class is often called "none", but "None" is Python's word for no value."""
+    return text == "None" or (text.lower() in (*MISSING_WORDS, "<na>") and text.lower() != "none")
+
+
 @dataclass(frozen=True, slots=True)
 class Cells:
     """The wanted columns of some consecutive rows. A row that is unreadable has a Bad in every column."""

@@ -1,4 +1,7 @@
-"""Tells by their names which files and folders belong to which split. The words are those of `datasets`."""
+"""Tells by their names which files and folders belong to which split.
+
+A hub repository is divided by the rules of `datasets`. For a user's own folder there are more spellings.
+"""
 
 import re
 from collections import defaultdict
@@ -15,10 +18,19 @@ _MENTIONS = {
     split: re.compile(rf"(?<![^-._ 0-9/=])({words})(?![^-._ 0-9/])", re.IGNORECASE)
     for split, words in _WORDS.items()
 }
+_MORE_WORDS = _WORDS | {"test": _WORDS["test"] + "|hold[-_]?out|held[-_]?out"}
 _ONLY = {
-    split: re.compile(rf"(split=)?({words})([-._ ]?(set|data|split|of|\d+))*(\.\w+){{0,2}}", re.IGNORECASE)
-    for split, words in _WORDS.items()
+    split: re.compile(rf"(split=)?({words})([-._ (]*(set|data|split|of|images|\d++)\)?)*(\.\w+){{0,2}}")
+    for split, words in _MORE_WORDS.items()
 }
+_COMMON_WORDS = {"test": "|tests", "validation": "|validate", "train": ""}
+"""These name a split only beside a name for training."""
+_HINTS = {
+    split: re.compile(rf"(?<![a-z])(?:{words}{_COMMON_WORDS[split]})(?:set|data|images|[ab])?(?![a-z])")
+    for split, words in _MORE_WORDS.items()
+}
+_BETWEEN_DOTS = re.compile(r"\.(test|val|valid|validation)[ab]?(\.|$)")
+_CAMEL_CASE = re.compile("(?<=[a-z])(?=[A-Z])|(?<=[A-Z])(?=[A-Z][a-z])")
 _SHARD = re.compile(r"data/(\w+(?:\.\w+)*)-\d{5}-of-\d{5}[^/]*\.[^/]+")
 
 
@@ -30,8 +42,8 @@ def divide_repository(paths: Collection[str]) -> dict[str, list[str]]:
     """
     if shards := _group(paths, lambda path: (shard := _SHARD.fullmatch(path)) and shard[1]):
         return shards
-    by_folder = _group(paths, lambda path: mentioned_split(path.rpartition("/")[0]))
-    by_name = _group(paths, lambda path: mentioned_split(path.rpartition("/")[2]))
+    by_folder = _group(paths, lambda path: _mentioned_split(path.rpartition("/")[0]))
+    by_name = _group(paths, lambda path: _mentioned_split(path.rpartition("/")[2]))
     if by_folder.keys() == {"train"} and by_name.keys() > {"train"}:
         return by_name
     return by_folder or by_name or {"train": list(paths)}
@@ -42,30 +54,45 @@ def plain_splits(paths: Collection[str]) -> dict[str, Split]:
 
     That takes a name that says nothing else, a twin that is named for training, or a split in every name.
     """
-    found = {path: split for path in paths if (split := _first_plain_split(path))}
-    mentioned = {path: split for path in paths if (split := mentioned_split(path))}
+    hinted = {path: split for path in paths if (split := hinted_split(path))}
     twins = defaultdict(set)
-    for path, split in mentioned.items():
+    for path, split in hinted.items():
         twins[_pattern(path, split)].add(split)
-    are_all_named = len(mentioned) == len(paths) and "train" in mentioned.values()
-    for path, split in mentioned.items():
-        if are_all_named or twins[_pattern(path, split)] > {"train"}:
-            found.setdefault(path, split)
-    return found
+    are_all_named = len(hinted) == len(paths) and "train" in hinted.values()
+    found = {path: split for path in hinted if (split := _plain_split(path))}
+    return {
+        path: split
+        for path, split in hinted.items()
+        if are_all_named or twins[_pattern(path, split)] > {"train"}
+    } | found
 
 
-def mentioned_split(name: str) -> Split | None:
-    """A held-out split wins over training."""
+def hinted_split(path: str) -> Split | None:
+    """The split that any word of the path stands for. A held-out one wins over training."""
+    spelt = _in_words(path)
+    return next((split for split, words in _HINTS.items() if words.search(spelt)), None)
+
+
+def _mentioned_split(name: str) -> Split | None:
     return next((split for split, words in _MENTIONS.items() if words.search(name)), None)
 
 
-def _first_plain_split(path: str) -> Split | None:
-    return next((split for part in path.split("/") for split in _ONLY if _ONLY[split].fullmatch(part)), None)
+def _in_words(path: str) -> str:
+    return _CAMEL_CASE.sub("_", path).lower().replace("::/", "/")
+
+
+def _plain_split(path: str) -> Split | None:
+    """A held-out one wins over training, as in train/test.jsonl."""
+    parts = _in_words(path).split("/")
+    named = [split for part in parts for split in _ONLY if _ONLY[split].fullmatch(part)]
+    if dotted := _BETWEEN_DOTS.search(parts[-1]):
+        named.append("test" if dotted[1] == "test" else "validation")
+    return min(named, key=lambda split: split == "train", default=None)
 
 
 def _pattern(path: str, split: Split) -> str:
     """What the path has in common with its twins, up to the folder or file that names the split."""
-    before, _, after = _MENTIONS[split].split(path, maxsplit=1)
+    before, after = _HINTS[split].split(_in_words(path), maxsplit=1)
     return re.sub(r"\d+", "", f"{before}*{after.partition('/')[0]}")
 
 

@@ -34,6 +34,18 @@ def labels(path, **keys):
         ("d/notes.csv", b"id;breed\n0;owl\n1;ant\n", {"label": "breed"}, {0: 1, 1: 0}),
         ("labels.csv", b"\xef\xbb\xbfpath,class\nd\\0.png,owl\n./d/1.png,ant\n", {"path": "."}, {0: 1, 1: 0}),
         ("a.csv", b"d/1.png,4\n", {"path": "a.csv", "header": False, "image_column": 0, "label": 1}, {1: 4}),
+        ("d/labels.csv", b",shot,label\n0,1.png,7\n1,0.png,2\n", {}, {0: 2, 1: 7}),
+        ("d/labels.csv", b"id,shot,label\n0,1.png,7\n1,0.png,2\n", {}, {0: 2, 1: 7}),
+        ("d/labels.csv", b",shot,label\n0,1,7\n1,0,2\n", {}, {0: 2, 1: 7}),
+        ("d/labels.csv", b"filename, label\n1.png, 7\n0.png, 2\n", {}, {0: 2, 1: 7}),
+        (
+            "d/a.txt",
+            b"1.png 7\n0.png 2\n",
+            {"path": "d/a.txt", "header": False, "image_column": 0, "label": 1},
+            {0: 2, 1: 7},
+        ),
+        ("d/metadata.csv", b"file_name,label\n0.png,NA\n1.png,EU\n", {"classes": ["NA", "EU"]}, {0: 0, 1: 1}),
+        ("d/0.txt", b"the class of 1.png", {}, {0: 0, 1: 0}),
         ("d/metadata.csv", b"file_name,text\n0.png,an owl\n1.png,an ant\n", {}, {0: 0, 1: 0}),
     ],
 )
@@ -41,6 +53,54 @@ def test_labels_come_from_a_table(tmp_path, name, data, keys, expected):
     write_folders(tmp_path, d=2)
     write(tmp_path / name, data)
     assert labels(**{"path": "d", **keys}) == expected
+
+
+@pytest.mark.parametrize(
+    ("name", "data", "message"),
+    [
+        ("d/labels.csv", b"id,shot,label\n0,1,7\n1,0,2\n", "choose among 'id', 'shot' in image_column"),
+        ("d/labels.csv", b",shot,label\n0,1.jpg,7\n1,0.jpg,2\n", "seems to hold labels"),
+        ("d/metadata.csv", b"file_name,label\n0.jpg,7\n", "seems to hold labels"),
+        ("d/labels.csv", b"id,place_id\n0,7\n1,8\n", r"in `label` \('place_id'\)"),
+        ("d/labels.csv", b"file,bird_name\n0.png,owl\n", r"in `label` \('bird_name'\)"),
+        ("d/_classes.csv", b"filename, ant, owl\n0.png, 1, 0\n1.png, 0, 1\n", "in `label` .*ant.*owl"),
+        ("d/labels.txt", b"7\n2\n", "seems to hold labels"),
+        ("d/dataset.json", b'{"labels": [["0.png", 7], ["1.png", 2]]}', "seems to hold labels"),
+        ("d/0.cls", b"7", "seems to hold labels"),
+        ("dLabels.csv", b"id,label\n0,7\n1,2\n", "seems to hold labels"),
+    ],
+)
+def test_pictures_do_not_all_get_one_class_while_labels_lie_unread(tmp_path, name, data, message):
+    write_folders(tmp_path, d=2)
+    write(tmp_path / name, data)
+    with pytest.raises(InputError, match=message):
+        labels("d")
+    assert labels("d", labels=False) == {0: 0, 1: 0}
+
+
+def test_a_table_for_training_names_the_pictures_for_training(tmp_path):
+    write_folders(tmp_path, train=2)
+    write_folders(tmp_path, test=2)
+    write(tmp_path / "test/0.png", b"not this one")
+    write(tmp_path / "trainLabels.csv", b"id,label\n0,7\n1,2\n")
+    assert labels("trainLabels.csv") == {0: 7, 1: 2}
+
+
+@pytest.mark.parametrize("missing", ["NA", "NaN", "?", "null", "None"])
+def test_a_word_for_a_missing_label_is_no_class(tmp_path, missing):
+    write_folders(tmp_path, d=3)
+    write(tmp_path / "d/metadata.csv", f"file_name,label\n0.png,10\n1.png,{missing}\n2.png,2\n".encode())
+    assert labels("d") == {0: 10, 2: 2}
+    assert labels(write_parquet(tmp_path / "a.parquet", 3, label=["owl", missing, "ant"])) == {0: 1, 2: 0}
+
+
+def test_a_tar_file_with_a_table_is_read_like_a_folder(tmp_path):
+    write_folders(tmp_path, d=20)
+    rows = "".join(f"{number}.png,{number % 3}\n" for number in range(20))
+    write(tmp_path / "d/metadata.csv", f"file_name,label\n{rows}".encode())
+    assert labels(shutil.make_archive("a", "tar", "d")) == {number: number % 3 for number in range(20)}
+    with pytest.raises(InputError, match="unpack"):
+        labels(shutil.make_archive("a", "gztar", "d"))
 
 
 def test_a_picture_with_no_label_and_a_label_with_no_picture_are_bad_records(tmp_path):
@@ -85,6 +145,9 @@ def test_held_out_folders_within_path_are_left_out(tmp_path):
         ("seg_train", "seg_test"),
         ("ant/train", "ant/val", "owl/train"),
         ("ant", "owl", "val"),
+        ("TrainPics/ant", "TestPics/ant"),
+        ("trainA", "trainB", "testA"),
+        ("train/ant", "holdout/ant"),
     ],
 )
 def test_splits_are_not_taken_for_classes(tmp_path, folders):
@@ -123,3 +186,29 @@ def test_a_label_under_another_name_must_be_chosen(tmp_path):
         labels(path)
     assert labels(path, label="fine_label") == {0: 4, 1: 5}
     assert labels_in(Loader(path, **KEYS, labels=False)) == [0, 0]
+
+
+def test_any_other_column_or_key_may_be_the_label(tmp_path):
+    table = write_parquet(tmp_path / "a.parquet", 2, digit=[4, 5], caption=["four", "five"])
+    shard = write_shard(tmp_path / "a.tar", [{"digit": 4, "url": "a"}, {"digit": 5, "url": "b"}])
+    for path in (table, shard):
+        with pytest.raises(InputError, match=r"in `label` \('digit'\)"):
+            labels(path)
+        assert labels(path, label="digit") == {0: 4, 1: 5}
+
+
+def test_a_file_with_no_labels_is_refused_beside_those_that_have_them(tmp_path):
+    shards = [write_shard(tmp_path / "a.tar", [3, 1]), write_shard(tmp_path / "b.tar", [{}], 2)]
+    tables = [
+        write_parquet(tmp_path / "a.parquet", 2, label=[3, 1]),
+        write_parquet(tmp_path / "b.parquet", 1),
+    ]
+    for labelled, bare in (shards, tables):
+        for keys in (
+            {"path": [labelled, bare]},
+            {"path": [bare, labelled]},
+            {"path": None, "mix": [{"path": bare}, {"path": labelled}]},
+            {"path": labelled, "validation": bare, "split": "validation"},
+        ):
+            with pytest.raises(InputError, match=r"has no labels|has none|has no column 'label'"):
+                labels(**keys)

@@ -1,7 +1,7 @@
 """What a file format is given, and what it must do."""
 
 import io
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import lru_cache
 from typing import BinaryIO, Protocol
@@ -71,6 +71,8 @@ class Query:
     """By name, or by number from 0."""
     optional: Sequence[str] = ()
     """Further columns, which read as nulls where a file lacks them."""
+    choose_optional: Callable[[File, Sequence[str]], Sequence[str]] | None = None
+    """Picks those in place of `optional`, or refuses a file, once its columns are known."""
     download: bool = True
     most_hub_files: int | None = None
     """For a first look, which should leave the hub's allowance of requests to the run."""
@@ -86,6 +88,9 @@ class Query:
     @property
     def too_large(self) -> Bad:
         return Bad(f"the record is over {self.record_limit:,} bytes; split it, or raise max_record_bytes")
+
+    def optional_among(self, file: File, names: Sequence[str]) -> Sequence[str]:
+        return self.choose_optional(file, names) if self.choose_optional else self.optional
 
     def open(self, file: File) -> BinaryIO:
         small = file.units > 1 and (file.size or 0) <= _SMALL_REMOTE_FILE
@@ -131,7 +136,7 @@ def find_columns(file: File, query: Query, names: Sequence[str], advice: str = "
         if isinstance(wanted, str) and names.count(wanted) > 1:
             raise InputError(f"{file.path} has two columns named {wanted!r}; rename one, or set `columns`")
         found.append(index)
-    further = (find_column(name, names) for name in query.optional)
+    further = (find_column(name, names) for name in query.optional_among(file, names))
     return [*found, *(None if index in found else index for index in further)]
 
 

@@ -6,6 +6,7 @@ entered midway only at the cuts that `quotes.find_cuts` has proved.
 """
 
 import csv
+import re
 from collections import Counter, deque
 from collections.abc import Callable, Iterator
 from dataclasses import replace
@@ -19,14 +20,18 @@ from paceline.base.values import Json
 from paceline.data.formats.base import File, Query, find_column, find_columns
 from paceline.data.formats.header import ADVICE, HEAD_ROWS, HeaderFilter, find_header
 from paceline.data.formats.quotes import find_cuts, is_well_quoted
-from paceline.data.formats.spans import NOT_UTF8, cut_into_ranges, read_lines
-from paceline.data.records import Bad, Cells
+from paceline.data.formats.spans import cut_into_ranges, read_lines
+from paceline.data.records import NOT_UTF8, Bad, Cells
 
 _Line = tuple[int, bytes]
 _Row = tuple[int, list[str] | Bad]
 
 _DELIMITERS = (",", "\t", ";", "|", "::")
 _RUN_BYTES = 1 << 16
+
+_COUNTER_NAME = re.compile(
+    r"id$|(?<![a-z])(idx|index|no|nr|num|number|key|row|rank|day|step|epoch|time|n|t)$"
+)
 _STAND_IN = "\x1f"
 """For a delimiter of several characters, since the csv module takes only one."""
 _BACKSLASH_ADVICE = 'if a backslash escapes quotes here, set escape = "\\\\"'
@@ -43,6 +48,11 @@ class Delimited:
             return replace(file, units=0)
         layout = self._choose_layout(head, query)
         _check_escapes(file, head, layout, query)
+        if layout.pop("may_be_shifted", False):
+            raise InputError(
+                f"the rows of {file.path} have one more field than its header, which may lack the first "
+                "name, as R writes it, or the last. Name them all in `columns`, and set header = true."
+            )
         layout["indices"] = find_columns(file, query, layout["names"], ADVICE if layout["header"] else "")
         file = replace(file, layout=layout)
         if layout["escape"]:  # An escaped quote or newline hides where records start.
@@ -75,7 +85,7 @@ class Delimited:
         if named == " " or not (named or any(fit.has_columns for fit, _ in guesses)):
             aligned = _guess_layout(head, query, " ", runs=True)
             if named or aligned[0].share_regular == 1:  # Any prose has spaces.
-                guesses.insert(0, aligned)
+                guesses.insert(0 if named else len(guesses), aligned)
         return max(
             guesses,
             key=lambda guess: (
@@ -124,9 +134,9 @@ def _guess_layout(
     body = [row for row_place, row in rows if row_place > place]
     layout["spaced"] |= len(header) > 1 and all(name.startswith(" ") for name in header[1:])
     names = source.columns or header or list(map(str, range(_usual_width(body))))
-    if header and not source.columns and _has_row_names(header, body, delimiter, dict(head)[place]):
+    if header and not source.columns and _has_unnamed_column(header, body, delimiter, dict(head)[place]):
         names = ["", *header]
-
+        layout["may_be_shifted"] = not _has_row_numbers(header, body, dict(head)[rows[-1][0]])
     widths = [len(names)] * bool(header) + list(map(len, body))
     share = widths.count(len(names)) / max(len(widths), 1)
     fit = _Fit(all(find_column(wanted, names) is not None for wanted in query.columns), share)
@@ -140,12 +150,19 @@ def _usual_width(rows: list[list[str]]) -> int:
     return max(widths, key=lambda width: (widths[width], widths[1] and width), default=0)
 
 
-def _has_row_names(header: list[str], body: list[list[str]], delimiter: str, line: bytes) -> bool:
-    """R gives them no name. After a header that R would have quoted, a comma within the text is likelier."""
+def _has_unnamed_column(header: list[str], body: list[list[str]], delimiter: str, line: bytes) -> bool:
+    """Under a header with commas and no quotes, a comma within the text is likelier."""
     wider = [row for row in body if len(row) == len(header) + 1]
     is_like_r = delimiter in ("\t", " ") or line.startswith(b'"')
-    are_distinct = len({row[0] for row in wider}) == len(wider)
-    return is_like_r and are_distinct and len(wider) > 0.9 * len(body) and any(row[-1] for row in wider)
+    return is_like_r and len(wider) > 0.9 * len(body) and any(row[-1] for row in wider)
+
+
+def _has_row_numbers(header: list[str], body: list[list[str]], line: bytes) -> bool:
+    """R's usual row names: numbers that are quoted, or that count from 1, and that no column is named for."""
+    firsts = [row[0] for row in body]
+    are_quoted = line.startswith(b'"') and all(map(str.isdecimal, firsts)) and len(set(firsts)) == len(body)
+    do_count = len(body) > 1 and firsts == list(map(str, range(1, len(body) + 1)))
+    return (are_quoted or do_count) and not _COUNTER_NAME.search(header[0].lower())
 
 
 def _check_escapes(file: File, head: list[_Line], layout: Json, query: Query) -> None:

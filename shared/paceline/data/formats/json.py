@@ -18,8 +18,8 @@ import orjson
 from paceline.base.errors import InputError
 from paceline.data.formats.base import File, Query, find_column, find_columns
 from paceline.data.formats.json_stream import LENIENT, Items, mend
-from paceline.data.formats.spans import NOT_UTF8, cut_into_ranges, read_head, read_lines, read_text
-from paceline.data.records import Bad, Cells, Places
+from paceline.data.formats.spans import cut_into_ranges, read_head, read_lines, read_text
+from paceline.data.records import NOT_UTF8, Bad, Cells, Places
 
 _Runs = Iterator[tuple[Places, list[Any]]]
 
@@ -30,7 +30,8 @@ _Key = str | list[str | int]
 
 class JsonFormat:
     def survey(self, file: File, query: Query, unit_bytes: int) -> File:
-        if key := query.source.records_key or _find_records_key(file, query):
+        named = query.source.records_key
+        if key := _find_records_key(file, query) if named is None else named:
             file = replace(file, counts="item", layout={"records_key": key})
         elif _holds_lines(file, query):
             file = replace(file, layout={"lines": True})
@@ -40,10 +41,13 @@ class JsonFormat:
         return cut_into_ranges(file, unit_bytes) if file.layout.get("lines") else file
 
     def read(self, file: File, query: Query, unit: int, start: int) -> Iterator[Cells]:
-        keys = file.layout["keys"]
+        keys, required = file.layout["keys"], len(query.columns) - len(file.layout.get("partitions", ()))
 
         def cells(places: Places, values: list[Any]) -> Cells:
-            return Cells(places, [values] if keys is None else [_column(values, key) for key in keys])
+            if keys is None:
+                return Cells(places, [values])
+            columns = [_column(values, key) for key in keys[:required]]
+            return Cells(places, columns + _optional_columns(values, keys[required:]))
 
         return starmap(cells, _read_values(file, query, unit, start))
 
@@ -71,13 +75,10 @@ def _holds_lines(file: File, query: Query) -> bool:
 
 
 def _find_records_key(file: File, query: Query) -> str | None:
-    """If the file is one object that lacks the wanted keys, and holds a list of records that have them."""
+    """If the file is one object that holds a list of records with the wanted keys."""
     head = read_head(file, query).lstrip()
     if not head.startswith(b"{") or b"[" not in head or re.search(rb"\}\s*\n\{", head):
         return None
-    with suppress(InputError, StopIteration):
-        if _has_columns(next(Items(file, query).read())[0], query):
-            return None
     items = Items(file, query)
     try:
         items.peek()
@@ -86,13 +87,19 @@ def _find_records_key(file: File, query: Query) -> str | None:
             for key, values in items.lists()
             if any(_has_columns(each, query) for each in islice(values, 9))
         ]
+        if items.peek() or not keys:
+            return None
     except InputError:
         return None  # Reading it as it stands says what is wrong.
-    if len(keys) > 1 and not items.peek():
+    is_record = False
+    with suppress(InputError):  # It is too large to be one.
+        is_record = _has_columns(next(Items(file, query).read())[0], query)
+    if len(keys) + is_record > 1:
+        what = "is a record, and holds a list of them" if is_record else "has several lists of records"
         raise InputError(
-            f"{file.path} has several lists of records: {', '.join(keys)}. Name one in `records_key`."
+            f'{file.path} {what}: {", ".join(keys)}. Name one in `records_key`, or "" for the object itself.'
         )
-    return keys[0] if keys and not items.peek() else None
+    return keys[0]
 
 
 def _has_columns(value: Any, query: Query) -> bool:
@@ -107,9 +114,12 @@ def _keys_in(value: Any, query: Query) -> dict[str, _Key]:
     keys: dict[str, _Key] = {key: key for key in value}
     for wanted in query.columns:
         if isinstance(wanted, str) and "." in wanted and wanted not in value:
-            way = [int(part) if part.isdecimal() else part for part in wanted.split(".")]
-            keys |= {wanted: way} if _cell(value, way) is not None else {}
+            keys |= {wanted: _key(wanted)} if _cell(value, _key(wanted)) is not None else {}
     return keys
+
+
+def _key(name: str) -> _Key:
+    return [int(part) if part.isdecimal() else part for part in name.split(".")] if "." in name else name
 
 
 def _find_keys(file: File, query: Query) -> list[_Key] | None:
@@ -124,7 +134,7 @@ def _find_keys(file: File, query: Query) -> list[_Key] | None:
             break
     if not types and query.source.records_key:
         raise InputError(f"{file.path} has no list of records under {query.source.records_key!r}")
-    names = [*map(str, query.columns), *query.optional]
+    names = [*map(str, query.columns), *map(_key, query.optional_among(file, list(keys)))]
     if dict not in types:
         return None if types == {str} and len(query.columns) == 1 else list(names)
     found, spelt = find_columns(file, query, list(keys)), list(keys.values())
@@ -137,6 +147,22 @@ def _column(values: list[Any], key: _Key) -> list[Any]:
         return [value[key] for value in values]
     except (KeyError, TypeError):
         return [_cell(value, key) for value in values]
+
+
+def _optional_columns(values: list[Any], keys: list[_Key]) -> list[list[Any]]:
+    """Each record may spell these in its own letter case."""
+    if not keys:
+        return []
+    folded = [
+        {name.casefold(): cell for name, cell in value.items() if cell is not None}
+        if isinstance(value, dict)
+        else {}
+        for value in values
+    ]
+    return [
+        [each.get(key.casefold()) for each in folded] if isinstance(key, str) else _column(values, key)
+        for key in keys
+    ]
 
 
 def _cell(value: Any, key: _Key) -> Any:

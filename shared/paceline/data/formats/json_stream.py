@@ -9,8 +9,8 @@ from typing import Any
 
 from paceline.base.errors import InputError
 from paceline.data.formats.base import File, Query
-from paceline.data.formats.spans import NOT_UTF8, read_text
-from paceline.data.records import mend_text
+from paceline.data.formats.spans import read_text
+from paceline.data.records import NOT_UTF8, mend_text
 
 LENIENT = json.JSONDecoder(strict=False)
 """It also takes NaN, raw control characters and lone surrogates."""

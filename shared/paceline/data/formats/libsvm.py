@@ -10,8 +10,8 @@ from typing import Any
 
 from paceline.base.errors import InputError
 from paceline.data.formats.base import File, Query
-from paceline.data.formats.spans import NOT_UTF8, cut_into_ranges, read_lines
-from paceline.data.records import Bad, Cells
+from paceline.data.formats.spans import cut_into_ranges, read_lines
+from paceline.data.records import NOT_UTF8, Bad, Cells
 
 _NAMES = ("label", "qid", "features")
 _LINES_SURVEYED = 100

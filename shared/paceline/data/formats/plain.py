@@ -14,7 +14,6 @@ from paceline.base.errors import InputError
 from paceline.data.formats.base import File, Query
 from paceline.data.formats.spans import (
     BLANK_LINE,
-    NOT_UTF8,
     Boundary,
     cut_into_ranges,
     read_head,
@@ -22,7 +21,7 @@ from paceline.data.formats.spans import (
     read_spans,
     read_text,
 )
-from paceline.data.records import Bad, Cells, Places
+from paceline.data.records import NOT_UTF8, Bad, Cells, Places
 
 _SEPARATORS = ("<|endoftext|>", "<|end_of_text|>", "</s>", "<eos>", "<EOS>", "[EOS]", "<|eos|>")
 _SPLIT_AT_BLANK_LINES = re.compile(rb"(\n(?:[ \t\r]*\n)+)").split

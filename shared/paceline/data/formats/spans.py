@@ -19,7 +19,7 @@ import numpy as np
 
 from paceline.base.errors import InputError
 from paceline.data.formats.base import File, Query
-from paceline.data.records import Bad, Places
+from paceline.data.records import Places
 from paceline.data.rows import Array
 from paceline.storage.compression import decompress
 from paceline.storage.urls import WITHIN, is_url
@@ -28,8 +28,6 @@ _FIRST_READ = 1 << 15  # For a survey, or a lookup by place, which want only a f
 _READ = 1 << 18
 _OVERLAP = 256
 _HOPELESS = 1 << 30
-
-NOT_UTF8 = Bad('the record is not UTF-8; if the file is in another encoding, set it (encoding = "cp1252")')
 
 
 class Boundary:

@@ -54,7 +54,8 @@ def survey_own(query: Query, split: Split) -> Iterator[File]:
         head = _head(source, files[0].layout) if files else []
     if names := list({str(name): 0 for record in head if isinstance(record, Mapping) for name in record}):
         _check_columns(files[0], query, names)
-        files = [replace(file, layout=file.layout | {"labelled": "label" in names}) for file in files]
+        found = {"labelled": "label" in names, "optional": list(query.optional_among(files[0], names))}
+        files = [replace(file, layout=file.layout | found) for file in files]
     if files:
         files[0] = replace(files[0], layout=files[0].layout | {"head": _digest_of(head)})
     if files and files[0].records:  # Lanes, and how soon `size()` gives up, follow from sizes.
@@ -79,7 +80,7 @@ class Own:
         with _explaining(layout["spec"]):
             records = _records(source, layout, first, stop)
             while run := _next_run(records):
-                wanted = (*query.columns, *query.optional)
+                wanted = (*query.columns, *layout.get("optional", query.optional))
                 columns = [[_cell(record, column, query) for record in run] for column in wanted]
                 yield Cells(first + 1 + np.arange(len(run)), columns)
                 first += len(run)

@@ -17,9 +17,10 @@ import numpy as np
 import orjson
 
 from paceline.base.errors import InputError
+from paceline.base.values import Json
 from paceline.data.formats.base import File, Query
 from paceline.data.formats.spans import read_text
-from paceline.data.image.columns import LABEL_COLUMNS, PICTURE_SUFFIXES
+from paceline.data.image.columns import LABEL_FILE, PICTURE_SUFFIXES, label_column
 from paceline.data.records import Bad, Cells
 from paceline.storage.archives import StrictHeader
 from paceline.storage.urls import is_url
@@ -43,9 +44,10 @@ class WebDataset:
         head = list(islice(_samples(file, query), _SAMPLES_SURVEYED))
         if head and not any(_pictures(sample, query) for sample in head):
             raise InputError(f"{file.path} starts with no pictures, so it is no WebDataset shard; unpack it")
-        label = None if query.config.labels is False else _find_label(file, head, query)
-        file = replace(file, counts="item", layout={"label": label, "labelled": label is not None})
-        if file.compression or is_url(file.path) or unit_bytes > _LARGEST_WALKED_UNIT:
+        label = None if query.config.labels is False or not head else _find_label(file, head, query)
+        layout: Json = {"label": label, "labelled": label is not None}
+        file = replace(file, counts="item", units=int(bool(head)), layout=layout)
+        if not head or file.compression or is_url(file.path) or unit_bytes > _LARGEST_WALKED_UNIT:
             return file
         cuts, count = [[0, 0]], 0
         for count, sample in enumerate(_samples(file, query, contents=False), 1):
@@ -58,32 +60,50 @@ class WebDataset:
         (offset, before), (_, last) = file.layout.get("cuts", [[0, 0], [0, None]])[unit : unit + 2]
         samples = islice(_samples(file, query, offset), last and last - before)
         for place, sample in enumerate(samples, before + 1):
+            if not file.layout["labelled"] and query.config.labels is not False and _holds_labels(sample):
+                raise InputError(
+                    f"{file.path} holds labels in {sample.key}.*; unpack it, or set labels = false"
+                )
             if place >= start:
                 cells = _picture(sample, query), _label(sample, file.layout["label"])
                 yield Cells(np.array([place]), [[cell] for cell in cells])
 
 
-def holds_class_folders(file: File, query: Query) -> bool:
-    """Whether it is a packed folder and no shard: its pictures lie in folders, with nothing of their own."""
-    pictures = [each for each in islice(_samples(file, query), _SAMPLES_SURVEYED) if _pictures(each, query)]
-    return bool(pictures) and all(
-        "/" in each.key and len(each.members) == len(_pictures(each, query)) for each in pictures
+def is_packed_folder(file: File, query: Query) -> bool:
+    """Whether it is no shard: its pictures have nothing of their own, and lie in folders or beside labels."""
+    head = list(islice(_samples(file, query, contents=False), _SAMPLES_SURVEYED))
+    pictures = [each for each in head if _pictures(each, query)]
+    if not pictures or any(len(each.members) > len(_pictures(each, query)) for each in pictures):
+        return False
+    samples = head if file.compression or is_url(file.path) else _samples(file, query, contents=False)
+    return all("/" in each.key for each in pictures) or any(map(_holds_labels, samples))
+
+
+def _holds_labels(sample: _Sample) -> bool:
+    """Whether it is a file of labels, and no sample."""
+    names = [f"{sample.key.rpartition('/')[2]}.{ending}" for ending in sample.members]
+    has_picture = any(name.endswith(PICTURE_SUFFIXES) for name in names)
+    return not has_picture and any(
+        LABEL_FILE.search(name) or name.endswith((".csv", ".jsonl")) for name in names
     )
 
 
 def _find_label(file: File, head: list[_Sample], query: Query) -> list[str] | None:
     """A member's ending, and after "json" a key."""
-    named = query.config.label
-    for name in LABEL_COLUMNS if named is None else [str(named)]:
-        for way in ([name], [f"{name}.txt"], ["json", name]):
-            if any(_label(sample, way) is not None for sample in head):
-                return way
-    if named is not None or holds_class_folders(file, query):
+    ways: dict[str, list[str]] = {}
+    for sample in (each for each in head if _pictures(each, query)):
+        with suppress(ValueError, TypeError):
+            ways |= {key: ["json", key] for key in {**orjson.loads(sample.members.get("json") or b"")}}
+        endings = (each for each in sample.members if each != "json" and each not in _pictures(sample, query))
+        ways |= {ending.removesuffix(".txt"): [ending] for ending in endings}
+    names = [name for name, way in ways.items() if any(_label(sample, way) is not None for sample in head)]
+    named = label_column(query.config, file.path, names)
+    if str(named) not in names and (named is not None or is_packed_folder(file, query)):
         raise InputError(
             f"the samples of {file.path} have no {named or 'label'!r}. Name their member or JSON key in "
-            "`label`, unpack the file if its folders are classes, or set labels = false."
+            "`label`, unpack the file if it has class folders or a table, or set labels = false."
         )
-    return None
+    return None if named is None else ways[str(named)]
 
 
 def _label(sample: _Sample, way: list[str] | None) -> Any:

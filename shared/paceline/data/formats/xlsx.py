@@ -14,9 +14,10 @@ from paceline.base.values import Json
 from paceline.data.formats.base import File, Query, find_column, find_columns
 from paceline.data.formats.header import ADVICE, HEAD_ROWS, HeaderFilter, find_header
 from paceline.data.formats.spans import open_seekable
-from paceline.data.records import Cells
+from paceline.data.records import Bad, Cells
 
 _RUN_ROWS = 256
+_UNSAVED = Bad("a formula has no saved value; open the workbook in a spreadsheet program, and save it")
 
 
 class Workbook:
@@ -25,7 +26,10 @@ class Workbook:
             sheets = [sheet.title for sheet in book.worksheets]
             if (named := query.source.sheet) and named not in sheets:
                 raise InputError(f"{file.path} has no sheet {named!r}. {suggest(named, sheets)}")
-            found = (_layout(book, sheet, query) for sheet in ([named] if named else sheets))
+            found = (
+                _layout(_rows(book[sheet], file, query), sheet, query)
+                for sheet in ([named] if named else sheets)
+            )
             layouts = [layout for layout in found if layout]
         fitting = [
             each for each in layouts if all(find_column(c, each["names"]) is not None for c in query.columns)
@@ -45,7 +49,7 @@ class Workbook:
         with _open(file, query) as book:
             rows = (
                 (place, row)
-                for place, row in _rows(book, layout["sheet"])
+                for place, row in _rows(book[layout["sheet"]], file, query)
                 if place >= max(start, layout["header_place"] + 1) and not is_header(_spelt(row))
             )
             while run := list(islice(rows, _RUN_ROWS)):
@@ -56,31 +60,49 @@ class Workbook:
                 yield Cells(np.array([place for place, _ in run], np.int64), columns)
 
 
-def _layout(book: Any, sheet: str, query: Query) -> Json | None:
-    if not (rows := [(place, _spelt(row)) for place, row in islice(_rows(book, sheet), HEAD_ROWS)]):
+def _layout(found: Iterator[tuple[int, list[Any]]], sheet: str, query: Query) -> Json | None:
+    if not (rows := [(place, _spelt(row)) for place, row in islice(found, HEAD_ROWS)]):
         return None
     place, header = find_header(rows, query)
     names = query.source.columns or header or list(map(str, range(max(len(row) for _, row in rows))))
     return {"sheet": sheet, "header_place": place, "header_row": header, "names": names}
 
 
-def _rows(book: Any, name: str) -> Iterator[tuple[int, list[Any]]]:
-    sheet = book[name]
-    sheet.reset_dimensions()  # Some programs state too few.
-    for place, cells in enumerate(sheet.iter_rows(values_only=True), 1):
+def _rows(sheet: Any, file: File, query: Query) -> Iterator[tuple[int, list[Any]]]:
+    """openpyxl gives either formulas or their values, so at the first formula it opens the file again."""
+
+    def numbered(sheet: Any) -> Iterator[tuple[int, Any]]:
+        sheet.reset_dimensions()  # Some programs state too few.
+        return enumerate(sheet.iter_rows(), 1)
+
+    def saved_rows() -> Iterator[tuple[int, Any]]:
+        with _open(file, query, data_only=True) as book:
+            yield from numbered(book[sheet.title])
+
+    saved = saved_rows()
+    for place, cells in numbered(sheet):
+        if any(cell.data_type == "f" for cell in cells):
+            values = next(row for at, row in saved if at == place)
+            # A formula that gave the empty text has no value either, but it has the type "str".
+            pairs = zip(cells, values, strict=True)
+            cells = [
+                cell if value.value is None and value.data_type != "str" else value for cell, value in pairs
+            ]
         if any(_spelt(row := list(map(_value, cells)))):
             yield place, row
 
 
-def _value(cell: Any) -> str | int | float:
-    """What the cell would be in a CSV file, except that a number stays one."""
+def _value(cell: Any) -> str | int | float | Bad:
+    """What the cell would be in a CSV file, except that a number stays one, and an error is empty."""
     from openpyxl.utils.escape import unescape
 
-    if isinstance(cell, str):
-        return str(unescape(cell)).replace("\r\n", "\n")
-    if isinstance(cell, datetime.datetime) and cell.time() == datetime.time():
-        return cell.date().isoformat()
-    return cell if type(cell) in (int, float) else "" if cell is None else str(cell)
+    if cell.data_type == "f":
+        return _UNSAVED
+    if (value := cell.value) is None or cell.data_type == "e":
+        return ""
+    if isinstance(value, datetime.datetime) and value.time() == datetime.time():
+        return value.date().isoformat()
+    return value if type(value) in (int, float) else str(unescape(str(value))).replace("\r\n", "\n")
 
 
 def _spelt(row: list[Any]) -> list[str]:
@@ -88,7 +110,7 @@ def _spelt(row: list[Any]) -> list[str]:
 
 
 @contextmanager
-def _open(file: File, query: Query) -> Iterator[Any]:
+def _open(file: File, query: Query, *, data_only: bool = False) -> Iterator[Any]:
     try:
         import openpyxl
     except ImportError:
@@ -96,7 +118,7 @@ def _open(file: File, query: Query) -> Iterator[Any]:
     try:
         with (
             open_seekable(file, query) as stream,
-            closing(openpyxl.load_workbook(stream, read_only=True, data_only=True)) as book,
+            closing(openpyxl.load_workbook(stream, read_only=True, data_only=data_only)) as book,
         ):
             yield book
     except PacelineError:

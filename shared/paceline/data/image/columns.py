@@ -1,11 +1,12 @@
 """The usual names of pictures' files, and of the columns that hold pictures and their labels."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 
 from paceline.base.errors import InputError
 from paceline.config.data import DataConfig
 from paceline.data.formats.base import find_column
+from paceline.data.records import is_missing_label
 
 PICTURE_SUFFIXES = (
     *(".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".webp", ".bmp", ".gif"),
@@ -19,9 +20,14 @@ NAME_COLUMNS = (
 )
 LABEL_COLUMNS = ("label", "cls", "class", "labels", "target", "category", "class_name", "class_id")
 
-_MAY_BE_LABEL = re.compile("label|class|categor|target", re.IGNORECASE)
+MAY_BE_LABEL = re.compile("label|class|categor|target|annotation", re.IGNORECASE)
+LABEL_FILE = re.compile(rf"{MAY_BE_LABEL.pattern}|truth|metadata\.|\.cls$", re.IGNORECASE)
+ROW_NUMBERS = re.compile(r"|index|idx|unnamed: \d+|__index_level_\d+__", re.IGNORECASE)
+"""The names of a column that only counts the rows."""
 _NO_LABEL = re.compile(
-    r"caption|text|prompt|descr|width|height|size|url|date|name|path|file|id$|^$", re.IGNORECASE
+    r"(?<![a-z])(captions?|te?xt|prompts?|description|width|height|size|url|date|(file_?)?path|file(name)?"
+    r"|licen[cs]e|split|status|error|exif|hash|sha256)(?![a-z])|^((image|img|photo)_?)?(id|name|key|uid)$",
+    re.IGNORECASE,
 )
 
 
@@ -29,14 +35,21 @@ def first_column(usual: Sequence[str], names: Sequence[str]) -> str | None:
     return next((names[index] for each in usual if (index := find_column(each, names)) is not None), None)
 
 
-def label_column(config: DataConfig, where: str, others: Sequence[str], *, is_sure: bool) -> str | int | None:
-    """Among the columns beside the pictures'. With `is_sure`, the table is there to label them."""
+def label_column(
+    config: DataConfig, where: str, others: Sequence[str], *, is_sure: bool = True
+) -> str | int | None:
+    """Among the columns beside the pictures'. With `is_sure`, any may be it, unless it plainly is not."""
+    if config.labels is False:
+        return None
     if config.label is not None:
         return config.label
     if named := first_column(LABEL_COLUMNS, others):
         return named
     likely = [
-        name for name in others if _MAY_BE_LABEL.search(name) or (is_sure and not _NO_LABEL.search(name))
+        name
+        for name in others
+        if MAY_BE_LABEL.search(name)
+        or (is_sure and not (_NO_LABEL.search(name) or ROW_NUMBERS.fullmatch(name)))
     ]
     if likely:
         raise InputError(
@@ -46,9 +59,9 @@ def label_column(config: DataConfig, where: str, others: Sequence[str], *, is_su
     return None
 
 
-def class_of(label: object) -> str | None:
-    """A label as text, with 3.0 as "3". None if it is missing, as -1 says too."""
-    if isinstance(label, bool):
-        return str(int(label))
-    text = re.sub(r"^(-?\d+)\.0*$", r"\1", str(label).strip())
-    return None if not isinstance(label, str | int | float) or text in ("", "-1", "nan") else text
+def class_of(label: object, classes: Container[str] | None) -> str | None:
+    """A label as text, with 3.0 as "3". None if it is missing, as -1 says too, unless `classes` lists it."""
+    if not isinstance(label, str | int | float):
+        return None
+    text = re.sub(r"^(-?\d+)\.0*$", r"\1", str(int(label) if isinstance(label, bool) else label).strip())
+    return None if (text == "-1" or is_missing_label(text)) and text not in (classes or ()) else text

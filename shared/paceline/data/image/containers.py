@@ -3,13 +3,13 @@
 A label is a whole number, or the name of a class. For names, a file's layout lists the `classes`.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from paceline.base.errors import InputError
 from paceline.config.data import Split
 from paceline.data.file_survey import column_names, survey_files
-from paceline.data.formats.base import File, Query
+from paceline.data.formats.base import File, Query, find_column
 from paceline.data.image.columns import PICTURE_COLUMNS, class_of, first_column, label_column
 from paceline.data.units import read_cells
 
@@ -27,8 +27,22 @@ def survey_containers(query: Query, split: Split) -> Iterator[File]:
         else config.image_column
     )
     where = ", ".join(query.source.locations(split)) or str(query.source.dataset)
-    label = None if config.labels is False else label_column(config, where, names, is_sure=False)
-    query = replace(query, columns=[pictures] if label is None else [pictures, label], optional=())
+
+    def find_label(where: str, names: Sequence[str]) -> str | int | None:
+        at = find_column(pictures, names)
+        return label_column(config, where, [name for index, name in enumerate(names) if index != at])
+
+    def check_unlabelled(file: File, names: Sequence[str]) -> Sequence[str]:
+        if find_label(file.path, names) is not None:
+            raise InputError(
+                f"{file.path} has labels, and an earlier file has none; remove that, or set labels = false"
+            )
+        return ()
+
+    if (label := find_label(where, names)) is None:
+        query = replace(query, columns=[pictures], optional=(), choose_optional=check_unlabelled)
+    else:
+        query = replace(query, columns=[pictures, label], optional=())
     for file in survey_files(query, split):
         if file.format not in CONTAINERS:
             raise InputError(f"{file.path} is not a picture, nor a Parquet, Arrow or tar file of pictures")
@@ -56,4 +70,4 @@ def _labels(query: Query, file: File) -> Iterator[str]:
         file = replace(file, layout=file.layout | {"names": [None, *file.layout["names"][1:]]})
     for unit in range(file.units):
         for cells in read_cells(query, file, unit):
-            yield from filter(None, map(class_of, cells.columns[1]))
+            yield from filter(None, (class_of(cell, query.config.classes) for cell in cells.columns[1]))

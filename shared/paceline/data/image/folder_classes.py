@@ -10,12 +10,12 @@ from paceline.base.digest import digest
 from paceline.base.errors import InputError
 from paceline.base.values import Json
 from paceline.config.data import DataConfig, SourceConfig
+from paceline.data.file_search import resolved
 from paceline.data.image.columns import PICTURE_SUFFIXES
 from paceline.data.image.folder_listing import Entry, FolderContents, list_folder
 from paceline.data.image.folders import group_by_folder, without_links
 from paceline.data.image.label_tables import find_tables, group_by_label
 from paceline.data.split_names import plain_splits
-from paceline.storage.files import real_paths
 
 log = logging.getLogger(__name__)
 
@@ -74,14 +74,13 @@ def _without_held_out(root: str, groups: _Groups, held_out: set[str]) -> _Groups
     kept = {
         group: entries
         for group, entries in groups.items()
-        if not held_out
-        or any(path not in held_out for path in real_paths(f"{root}/{e.name}" for e in entries))
+        if not held_out or any(path not in held_out for path in resolved(f"{root}/{e.name}" for e in entries))
     }
     return kept or groups
 
 
 def _check_not_held_out(root: str, names: list[str], held_out: set[str]) -> None:
-    if held_out and (both := held_out.intersection(real_paths(f"{root}/{name}" for name in names))):
+    if held_out and (both := held_out.intersection(resolved(f"{root}/{name}" for name in names))):
         raise InputError(
             f"{len(both):,} training pictures, such as {min(both)}, are held out for validation or test too. "
             "Keep those apart from `path`, or hold out a fraction, as in validation = 0.05."

@@ -24,6 +24,8 @@ class FolderContents(NamedTuple):
     root: str
     pictures: list[Entry]
     tables: list[str]
+    others: list[str]
+    """The names of all files that are no pictures."""
 
 
 def list_folder(location: str, cache_dir: str | None) -> FolderContents:
@@ -39,11 +41,15 @@ def list_folder(location: str, cache_dir: str | None) -> FolderContents:
         root = _root_of(root, next(iter(sizes)))
         entries = [Entry(path[len(root) + 1 :], size or 0) for path, size in sizes.items()]
     pictures = [entry for entry in entries if entry.name.lower().endswith(PICTURE_SUFFIXES)]
-    return FolderContents(root, pictures, [entry.name for entry in entries if is_table(entry.name)])
+    others = [entry.name for entry in entries if not entry.name.lower().endswith(PICTURE_SUFFIXES)]
+    return FolderContents(
+        root, pictures, [name for name in others if name.lower().endswith(TABLE_SUFFIXES)], others
+    )
 
 
 def is_table(location: str) -> bool:
-    return location.lower().endswith(TABLE_SUFFIXES)
+    """For a location that is named. Among pictures, a .txt or .json file is seldom a table."""
+    return location.lower().endswith((*TABLE_SUFFIXES, ".txt", ".json"))
 
 
 def _root_of(location: str, match: str) -> str:
@@ -67,7 +73,8 @@ def _walk(root: str, below: str) -> Iterator[Entry]:
         for child in children:
             if child.is_dir():
                 yield from () if is_loop(Path(child)) else _walk(root, f"{below}{child.name}/")
-            elif child.name.lower().endswith(PICTURE_SUFFIXES + TABLE_SUFFIXES):
-                yield Entry(below + child.name, child.stat().st_size)
+            else:
+                is_picture = child.name.lower().endswith(PICTURE_SUFFIXES)
+                yield Entry(below + child.name, child.stat().st_size if is_picture else 0)
     except OSError as error:
         raise InputError(f"cannot read {error.filename}: {error.strerror}") from None

@@ -93,7 +93,7 @@ class ImageKind:
 def _label(cell: Any, classes: dict[str, int], file: File) -> Any:
     if file.format == "own" and cell is not None:
         return cell
-    if (name := class_of(cell)) is None:
+    if (name := class_of(cell, classes)) is None:
         return Bad("it has no label; if none is wanted, set labels = false")
     if "classes" in file.layout:
         return classes.get(name, _OTHER_CLASS)

@@ -1,8 +1,9 @@
 """Pictures whose labels are in a table beside them, such as metadata.csv."""
 
 import posixpath
-from collections import Counter, defaultdict
-from collections.abc import Iterator
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from itertools import islice
 from typing import Any, NamedTuple
 
 from paceline.base.errors import InputError
@@ -10,12 +11,23 @@ from paceline.base.values import Json
 from paceline.config.data import DataConfig, SourceConfig
 from paceline.data.file_survey import column_names, survey_files
 from paceline.data.formats.base import Query
-from paceline.data.image.columns import NAME_COLUMNS, class_of, first_column, label_column
+from paceline.data.image.columns import (
+    LABEL_COLUMNS,
+    NAME_COLUMNS,
+    PICTURE_SUFFIXES,
+    ROW_NUMBERS,
+    class_of,
+    first_column,
+    label_column,
+)
 from paceline.data.image.folder_listing import Entry, FolderContents, is_table
+from paceline.data.image.unread_labels import check_no_unread_labels
 from paceline.data.records import Bad
+from paceline.data.split_names import hinted_split
 from paceline.data.units import read_cells
 
 _KEYS = {"encoding", "delimiter", "quoting", "escape", "header", "columns", "sheet", "records_key"}
+_ROWS_JUDGED = 200
 
 
 class BadEntry(NamedTuple):
@@ -34,16 +46,16 @@ def find_tables(
         for name in contents.tables
         if posixpath.basename(name).lower().startswith(("metadata.", "labels."))
     ]
-    others = (
-        [] if has_classes and config.label is None else [name for name in contents.tables if "/" not in name]
-    )
+    at_top = [
+        name for name in contents.tables if "/" not in name and (config.label is not None or not has_classes)
+    ]
     settings = source.model_dump(include=_KEYS, exclude_none=True)
     found = {}
-    for name in usual or (contents.tables if is_named else others):
-        if columns := _find_columns(
-            config, contents, name, settings, is_named=is_named, has_classes=has_classes
-        ):
+    for name in usual or (contents.tables if is_named else at_top):
+        if columns := _find_columns(config, contents, name, settings, has_classes=has_classes):
             found[name] = columns
+    others = [name for name in contents.others if name not in found]
+    found = {name: columns for name, columns in found.items() if is_named or len(columns) > 1}
     if len(found) > 1 and not usual:
         raise InputError(
             f"several tables label the pictures of {location}: {', '.join(found)}. Name one in its place."
@@ -52,21 +64,27 @@ def find_tables(
         raise InputError(
             f"no table in {location} names its pictures; name their column in image_column, or remove `label`"
         )
-    return {"tables": found, "settings": settings, "is_whole": not is_named} if found else None
+    if not found:
+        check_no_unread_labels(config, source, contents._replace(others=others), has_classes=has_classes)
+        return None
+    return {"tables": found, "settings": settings, "is_whole": not is_named, "classes": config.classes}
 
 
 def group_by_label(contents: FolderContents, metadata: Json, cache_dir: str | None) -> dict[str, list[Any]]:
     """Rows and pictures that lack their other half are bad records, at the end of the first class."""
-    find, labels, bad = _Finder(contents.pictures).find, dict[Entry, str | None](), []
+    finder, labels, bad = _Finder(contents.pictures), dict[Entry, str | None](), []
     for table, columns in metadata["tables"].items():
         for name, *label in _rows(_query(contents, table, metadata["settings"], columns, cache_dir)):
             if isinstance(name, Bad):
                 bad.append(BadEntry(table, 0, name.reason))
-            elif not (entry := find(name, table)):
+            elif not (entry := finder.find(name, table)):
                 bad.append(
                     BadEntry(str(name), 0, f"{table} names it, and there is not just one such picture")
                 )
-            elif labels.setdefault(entry, named := class_of(label[0] if label else 0)) != named:
+            elif (
+                labels.setdefault(entry, named := class_of(label[0] if label else 0, metadata.get("classes")))
+                != named
+            ):
                 raise InputError(f"{contents.root}/{table} gives {entry.name} two labels; keep one")
     groups = defaultdict[str, list[Any]](list)
     for entry in contents.pictures:
@@ -87,49 +105,79 @@ class _Finder:
 
     def __init__(self, pictures: list[Entry]) -> None:
         self._by_path = {entry.name: entry for entry in pictures}
-        short = [
-            (key, entry)
-            for entry in pictures
-            for key in (posixpath.basename(entry.name), posixpath.splitext(posixpath.basename(entry.name))[0])
-        ]
-        counts = Counter(key for key, _ in short)
-        self._by_name = {key: entry for key, entry in short if counts[key] == 1}
+        self._by_name = defaultdict(list)
+        for entry in pictures:
+            name = posixpath.basename(entry.name)
+            for key in (name, name.rpartition(".")[0]):
+                self._by_name[key].append(entry)
 
     def find(self, cell: Any, table: str) -> Entry | None:
         name = str(cell).strip().replace("\\", "/")
         path = posixpath.normpath(posixpath.join(posixpath.dirname(table), name))
         if entry := self._by_path.get(path):
             return entry
-        entry = self._by_name.get(posixpath.basename(name))
-        # test/1.png is not train/1.png.
-        return entry if entry and ("/" not in name or f"/{name}".endswith(f"/{entry.name}")) else None
+        found = self._by_name.get(posixpath.basename(name), [])
+        if "/" in name:  # test/1.png is not train/1.png.
+            found = [each for each in found if f"/{name}".endswith(f"/{each.name}")]
+        elif len(found) > 1 and (split := hinted_split(table)):  # As trainLabels.csv beside train/ and test/.
+            found = [each for each in found if hinted_split(each.name) == split]
+        return found[0] if len(found) == 1 else None
 
 
 def _find_columns(
-    config: DataConfig,
-    contents: FolderContents,
-    table: str,
-    settings: Json,
-    *,
-    is_named: bool,
-    has_classes: bool,
-) -> list[str | int] | None:
-    """That of the pictures' names, and that of their labels. Only a table that is named needs no labels."""
-    where, find = f"{contents.root}/{table}", _Finder(contents.pictures).find
+    config: DataConfig, contents: FolderContents, table: str, settings: Json, *, has_classes: bool
+) -> list[str | int]:
+    """That of the pictures' names, if there is one, and then that of their labels, if there is one."""
+    where, finder = f"{contents.root}/{table}", _Finder(contents.pictures)
     names = column_names(_query(contents, table, settings, [], config.cache_dir), "train")
-    if not names:
-        return None
-    pictures = (
-        first_column(NAME_COLUMNS, names) or names[0] if config.image_column is None else config.image_column
-    )
-    if settings.get("header") is not False and find(pictures, table):
+    has_header = settings.get("header") is not False or "columns" in settings
+    if names and has_header and not first_column(NAME_COLUMNS, names) and finder.find(names[0], table):
         raise InputError(f"{where} has no header; set header = false, image_column = 0 and label = 1")
-    rows = _rows(_query(contents, table, settings, [pictures], config.cache_dir))
-    if not any(find(name, table) for name, *_ in rows):
-        return None
+    candidates: list[Any] = (
+        [name for name in names if names.count(name) == 1] if has_header else list(range(len(names)))
+    )
+    label = first_column(LABEL_COLUMNS, names) if config.label is None else config.label
+    candidates = (
+        [each for each in candidates if each != label]
+        if config.image_column is None
+        else [config.image_column]
+    )
+    if not names or not candidates:
+        return []
+    # With no header, it takes the label's number to show what the delimiter is.
+    wanted = candidates if has_header or label is None else [*candidates, label]
+    rows = _rows(_query(contents, table, settings, wanted, config.cache_dir))
+    head = list(islice((row for row in rows if any(finder.find(cell, table) for cell in row)), _ROWS_JUDGED))
+    columns = dict(zip(candidates, zip(*head, strict=True), strict=False))
+    if (pictures := _column_of_names(columns, lambda cell: finder.find(cell, table), where, config)) is None:
+        return []
     others = [name for name in names if name != str(pictures)]
-    label = None if config.labels is False else label_column(config, where, others, is_sure=not has_classes)
-    return [pictures, label] if label is not None else [pictures] if is_named else None
+    label = label_column(config, where, others, is_sure=not has_classes)
+    return [pictures] if label is None else [pictures, label]
+
+
+def _column_of_names(
+    columns: dict[Any, tuple[Any, ...]], find: Callable[[Any], Entry | None], where: str, config: DataConfig
+) -> Any:
+    """Any column of numbers names some of 0.png, 1.png and so on, so such a column is the last choice."""
+    spelt = [
+        key for key, cells in columns.items() if any(str(c).lower().endswith(PICTURE_SUFFIXES) for c in cells)
+    ]
+    counts = {key: len({find(cell) for cell in columns[key]} - {None}) for key in spelt or columns}
+    likely = [key for key, count in counts.items() if 2 * count > max(counts.values())]
+    if not likely or config.image_column is not None:
+        return next(iter(likely), None)
+    if named := [key for key in likely if not all(str(cell).isdecimal() for cell in columns[key])]:
+        usual = first_column(NAME_COLUMNS, list(map(str, named)))
+        chosen = [usual] if usual else named
+    else:
+        chosen = [key for key in likely if not ROW_NUMBERS.fullmatch(str(key))]
+    if len(chosen) != 1:
+        raise InputError(
+            f"cannot tell which column of {where} names the pictures; choose among "
+            f"{', '.join(map(repr, likely))} in image_column, and name the classes' in `label`"
+        )
+    return chosen[0]
 
 
 def _query(

@@ -11,19 +11,19 @@ from dataclasses import replace
 from paceline.base.errors import InputError, suggest
 from paceline.base.values import Json
 from paceline.config.data import DataConfig, SourceConfig, Split
-from paceline.data.file_search import find_files, held_out_locations, may_overlap
+from paceline.data.file_search import find_files, held_out_locations, may_overlap, resolved
 from paceline.data.formats.base import File, Query
 from paceline.data.formats.detect import suffix_of
 from paceline.data.formats.dispatch import FILE_TYPES
 from paceline.data.formats.user_source import names_own_source
-from paceline.data.formats.webdataset import holds_class_folders
+from paceline.data.formats.webdataset import is_packed_folder
 from paceline.data.image.containers import CONTAINERS, class_names_in, has_class_names, survey_containers
 from paceline.data.image.folder_classes import NoPictures, survey_folder
 from paceline.data.image.folder_listing import is_table, list_folder
 from paceline.data.image.folders import FolderAlbum
 from paceline.data.image.image_set import album_file
 from paceline.data.image.lsun import find_databases, survey_databases
-from paceline.storage.files import real_paths, size_of
+from paceline.storage.files import size_of
 from paceline.storage.urls import WITHIN
 
 _FILE_TYPES = {"folder": "folder", "imagenet": "folder", "lsun": "lsun"} | {
@@ -36,11 +36,9 @@ def class_names(config: DataConfig) -> list[str]:
     names = set[str]()
     if config.classes or config.labels is False:
         return config.classes or []
-    for source in config.sources("train"):
-        if not names_own_source(source, "train"):
-            own = Query(config, source, ["image"], ["label", "name"])
-            shelves = _shelves(own, "train", ())
-            names.update(class_names_in(own, "train") if shelves is None else _names(shelves))
+    for query in _training_queries(config):
+        shelves = _shelves(query, "train", ())
+        names.update(class_names_in(query, "train") if shelves is None else _names(shelves))
     return sorted(names)
 
 
@@ -50,14 +48,7 @@ def survey_pictures(query: Query, split: Split) -> Iterator[File]:
     known = config.classes or ([] if is_training_data else class_names(config))
     shelves = _shelves(query, split, known)
     if shelves is None:
-        classes = known
-        for file in survey_containers(query, split):
-            if config.classes or (file.layout["labelled"] and has_class_names(query, file)):
-                classes = classes or class_names(config)
-                file = replace(file, layout=file.layout | {"classes": classes})
-            elif len(known) > 1 and not file.layout["labelled"]:
-                raise InputError(f"{file.path} has no labels, though the training data has classes")
-            yield file
+        yield from _with_classes(query, split, known)
         return
     is_all = is_training_data and not config.mix
     classes = known or (_names(shelves) if is_all else class_names(config) if is_training_data else [])
@@ -65,6 +56,42 @@ def survey_pictures(query: Query, split: Split) -> Iterator[File]:
     shelves = _with_labels(config, shelves, classes, ", ".join(locations), must_hold_all=is_all)
     path = locations[0] + (f" and {len(locations) - 1} more" if len(locations) > 1 else "")
     yield album_file(path, _format_of(source, split), shelves, _order(config, source, split), split)
+
+
+def _with_classes(query: Query, split: Split, classes: list[str]) -> Iterator[File]:
+    """The containers. Where some have labels, one that has none would put its pictures in class 0."""
+    config, by_labelled = query.config, {}
+    for file in survey_containers(query, split):
+        if file.units and config.labels is not False:
+            is_labelled = file.layout["labelled"]
+            if not (is_labelled or by_labelled) and (split != "train" or config.mix) and _has_labels(config):
+                by_labelled[True] = "the training data"
+            by_labelled[is_labelled] = file.path
+            if len(by_labelled) > 1:
+                raise InputError(
+                    f"{by_labelled[False]} has no labels, though {by_labelled[True]} has; "
+                    "leave it out, or set labels = false"
+                )
+        if config.classes or (file.layout["labelled"] and has_class_names(query, file)):
+            classes = classes or class_names(config)
+            file = replace(file, layout=file.layout | {"classes": classes})
+        yield file
+
+
+def _has_labels(config: DataConfig) -> bool:
+    """Whether any of the training data has."""
+    for query in _training_queries(config):
+        if (shelves := _shelves(query, "train", ())) is None:
+            if next(survey_containers(query, "train")).layout["labelled"]:
+                return True
+        elif len(shelves) > 1 or "metadata" in shelves[0]:
+            return True
+    return False
+
+
+def _training_queries(config: DataConfig) -> list[Query]:
+    sources = (source for source in config.sources("train") if not names_own_source(source, "train"))
+    return [Query(config, source, ["image"], ["label", "name"]) for source in sources]
 
 
 def _names(shelves: list[Json]) -> list[str]:
@@ -156,7 +183,7 @@ def _as_folder(query: Query, location: str) -> str | None:
         return location + WITHIN
     if location.endswith(".tar") and not set(location) & set("*?[{"):
         file = File(location, size_of(location, query.cache_dir), "webdataset")
-        return location + WITHIN if holds_class_folders(file, replace(query, download=False)) else None
+        return location + WITHIN if is_packed_folder(file, replace(query, download=False)) else None
     return None if FILE_TYPES.get(suffix) in CONTAINERS and not is_table(location) else location
 
 
@@ -167,7 +194,7 @@ def _held_out_pictures(query: Query, training: list[str]) -> set[str]:
         if [location] != training and any(may_overlap(location, each) or is_table(each) for each in training):
             with suppress(InputError):  # Its own split says what is wrong.
                 paths += _picture_paths(query, location)
-    return set(real_paths(paths))
+    return set(resolved(paths))
 
 
 def _picture_paths(query: Query, location: str) -> list[str]:
@@ -175,7 +202,7 @@ def _picture_paths(query: Query, location: str) -> list[str]:
         return FolderAlbum(
             survey_folder(query.config, query.source, location, (), None), query.cache_dir
         ).paths()
-    root, pictures, _ = (
-        list_folder(folder, query.cache_dir) if (folder := _as_folder(query, location)) else ("", [], [])
-    )
+    if not (folder := _as_folder(query, location)):
+        return []
+    root, pictures, *_ = list_folder(folder, query.cache_dir)
     return [f"{root}/{entry.name}" for entry in pictures]

@@ -21,8 +21,8 @@ from paceline.data.kinds import kind_of
 from paceline.data.listing import LANE_WIDTH, check_version, files_of
 from paceline.data.order.interleaving import Interleaver, SourceUnits
 from paceline.data.order.shuffle import derive_seed, permutation
-from paceline.data.record_counts import RecordCounts
-from paceline.data.records import Bad, Block
+from paceline.data.record_counts import RecordCounts, count_other_encoding
+from paceline.data.records import NOT_UTF8, Bad, Block
 
 _DRAWS_PER_CHUNK = 2 * LANE_WIDTH
 _LARGEST_WINDOW_BYTES = 64 << 20
@@ -194,6 +194,8 @@ class Lanes:
             order = order[permutation(seed, len(order))]
         tally = RecordCounts(int(tags[:, 2].sum()), counts=self._mix_counts(tags[order, 3]))
         tally += whole.refuse(bad, self._config.cache_dir)
+        for file in {tags[index, 0] for index in bad if records[index] is NOT_UTF8 and tags[index, 2]}:
+            tally += count_other_encoding([records[index] for index in np.flatnonzero(tags[:, 0] == file)])
         return replace(
             whole, records=[records[i] for i in order.tolist()], places=tags[order, :3], tally=tally
         )

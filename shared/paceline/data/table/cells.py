@@ -22,14 +22,14 @@ from numpy.typing import NDArray
 
 from paceline.config.data import DataConfig
 from paceline.data.formats.base import Query
-from paceline.data.records import Bad, Block, Cells
+from paceline.data.records import MISSING_WORDS, Bad, Block, Cells, is_missing_label
 from paceline.data.table.keys import spell
 
 _LARGEST = float(np.finfo(np.float32).max)
-_MISSING = ("", "na", "n/a", "#n/a", "nan", "null", "none", r"\n")
-_NO_LABEL = {text.encode() for text in (*_MISSING, "?") if text != "none"}
 _TRUTHS = {"true": 1.0, "yes": 1.0, "false": 0.0, "no": 0.0}
 _DIGITS = re.compile(r"[-+0-9.,e]+").fullmatch
+
+_FRACTION = re.compile(rb"-?(\d+\.\d*|\.\d+|\d+(?=e))(e[-+]?\d+)?").fullmatch
 _NUMPY_NUMBERS = re.compile(r"\s*\[([-+0-9.e\s]+)\]\s*").fullmatch
 _CELL_BYTES = 8
 _LONG_VALUE = 128
@@ -44,10 +44,11 @@ class _Unfit(Exception):
 class RecordMaker:
     def __init__(self, config: DataConfig, rules: int) -> None:
         self._config = config
-        self._missing = _MISSING + ("?",) * (rules > 1)
-        self._negative = config.negative and set(map(spell_label, config.negative))
-        self._is_wary = rules > 1
-        self._positive = None if config.positive is None else set(map(spell_label, config.positive))
+        self._is_strict = rules > 1
+        self._missing = {word for word in MISSING_WORDS if self._is_strict or word != "?"}
+        self._spell = partial(spell_label, decimal=config.decimal if self._is_strict else None)
+        self._negative = set(map(self._spell, config.negative or ()))
+        self._positive = None if config.positive is None else set(map(self._spell, config.positive))
         converters: list[tuple[str | int, Callable[[str | int, list[Any]], list[Any]]]] = [
             *([] if config.label is None else [(config.label, self._labels)]),
             *((column, self._numbers) for column in config.numeric),
@@ -86,7 +87,10 @@ class RecordMaker:
         numbers = None if self._positive is not None else self._clean_numbers(cells)
         if numbers is not None and not math.isnan(sum(numbers)):
             return numbers
-        return _each(self._label, column, cells)
+        if set(map(type, cells)) != {str}:
+            return _each(self._label, column, cells)
+        distinct = list(set(cells))
+        return list(map(dict(zip(distinct, _each(self._label, column, distinct), strict=True)).get, cells))
 
     def _label(self, cell: Any) -> float:
         if self._positive is not None:
@@ -102,15 +106,14 @@ class RecordMaker:
         return number
 
     def _class_of(self, cell: str | bytes | None, positive: Container[bytes]) -> float:
-        text = spell_label(cell)
-        if text in positive or text in (self._negative or ()):
+        text = self._spell(cell)
+        if text in positive or text in self._negative:
             return float(text in positive)
-        # "none" is a usual name for a class, and "None" is Python's word for no value.
-        if not text or (self._is_wary and (text in _NO_LABEL or cell == "None")):
+        if not text or (self._is_strict and is_missing_label(spell(cell).decode(errors="replace"))):
             raise _Unfit(
                 "is empty, and it is the label" + "; if that is a class, list it in `negative`" * bool(text)
             )
-        if self._negative or (self._is_wary and text.strip(b".'\"") in positive):
+        if self._negative or (self._is_strict and spell_label(text.strip(b".'\""), ",") in positive):
             raise _Unfit(f"holds {cell!r:.40}; list that label in `positive` or in `negative`")
         return 0.0
 
@@ -197,8 +200,12 @@ def _each(convert: Callable[[Any], Any], column: str | int, cells: list[Any]) ->
     return converted
 
 
-def spell_label(label: Any) -> bytes:
-    return spell(spell(label).lower().removeprefix(b"+"))
+def spell_label(label: Any, decimal: str | None) -> bytes:
+    """With a `decimal` sign, a number has one spelling, so that 1e0 is 1."""
+    text = spell(spell(label).lower().removeprefix(b"+"))
+    if decimal and _FRACTION(number := text.replace(decimal.encode(), b".")):
+        return spell(float(number))
+    return text
 
 
 def _as_text(cell: str | bytes) -> str:

@@ -1,6 +1,7 @@
 """Refuses a `positive` that matches no label of a split, which would make all of them 0."""
 
 from collections import Counter
+from functools import partial
 
 from paceline.base.errors import InputError
 from paceline.config.data import Split
@@ -17,14 +18,15 @@ _ENOUGH_UNITS = 32
 
 def check_has_positive(query: Query, files: list[File], split: Split) -> None:
     """It reads up to the first match, from all over the data, since that may be sorted by label."""
-    positive, labels = set(map(spell_label, query.config.positive or ())), Counter[object]()
+    spelt = partial(spell_label, decimal=query.config.decimal)
+    positive, labels = set(map(spelt, query.config.positive or ())), Counter[object]()
     units = [(file, unit) for file in files for unit in range(file.units)]
     for count, index in enumerate(permutation(0, len(units)).tolist()):
         if count >= _ENOUGH_UNITS and labels.total() >= _ENOUGH_ROWS:
             break
         for cells in read_cells(query, *units[index]):
             found = Counter(cell for cell in cells.columns[0] if not isinstance(cell, Bad | list | dict))
-            if not positive.isdisjoint(map(spell_label, found)):
+            if not positive.isdisjoint(map(spelt, found)):
                 return
             labels.update(found)
     if labels:

@@ -9,6 +9,7 @@ a string                        a document
 Either of the last two has "special_tokens" too, if those that it spells out are ids.
 """
 
+import math
 from typing import Any
 
 import numpy as np
@@ -16,17 +17,18 @@ import orjson
 
 from paceline.base.values import Json
 from paceline.data.formats.base import File, Query
-from paceline.data.formats.spans import NOT_UTF8
-from paceline.data.records import Bad, Block, Cells
+from paceline.data.records import NOT_UTF8, Bad, Block, Cells
 from paceline.data.text.conversation import BadConversation, conversation_record, message_list
 from paceline.data.text.pairs import pair_record
-from paceline.data.text.token_cells import IDS_COLUMN, token_record
+from paceline.data.text.token_cells import IDS_COLUMN, holds_ids, token_record
+
+_COLUMNS_OF_IDS = ("tokens", "token_ids", "ids")
 
 
 def response_records(cells: Cells, query: Query, *, has_template: bool) -> Block:
-    names = [*map(str, query.columns), *query.optional]
-    rows = (dict(zip(names, map(_decoded, row), strict=True)) for row in zip(*cells.columns, strict=True))
-    records = [_response(row, query, has_template) for row in rows]
+    records = [
+        _response(_by_name(row, query), query, has_template) for row in zip(*cells.columns, strict=True)
+    ]
     sizes = np.array([1 if type(r) is Bad else sum(map(len, r.values())) for r in records], np.int64)
     return _within_limit(Block(cells.places, records, sizes), query)
 
@@ -36,11 +38,17 @@ def document_records(cells: Cells, query: Query, file: File) -> Block:
         return _token_records(cells, query)
     records = cells.columns[0]
     least = 1 if query.source.min_length is None else query.source.min_length
-    if set(map(type, records)) == {str}:
+    may_spell_ids = file.rules > 1 and (len(cells.columns) > 1 or query.columns[0] in _COLUMNS_OF_IDS)
+    if set(map(type, records)) == {str} and not (may_spell_ids and any(map(holds_ids, records))):
         sizes = np.fromiter(map(len, map(str.strip, records)), np.int64, len(records))
         keep = sizes >= least
     else:
-        records = [_document(cell, query.columns[0], file) for cell in records]
+        records = [
+            token_record(*row)
+            if holds_ids(row[0]) and (may_spell_ids or (isinstance(row[0], list) and file.rules > 1))
+            else _document(row[0], query.columns[0], file)
+            for row in zip(*cells.columns, strict=True)
+        ]
         sizes = np.array(list(map(_size, records)), np.int64)
         keep = (sizes >= least) | (sizes < 0)
     if query.source.special_tokens == "ids":
@@ -85,8 +93,6 @@ def _document(cell: Any, column: str | int, file: File) -> Any:
             return text
         case None:
             return Bad(f"{column!r} is missing or null")
-        case [int(), *_] if file.rules > 1:
-            return token_record(cell)
         case [{"role": _} | {"from": _}, *_]:
             return Bad(f"{column!r} holds messages, not text; name it in messages_column")
         case int() | float() if file.format == "xlsx":  # A spreadsheet makes a number of what looks like one.
@@ -99,6 +105,14 @@ def _decoded(cell: Any) -> Any:
         return cell.decode() if isinstance(cell, bytes) else cell
     except UnicodeDecodeError:
         return NOT_UTF8
+
+
+def _by_name(cells: tuple[Any, ...], query: Query) -> Json:
+    """NaN is how pandas spells null. An optional column goes by its own name, however it is nested."""
+    values = [None if isinstance(cell, float) and math.isnan(cell) else _decoded(cell) for cell in cells]
+    optional = zip(query.optional, values[len(query.columns) :], strict=True)
+    row = {name.rpartition(".")[2]: value for name, value in optional if value is not None}
+    return row | dict(zip(map(str, query.columns), values, strict=False))
 
 
 def _response(row: Json, query: Query, has_template: bool) -> Any:

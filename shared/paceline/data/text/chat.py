@@ -19,9 +19,11 @@ from paceline.base.values import Json
 from paceline.data.rows import Array
 from paceline.data.text.chat_probes import (
     MessagePart,
+    Span,
     dropped_parts,
     span_by_prefix,
     span_by_probes,
+    tag_texts,
     with_tags,
 )
 from paceline.data.text.chat_template import ChatTemplate, RenderError
@@ -41,6 +43,8 @@ class Chat:
         self._dropped_from_shape = lru_cache(1024)(self._dropped_from_json)
         plain = [{"role": role, "content": "a"} for role in ("user", "assistant")]
         self._needs_parts = not self._renders(plain) and self._renders(_in_parts(plain))
+        self.stops_at_next_role = self._lacks_end_token()
+        """Whether a turn has no end token, so that the next role's marker ends it, as in GLM."""
 
     def encode(self, record: dict[str, str]) -> list[Labelled] | str:
         """The whole conversation, or why it is bad.
@@ -75,6 +79,16 @@ class Chat:
             return not self._dropped(messages, {})
         return False
 
+    def _lacks_end_token(self) -> bool:
+        messages = [{"role": role, "content": f"^{at}^"} for at, role in enumerate(("user", "assistant") * 2)]
+        messages = _in_parts(messages) if self._needs_parts else messages
+        with suppress(RenderError):
+            text = self._template.render({}, messages)
+            ((_, stop),) = self._spans(messages, [1], {}, text)
+            end = self._vocabulary.marker.search(text, text.find("^1^"))
+            return end is not None and stop <= end.start() < text.find("^2^")
+        return False
+
     def _encode(self, messages: list[Json], variables: Json) -> list[Labelled]:
         targets = [index for index, message in enumerate(messages) if is_target(message)]
         sequences = [(messages, targets)]
@@ -98,17 +112,26 @@ class Chat:
             name = tool.get("function", tool).get("name") or tool.get("type") or ""
             if orjson.dumps(name)[1:-1].decode() not in render(messages):
                 return [*dropped, MessagePart(0, "tool definitions")]
+        if documents := variables.get("documents"):
+            text = self._template.render(variables | {"documents": tag_texts(documents, "^d^")}, messages)
+            return dropped if "^d^" in text else [*dropped, MessagePart(0, "documents")]
         return dropped
 
-    def _label(self, messages: list[Json], targets: list[int], variables: Json) -> Labelled:
+    def _spans(self, messages: list[Json], targets: list[int], variables: Json, text: str) -> list[Span]:
         render = partial(self._template.render, variables)
-        text = render(messages)
+        spans = [span for index in targets if (span := span_by_prefix(render, messages, index, text))]
+        if len(spans) == len(targets):
+            return spans
+        return [span_by_probes(render, messages, at, text, self._vocabulary.marker) for at in targets]
+
+    def _label(self, messages: list[Json], targets: list[int], variables: Json) -> Labelled:
+        text = self._template.render(variables, messages)
         ids, ends = self._tokenize(text)
         labelled = np.zeros(len(ids), np.bool_)
-        spans = [span_by_prefix(render, messages, index, text) for index in targets]
-        if None in spans:
-            spans = [span_by_probes(render, messages, at, text, self._vocabulary.marker) for at in targets]
-        for start, stop in filter(None, spans):
+        for start, stop in self._spans(messages, targets, variables, text):
+            role = self.stops_at_next_role and self._vocabulary.marker.search(text, stop)
+            if role and not text[stop : role.start()].strip():
+                stop = role.end()
             labelled |= (start < ends) & (ends <= stop)
         if not labelled.any():
             raise RenderError("the chat template renders no response for it")

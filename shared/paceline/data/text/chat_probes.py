@@ -8,6 +8,7 @@ from operator import ne
 from typing import Any, NamedTuple, Protocol
 
 from paceline.base.values import Json
+from paceline.data.text.conversation import TEMPLATE_KEYS, has_content
 
 Span = tuple[int, int]
 
@@ -56,6 +57,9 @@ def with_tags(message: Json, tag: Callable[[str], str] = lambda _: "^^") -> Json
         )
     if calls := message.get("tool_calls"):
         changed["tool_calls"] = [_call_with_tags(call, tag) for call in calls]
+    for key in TEMPLATE_KEYS:
+        if has_content(message.get(key)):
+            changed[key] = tag_texts(message[key], tag(f"the {key!r} of {message['role']} messages"))
     return message | changed
 
 
@@ -79,7 +83,14 @@ def span_by_probes(
         previous = _extent(render, messages, index - 1, text)[1]
         prompt = _ending(render, messages[:index], prompt=True)
         start = min(previous + len(_shared_start(text[previous:start], prompt)), start)
-    ending = _ending(render, messages[: index + 1], prompt=False)
+    last = render(messages[: index + 1])
+    first, after = _extent(render, messages[: index + 1], index, last)
+    ending = last[after:]
+    if end_token := marker.search(ending):
+        # A later turn may repeat a part of this one, as a tool's result does the name of the call.
+        ends = [each.end() for each in marker.finditer(text, start, stop) if each[0] == end_token[0]]
+        if ends := ends[last.count(end_token[0], first, after) :]:
+            return start, ends[0]
     shared = _shared_start(ending, _ending(render, messages[: index + 1], prompt=True))
     shared = _shared_start(shared, text[stop : stop + len(ending) + 64])
     stop += len(shared)
@@ -116,6 +127,12 @@ def _shared_length(one: Sequence[str], other: Sequence[str]) -> int:
 
 def _text_of(content: Any) -> str:
     return content if isinstance(content, str) else str(content[0]["text"])
+
+
+def tag_texts(value: Any, tag: str) -> Any:
+    if isinstance(value, dict):
+        return {key: item if key == "type" else tag_texts(item, tag) for key, item in value.items()}
+    return [tag_texts(item, tag) for item in value] if isinstance(value, list) else tag
 
 
 def _call_with_tags(call: Json, tag: Callable[[str], str]) -> Json:

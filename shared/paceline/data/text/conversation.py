@@ -4,6 +4,7 @@ A message that is no target has `"train": false`. Whatever cannot be kept raises
 """
 
 import ast
+import math
 import re
 from contextlib import suppress
 from typing import Any
@@ -12,18 +13,31 @@ import orjson
 
 from paceline.base.values import Json
 
-BESIDE_MESSAGES = ("system", "system_prompt", "history", "tools", "functions", "chat_template_kwargs")
+SYSTEM_COLUMNS = ("system", "system_prompt", "system_message", "system_instruction", "systemPrompt")
+TEMPLATE_COLUMNS = ("history", "tools", "functions", "documents")
+"""Only a chat template can render these."""
+BESIDE_MESSAGES = (*SYSTEM_COLUMNS, *TEMPLATE_COLUMNS, "chat_template_kwargs")
 """The columns that belong to a record's conversation."""
-
+TEMPLATE_KEYS = ("tools", "functions", "function_calls", "documents", "tool_plan", "tool_responses")
+"""Parts of a message that some templates render as they are."""
 _SPELLINGS = {
     "system": ("system", "developer"),
     "user": ("user", "human", "prompter"),
     "assistant": ("assistant", "gpt", "chatgpt", "model", "bot", "chatbot", "ai", "bard", "bing"),
     "call": ("function_call", "tool_call"),
-    "tool": ("tool", "function", "observation", "ipython", "function_response", "tool_response"),
+    "tool": (
+        "tool",
+        "function",
+        "observation",
+        "ipython",
+        "environment",
+        "function_response",
+        "tool_response",
+    ),
 }
 _ROLES = {spelling: role for role, spellings in _SPELLINGS.items() for spelling in spellings}
-_TARGET_MARKS = ("weight", "loss", "train", "training")
+_TARGET_MARKS = ("weight", "loss", "train", "training", "trainable", "loss_mask", "step_loss_mask")
+_CALL_KEYS = ("tool_calls", "toolCalls", "tool_call", "function_call", "functionCall", "functionCalls")
 _TRUTH = {"0": False, "0.0": False, "false": False, "1": True, "1.0": True, "true": True}
 _REASONING = ("reasoning_content", "thinking", "reasoning")
 _STARTS_AS_MESSAGES = re.compile(r"""\s*\[\s*\{\s*["'](role|from|content|value)["']\s*:""")
@@ -46,16 +60,21 @@ def conversation_record(items: list[Any], beside: Json) -> dict[str, str]:
             if marked
             else "the conversation has no message from the assistant"
         )
+    if any((is_target(message) or message["role"] == "call") and _is_empty(message) for message in messages):
+        raise BadConversation("an answer is empty")
     is_sharegpt = any("from" in item for item in items)
-    tools = _tools(beside, are_bare=is_sharegpt)
     variables = _decoded(beside.get("chat_template_kwargs")) or {}
     if not isinstance(variables, dict):
         raise BadConversation("'chat_template_kwargs' is not an object")
-    record = {"messages": [_with_tool_calls(message) for message in messages]}
+    tools = _tools(beside, are_bare=is_sharegpt) or _tools(variables, are_bare=is_sharegpt)
+    variables = {key: value for key, value in variables.items() if key != "tools"}
+    if documents := _decoded(beside.get("documents")):
+        variables["documents"] = documents
+    record: Json = {"messages": [_with_tool_calls(message) for message in messages]}
     if (tools and is_sharegpt) or any(message["role"] == "call" for message in messages):
         record["as_text"] = _as_text(messages, tools)
     if tools or variables:
-        record["variables"] = variables | ({"tools": tools} if tools else {})  # type: ignore[assignment]
+        record["variables"] = variables | ({"tools": tools} if tools else {})
     try:
         return {key: orjson.dumps(value).decode() for key, value in record.items()}
     except TypeError as error:
@@ -81,36 +100,63 @@ def message_list(cell: Any, column: str | int) -> list[Json]:
     return list(map(_decoded, items))
 
 
+def has_content(cell: Any) -> bool:
+    return bool(_decoded(cell))
+
+
 def read_message(item: Json) -> Json:
-    message = {key: value for key, value in item.items() if value is not None}
+    message = {key: value for key, value in item.items() if not _is_null(value)}
     spelt = _take(message, "role", "from", "speaker")
     if not (role := _ROLES.get(re.sub("[- ]", "_", str(spelt).strip().lower()))):
         raise BadConversation(
             f"a message has an unknown role ({spelt!r:.40}); use system, user, assistant or tool"
         )
-    content = _take(message, "content", "value", "text", "refusal")
-    if isinstance(content, list) and (role != "tool" or all(map(_is_part, content))):
-        content = _join_parts(content, message)
-    if content is not None:
-        message["content"] = content if isinstance(content, str) else _spell(content, role)
-    if call := _decoded(message.pop("function_call", None)):
-        message["tool_calls"] = [{"type": "function", "function": call}]
-    if calls := _decoded(message.pop("tool_calls", None)):
-        if not isinstance(calls, list) or not all(map(_is_call, calls)):
-            raise BadConversation("'tool_calls' is not a list of calls, each with a name")
+    if any(message.get(key) and not isinstance(message[key], str) for key in _REASONING):
+        raise BadConversation("a message has reasoning that is not text")
+    contents = [_take(message, "content", "value", "text"), message.pop("refusal", None) or None]
+    if texts := [_as_content(each, role, message) for each in contents if each is not None]:
+        message["content"] = "\n\n".join(filter(None, texts))
+    if calls := _take_calls(message):
         message["tool_calls"] = calls
     if reasoning := next((message[key] for key in _REASONING if message.get(key)), None):
         message = {"thinking": reasoning, **message, "reasoning_content": reasoning}  # As transformers does.
-    if content is None and not (calls or call or reasoning):
+    if not texts and _is_empty(message):
         raise BadConversation("a message has no content")
     return {"role": role, **message} if _is_trained(message) else {"role": role, **message, "train": False}
+
+
+def _is_null(value: Any) -> bool:
+    return value is None or (isinstance(value, float) and not math.isfinite(value))
+
+
+def _is_empty(message: Json) -> bool:
+    others = (message.get(key) for key in ("tool_calls", "reasoning_content", *TEMPLATE_KEYS))
+    return not (message.get("content", "").strip() or any(map(has_content, others)))
+
+
+def _take_calls(message: Json) -> list[Json]:
+    """`function_calls` may be text in a model's own syntax, which is left to the template."""
+    has_list = isinstance(_decoded(message.get("function_calls")), list)
+    calls = []
+    for key in (*_CALL_KEYS, *["function_calls"] * has_list):
+        found = _decoded(message.pop(key, None)) or []
+        if calls:  # An export may give the same calls under an older key too.
+            continue
+        for call in found if isinstance(found, list) else [found]:
+            if not _is_call(call):
+                raise BadConversation(f"{key!r} is not a list of calls, each with a name")
+            is_whole = key == "tool_calls" or "function" in call
+            calls.append(call if is_whole else {"type": "function", "function": call})
+    return calls
 
 
 def _is_trained(message: Json) -> bool:
     marks = [_TRUTH.get(str(message.pop(key)).lower()) for key in _TARGET_MARKS if key in message]
     if None in marks:
         raise BadConversation("a message has a weight that is neither 0 nor 1")
-    return all(marks) and not message.pop("masked", False)
+    if not isinstance(mask := message.pop("mask", False), bool):
+        raise BadConversation("a message has a mask that is not true or false; give it a weight of 0 or 1")
+    return all(marks) and not mask and not message.pop("masked", False)
 
 
 def _take(message: Json, *keys: str) -> Any:
@@ -126,7 +172,11 @@ def _is_call(call: Any) -> bool:
     return isinstance(function, dict) and isinstance(function.get("name"), str)
 
 
-def _spell(value: Any, role: str) -> str:
+def _as_content(value: Any, role: str, message: Json) -> str:
+    if isinstance(value, list) and (role != "tool" or all(map(_is_part, value))):
+        return _join_parts(value, message)
+    if isinstance(value, str):
+        return value
     if isinstance(value, int | float) or role in ("tool", "call"):
         with suppress(TypeError):
             return orjson.dumps(value).decode()
@@ -142,7 +192,12 @@ def _join_parts(parts: list[Any], message: Json) -> str:
                 text := part.get("thinking") or part.get("text"), str
             ):
                 message["reasoning_content"] = message.get("reasoning_content", "") + text
-            case str(text) | {"text": str(text)} | {"type": "text", "content": str(text)}:
+            case (
+                str(text)
+                | {"text": str(text)}
+                | {"refusal": str(text)}
+                | {"type": "text", "content": str(text)}
+            ):
                 texts.append(text)
             case _:
                 kind = part.get("type") if isinstance(part, dict) else type(part).__name__
@@ -152,7 +207,7 @@ def _join_parts(parts: list[Any], message: Json) -> str:
 
 def _opening(beside: Json, items: list[Json]) -> list[Json]:
     """The system prompt, unless the messages repeat it, and the earlier turns of Alpaca's form."""
-    system = beside.get("system") or beside.get("system_prompt")
+    system = next(filter(None, map(beside.get, SYSTEM_COLUMNS)), None)
     opening = [read_message({"role": "system", "content": system})] if system else []
     if opening == list(map(read_message, items[: len(opening)])):
         opening = []
@@ -174,15 +229,19 @@ def _opening(beside: Json, items: list[Json]) -> list[Json]:
 
 
 def _tools(beside: Json, *, are_bare: bool) -> list[Json]:
-    listed = _decoded(beside.get("tools") or beside.get("functions")) or []
-    tools = list(map(_decoded, listed if isinstance(listed, list) else [listed]))
-    if not all(isinstance(tool, dict) for tool in tools):
-        raise BadConversation("'tools' is not a list of definitions")
-    are_bare |= not beside.get("tools")
-    return [
-        {"type": "function", "function": each} if are_bare and "function" not in each else each
-        for each in tools
-    ]
+    listed = _decoded(beside.get("tools")) or _decoded(beside.get("functions")) or []
+    tools = []
+    for tool in map(_decoded, listed if isinstance(listed, list) else [listed]):
+        if not isinstance(tool, dict) or not isinstance(
+            function := _decoded(tool.get("function", tool)), dict
+        ):
+            raise BadConversation("'tools' is not a list of definitions")
+        if "function" in tool:
+            tool = tool | {"function": function}
+        elif are_bare or not has_content(beside.get("tools")):
+            tool = {"type": "function", "function": tool}
+        tools.append(tool)
+    return tools
 
 
 def _with_tool_calls(message: Json) -> Json:

@@ -4,9 +4,9 @@ A batch has four int64 arrays of [rows, max_length]. `labels` are not shifted. W
 label follows from where it is, never from its id, since the padding id is often the end of text.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from functools import cache, cached_property
+from functools import cache, cached_property, partial
 
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
@@ -42,10 +42,13 @@ class TextKind:
             columns = [source.prompt_column, source.completion_column, *format_columns(source)]
             beside = [*BESIDE_MESSAGES, *input_columns(source)]
         else:
-            column = _text_column(source)
-            return Query(self._config, source, [column], BESIDE_IDS if column == IDS_COLUMN else ())
+            if (column := _text_column(source)) == IDS_COLUMN:
+                return Query(self._config, source, [column], BESIDE_IDS)
+            return Query(self._config, source, [column], choose_optional=partial(_masks_beside, source))
+        if parent := columns[0].rpartition(".")[0]:
+            beside += [f"{parent}.{name}" for name in beside]
         named = {name.casefold() for name in columns}
-        return Query(self._config, source, columns, [name for name in beside if name not in named])
+        return Query(self._config, source, columns, [name for name in beside if name.casefold() not in named])
 
     def survey(self, query: Query, split: Split) -> Iterator[File]:
         from paceline.data.file_survey import survey_files
@@ -124,13 +127,28 @@ def _text_column(source: SourceConfig) -> str | int:
     return 0 if source.header is False and not source.columns else "text"
 
 
+def _masks_beside(source: SourceConfig, file: File, names: Sequence[str]) -> Sequence[str]:
+    """A column that is named may hold ids, and then its masks count."""
+    masks = [name for name in BESIDE_IDS if name in names]
+    if source.text_column is not None:
+        return BESIDE_IDS if masks else ()
+    if {"text", IDS_COLUMN} <= set(names) and masks and masks[-1] != "attention_mask":
+        raise InputError(
+            f"{file.path} has text, and also {IDS_COLUMN} with {masks[-1]}. Set text_column = "
+            f'"{IDS_COLUMN}" to train on those, or "text" to train on all of the text.'
+        )
+    return ()
+
+
 def _other_column(query: Query, missing: MissingColumn) -> tuple[Query, Json]:
     """A file with no text may hold ids. For other columns, the message names their keys."""
     names = list(missing.names)
     if query.source.has_responses or query.source.text_column is not None:
         raise missing
     if IDS_COLUMN in names:
-        return replace(query, columns=[IDS_COLUMN], optional=BESIDE_IDS), {"token_ids": True}
+        return replace(query, columns=[IDS_COLUMN], optional=BESIDE_IDS, choose_optional=None), {
+            "token_ids": True
+        }
     if name := next((each for each in ("messages", "conversations", "conversation") if each in names), None):
         raise InputError(f'{missing} For conversations, set messages_column = "{name}".') from None
     if {"prompt", "instruction", "question"} & set(names):

@@ -1,16 +1,23 @@
 """Makes a record of a prompt and its completion, with what the columns beside them add."""
 
+import re
 from typing import Any
 
 from paceline.base.values import Json
 from paceline.config.data import SourceConfig
 from paceline.config.data_text import PROMPT_FIELD
 from paceline.data.text.conversation import (
+    SYSTEM_COLUMNS,
+    TEMPLATE_COLUMNS,
     BadConversation,
     conversation_record,
+    has_content,
     holds_messages,
     message_list,
+    read_message,
 )
+
+_LONG_INPUT = 40
 
 
 def input_columns(source: SourceConfig) -> list[str]:
@@ -31,13 +38,15 @@ def pair_record(row: Json, source: SourceConfig, *, has_template: bool) -> dict[
             answer = message_list(completion, str(source.completion_column))
         else:
             answer = [{"role": "assistant", "content": _text(row, source.completion_column)}]
-        return conversation_record([*asked, *answer], unnamed)
-    has_turns = any(unnamed.get(name) not in (None, "", "[]", []) for name in ("history", "tools"))
+        return conversation_record(_join_turns(asked, answer), unnamed)
+    has_turns = any(has_content(unnamed.get(name)) for name in TEMPLATE_COLUMNS)
     if has_turns or holds_messages(prompt) or holds_messages(completion):
         raise BadConversation(
             "it has messages or tools, which need a tokenizer with a chat template, and no prompt_format"
         )
-    system = [_text(row, name) for name in ("system", "system_prompt") if unnamed.get(name)]
+    if not _text(row, source.completion_column).strip():
+        raise BadConversation("an answer is empty")
+    system = [_text(row, name) for name in SYSTEM_COLUMNS if unnamed.get(name)]
     text = "\n\n".join([*system[:1], _prompt(row, unnamed, source)])
     further = {name: "" if row[name] is None else _text(row, name) for name in format_columns(source)}
     return {
@@ -64,12 +73,34 @@ def _is_instruction(source: SourceConfig) -> bool:
     return str(source.prompt_column).casefold() == "instruction"
 
 
+def _join_turns(asked: list[Json], answer: list[Json]) -> list[Json]:
+    """A completion may be the whole conversation, as in data of preferences."""
+    ours, theirs = (
+        [(each["role"], each.get("content", "").strip()) for each in map(read_message, side)]
+        for side in (asked, answer)
+    )
+    for stop in range(len(ours), len(theirs)):
+        if theirs[stop - len(ours) : stop] == ours:
+            return [each | {"train": False} for each in answer[:stop]] + answer[stop:]
+    if ours and theirs and theirs[0][0] in ("system", "user") and ours[-1][0] == "user":
+        raise BadConversation("its completion starts with another question than its prompt")
+    return asked + answer
+
+
 def _prompt(row: Json, unnamed: Json, source: SourceConfig) -> str:
-    """A prompt that was put together beforehand may hold its input already."""
     prompt = _text(row, source.prompt_column)
-    inputs = [_text(row, name) for name in input_columns(source) if unnamed.get(name) is not None]
-    added = [each for each in inputs if each.strip() and (_is_instruction(source) or each not in prompt)]
+    inputs = [_text(row, name) for name in input_columns(source) if name in unnamed]
+    added = [
+        each for each in inputs if each.strip() and (_is_instruction(source) or not _holds(prompt, each))
+    ]
     return "\n\n".join([prompt, *added])
+
+
+def _holds(prompt: str, text: str) -> bool:
+    """Whether the prompt was put together from this input. A short one may be in it by chance."""
+    return text in prompt and (
+        len(text) >= _LONG_INPUT or bool(re.search(rf"(?m)(^|: ){re.escape(text)}$", prompt))
+    )
 
 
 def _text(row: Json, column: str | None) -> str:
