@@ -110,14 +110,12 @@ def inspect(
     """
     from paceline.base.slow_wait_warning import warning_if_slow
     from paceline.config.load import load_data, load_recipe_name
-    from paceline_loader.inspection import inspect_data
+    from paceline_loader.inspection import draw_sheet, inspect_data
 
     seed, config = load_data(job)
     with warning_if_slow(f"the first chunks of the {split} data"):
         echo(inspect_data(config, seed, split, chunks or None, load_recipe_name(job)))
     if sheet:
-        from paceline_loader.sheet import draw_sheet
-
         echo(draw_sheet(config, seed, split, sheet, overwrite))
 
 

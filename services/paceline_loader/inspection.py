@@ -3,16 +3,23 @@
 from collections import Counter
 from contextlib import closing
 from itertools import islice
+from pathlib import Path
 
+from paceline.base.errors import InputError
 from paceline.base.values import Json
 from paceline.config.data import DataConfig, Split
+from paceline.data.formats.base import files_of
+from paceline.data.image.inspection import save_sheet
 from paceline.data.kinds import kind_of
-from paceline.data.listing import files_of, list_files
+from paceline.data.listing import list_files
 from paceline.data.order.lanes import Lanes
-from paceline.data.pipeline import encode_chunk
+from paceline.data.pipeline import encode_chunk, first_batch
 from paceline.data.record_counts import RecordCounts, describe_fault
 from paceline.data.rows import Rows
 from paceline.model.row_checks import check_rows_for
+from paceline.storage.outputs import check_free
+
+_PICTURES = 64
 
 
 def inspect_data(
@@ -59,3 +66,14 @@ def _describe_source(source: Json) -> tuple[str, str]:
     listed = ", ".join(f"{count:,} {form} file{'s' * (count > 1)}" for form, count in forms.items())
     size, units = sum(file.size or 0 for file in files), sum(file.used_units for file in files)
     return source["name"], f"{listed}; {size / 1e6:,.1f} MB in {units:,} units"
+
+
+def draw_sheet(config: DataConfig, seed: int, split: Split, path: Path, overwrite: bool) -> str:
+    """Write the sheet, and say what it holds."""
+    if config.kind != "image":
+        raise InputError(f"--sheet draws images, and this job's data is of the kind {config.kind}")
+    check_free(str(path), overwrite=overwrite)
+    config = config.model_copy(update={"batch_size": _PICTURES, "drop_last": False})
+    images = kind_of(config).collate(first_batch(config, seed, list_files(config, split))[1])["images"]
+    save_sheet(images, path)
+    return f"{path} shows the first {len(images)} pictures, row by row."

@@ -11,11 +11,12 @@ from collections import OrderedDict
 from paceline.base.errors import InputError, MessageError
 from paceline.base.tasks import first
 from paceline.base.values import Json
+from paceline.base.worker_thread import WorkerThread
 from paceline.bus.bus import Envelope
 from paceline.bus.queue import WorkQueue
 from paceline.config.data import DataConfig, Split
 from paceline.data.change_detection import with_contents
-from paceline.data.feed.serving import Gate, WorkThread, chunk_failure, failure, reply
+from paceline.data.feed.serving import Gate, answer_on, chunk_failure, failure, reply
 from paceline.data.feed.store import CHUNKS, CHUNKS_LIMIT, FeedStore
 from paceline.data.listing import check_unchanged, list_files
 from paceline.data.order.lanes import Lanes
@@ -46,14 +47,14 @@ class LoaderService:
         self._config, self._seed = config, seed
         self._gate = Gate("loader", config.fingerprint(seed))
         self._queue = WorkQueue(self._bus, CHUNKS, CHUNKS_LIMIT)
-        self._thread = WorkThread("read")  # The only one that touches a `Lanes`.
+        self._thread = WorkerThread("read")  # The only one that touches a `Lanes`.
         self._feeds: OrderedDict[str, Lanes] = OrderedDict()
         self._pins: dict[str, Json | None] = {}
         self._recent: OrderedDict[tuple[str, int], tuple[bytes, Json | None]] = OrderedDict()
         """Reading a chunk again can mean decompressing its files from their starts."""
         self._outbox: asyncio.Queue[tuple[ReadChunk, bytes, Json | None]] = asyncio.Queue(1)
         self._by_hand: dict[Split, tuple[Json, Lanes]] = {}
-        self._surveyor = WorkThread("survey")
+        self._surveyor = WorkerThread("survey")
         self._askers: dict[bytes, dict[object, Envelope]] = {}
         """Who waits for each survey. A slow request is sent again, and many ranks send the same."""
         self._surveys: asyncio.Queue[Survey] = asyncio.Queue()
@@ -72,7 +73,9 @@ class LoaderService:
                         self._surveys.put_nowait(request)
                     self._askers.setdefault(encode(request), {})[delivery.reply_to, delivery.call] = delivery
                 case ReadRecords() as request:
-                    await reply(self._bus, delivery, await self._thread.answer(self._read_records, request))
+                    await reply(
+                        self._bus, delivery, await answer_on(self._thread, self._read_records, request)
+                    )
                 case _:
                     self._service.refuse(delivery)
 
@@ -96,15 +99,9 @@ class LoaderService:
         while True:
             request, chunk, after = await self._outbox.get()
             store, number = FeedStore(self._bus, request.feed), request.number
+            which = request.model_dump(include={"feed", "fingerprint", "number"})
             try:
-                work = EncodeChunk(
-                    feed=store.feed,
-                    fingerprint=request.fingerprint,
-                    number=number,
-                    chunk=chunk,
-                    pin=self._pins.get(store.feed),
-                )
-                await self._queue.put(work)
+                await self._queue.put(EncodeChunk(**which, chunk=chunk, pin=self._pins.get(store.feed)))
             except MessageError as error:
                 await store.report(chunk_failure(number, InputError(f"{error}; lower buffer_size")))
             else:
@@ -117,10 +114,11 @@ class LoaderService:
             self._feeds[store.feed] = await self._thread.run(Lanes, self._config, self._seed, listing)
             self._pins[store.feed] = listing["pin"]
             log.debug("reading the %s data for %s", listing["split"], store.feed)
-            if len(self._feeds) > _MOST_FEEDS:
-                self._forget(next(iter(self._feeds)))
         self._feeds.move_to_end(store.feed)
-        return self._feeds[store.feed]
+        lanes = self._feeds[store.feed]
+        if len(self._feeds) > _MOST_FEEDS:
+            await self._forget(next(iter(self._feeds)))
+        return lanes
 
     def _remember(self, request: ReadChunk, result: tuple[bytes, Json | None]) -> None:
         self._recent[request.feed, request.number] = result
@@ -130,24 +128,26 @@ class LoaderService:
         ):
             self._recent.popitem(last=False)
 
-    def _forget(self, feed: str) -> None:
+    async def _forget(self, feed: str) -> None:
         self._pins.pop(feed, None)
-        if lanes := self._feeds.pop(feed, None):
-            self._thread.submit(lanes.close)
         self._recent = OrderedDict(item for item in self._recent.items() if item[0][0] != feed)
+        if lanes := self._feeds.pop(feed, None):
+            await self._thread.run(lanes.close)
 
     async def _tidy(self) -> None:
         while True:
             await asyncio.sleep(_TIDY_SECONDS)
             for feed in list(self._feeds):
                 if not await FeedStore(self._bus, feed).wants():
-                    self._forget(feed)
+                    await self._forget(feed)
 
     async def _survey(self) -> None:
         """Beside the reading of chunks, which a long survey must not hold up."""
         while request := await self._surveys.get():
             refusal = self._gate.refusal(request.fingerprint, guest=request.guest)
-            answer = failure(refusal) if refusal else await self._surveyor.answer(self._list_files, request)
+            answer = (
+                failure(refusal) if refusal else await answer_on(self._surveyor, self._list_files, request)
+            )
             for delivery in self._askers.pop(encode(request)).values():
                 await reply(self._bus, delivery, answer)
 
@@ -170,9 +170,8 @@ class LoaderService:
             self._by_hand[request.split] = listing, Lanes(self._config, self._seed, listing)
         listing, lanes = self._by_hand[request.split]
         chunk, after = lanes.read(request.epoch, request.lane, request.state)
-        return Records(
-            records=chunk.records, after=after, lanes=listing["lanes"], tally=chunk.tally.to_json()
-        )
+        counts = chunk.tally.to_json()
+        return Records(records=chunk.records, after=after, lanes=listing["lanes"], tally=counts)
 
 
 def _read_packed(lanes: Lanes, request: ReadChunk) -> tuple[bytes, Json | None]:

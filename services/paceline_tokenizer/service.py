@@ -5,11 +5,12 @@ Encoding is a pure function of the chunk, so it does not matter which tokenizer 
 
 from paceline.base.errors import InputError
 from paceline.base.tasks import first
+from paceline.base.worker_thread import WorkerThread
 from paceline.bus.bus import Envelope
 from paceline.bus.queue import WorkQueue
 from paceline.config.data import DataConfig
 from paceline.data.chunk import Chunk
-from paceline.data.feed.serving import Gate, WorkThread, chunk_failure, reply
+from paceline.data.feed.serving import Gate, answer_on, chunk_failure, reply
 from paceline.data.feed.store import CHUNKS, CHUNKS_LIMIT, FeedStore
 from paceline.data.kinds import kind_of
 from paceline.data.pipeline import encode_chunk
@@ -29,7 +30,7 @@ class TokenizerService:
         self._gate = Gate("tokenizer", config.fingerprint(seed))
         self._kind = kind_of(config)
         self._queue = WorkQueue(self._bus, CHUNKS, CHUNKS_LIMIT)
-        self._thread = WorkThread("encode")
+        self._thread = WorkerThread("encode")
 
     async def run(self) -> None:
         self._encoder = await self._thread.run(self._kind.encoder)
@@ -51,7 +52,7 @@ class TokenizerService:
             case EncodeChunk() as request:
                 await self._store_rows(request)
             case EncodeRecords() as request:
-                await reply(self._bus, delivery, await self._thread.answer(self._encode_records, request))
+                await reply(self._bus, delivery, await answer_on(self._thread, self._encode_records, request))
             case _:
                 self._service.refuse(delivery)
 
@@ -75,9 +76,8 @@ class TokenizerService:
             rows, tally = encode_chunk(self._encoder, Chunk.unpack(request.chunk))
             step = max(_PIECE_BYTES // rows.widest_row_bytes(), 1)
             pieces = [rows.between(start, start + step).pack() for start in range(0, len(rows), step)]
-        return ChunkEncoded(
-            number=request.number, rows=len(rows), piece_rows=step, tally=tally.to_json()
-        ), pieces
+        report = ChunkEncoded(number=request.number, rows=len(rows), piece_rows=step, tally=tally.to_json())
+        return report, pieces
 
     def _encode_records(self, request: EncodeRecords) -> Encoded:
         rows, tally = self._encoder.encode(Chunk(request.records, request.seed))

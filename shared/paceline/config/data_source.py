@@ -9,11 +9,18 @@ import re
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field, PositiveFloat, PositiveInt, ValidationInfo, field_validator, model_validator
+from pydantic import (
+    Field,
+    JsonValue,
+    PositiveFloat,
+    PositiveInt,
+    ValidationInfo,
+    field_validator,
+    model_validator,
+)
 
 from paceline.config.data_presets import PRESETS, preset_name
 from paceline.config.data_text import TextSourceKeys
-from paceline.config.data_user_source import OwnSourceKeys
 from paceline.storage.urls import anchor, is_url
 
 Split = Literal["train", "validation", "test"]
@@ -24,7 +31,7 @@ LOCATION_KEYS = ("path", "validation", "test")
 ORIGIN_KEYS = ("path", "preset", "dataset")
 
 
-class SourceConfig(TextSourceKeys, OwnSourceKeys):
+class SourceConfig(TextSourceKeys):
     path: Locations | None = None
     """Files, folders, globs or URLs: one, a list, or a comma list."""
     validation: Locations | Fraction | None = None
@@ -41,6 +48,8 @@ class SourceConfig(TextSourceKeys, OwnSourceKeys):
     validation_split: str | None = None
     test_split: str | None = None
 
+    source_options: dict[str, JsonValue] | None = None
+    """What a `Source` class that `path` names gets as `self.options`."""
     file_type: str | None = None
     encoding: str | None = None
     delimiter: Annotated[str, Field(min_length=1, pattern=r'^[^\r\n"]+$')] | None = None

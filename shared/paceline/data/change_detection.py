@@ -5,16 +5,15 @@ touch or a copy, the digest of all its bytes decides. A digest costs a reading, 
 one. Beyond them a new stamp is refused, unless `trust_samples` is set.
 """
 
-from collections.abc import Iterator
 from dataclasses import replace
-from functools import lru_cache
+from functools import lru_cache, partial
 
 import xxhash
 
 from paceline.base.digest import digest
 from paceline.base.values import Json
 from paceline.data.file_survey import for_each_file
-from paceline.data.formats.base import File
+from paceline.data.formats.base import File, all_files, with_files
 from paceline.data.image.image_set import album_paths
 from paceline.storage.files import open_file, stamp_of
 from paceline.storage.hub import is_hub_dataset
@@ -32,26 +31,22 @@ def with_contents(listing: Json) -> Json:
     """The listing with its files' stamps and digests. It is for one that is to be kept."""
     cache_dir, left = listing["cache_dir"], 1.0
 
-    def complete(file: File, stamp: str | None) -> File:
+    stamps = iter(stamps_in(listing))
+
+    def complete(file: File) -> File:
         nonlocal left
-        if stamp is None:
+        if (stamp := next(stamps)) is None:
             return file
         left -= (file.size or 0) / (MOST_REMOTE_BYTES if is_url(file.path) else MOST_LOCAL_BYTES)
-        return replace(file, stamp=stamp, digest=digest_of(file, stamp, cache_dir) if left >= 0 else None)
+        contents = _digest(_paths(file, cache_dir), stamp, cache_dir) if left >= 0 else None
+        return replace(file, stamp=stamp, digest=contents)
 
-    completed = (vars(complete(*each)) for each in zip(_files(listing), stamps_in(listing), strict=True))
-    sources = [each | {"files": [next(completed) for _ in each["files"]]} for each in listing["sources"]]
-    return listing | {"sources": sources}
+    return with_files(listing, complete)
 
 
 def stamps_in(listing: Json) -> list[str | None]:
     """As they are now, for each file in turn. One whose mark covers all of it has None."""
-    cache_dir = listing["cache_dir"]
-    return for_each_file(
-        lambda file: _stamp(file, cache_dir) if _needs_stamp(file, cache_dir) else None,
-        list(_files(listing)),
-        lambda file: file.path,
-    )
+    return for_each_file(partial(_stamp, cache_dir=listing["cache_dir"]), all_files(listing))
 
 
 def hidden_change(file: File, cache_dir: str | None, *, trust_samples: bool) -> str | None:
@@ -60,33 +55,25 @@ def hidden_change(file: File, cache_dir: str | None, *, trust_samples: bool) -> 
         return None
     if file.digest is None:
         return None if trust_samples else f"{file.path} {CANNOT_COMPARE}"
-    return None if digest_of(file, stamp, cache_dir) == file.digest else f"{file.path} has other contents"
-
-
-def digest_of(file: File, stamp: str, cache_dir: str | None) -> str:
-    return _digest(_paths(file, cache_dir), stamp, cache_dir)
-
-
-def _files(listing: Json) -> Iterator[File]:
-    return (File(**fields) for source in listing["sources"] for fields in source["files"])
-
-
-def _needs_stamp(file: File, cache_dir: str | None) -> bool:
-    """A file on the hub is named by its commit, and a copy in the cache stands for its file."""
-    is_fixed = is_hub_dataset(file.path) or (cache_dir and is_url(file.path))
-    return not is_fixed and (file.counts == "picture" or file.mark.startswith(("samples:", "start:")))
+    is_same = _digest(_paths(file, cache_dir), stamp, cache_dir) == file.digest
+    return None if is_same else f"{file.path} has other contents"
 
 
 def _paths(file: File, cache_dir: str | None) -> tuple[str, ...]:
     return tuple(album_paths(file, cache_dir)) if file.counts == "picture" else (file.path,)
 
 
-def _stamp(file: File, cache_dir: str | None) -> str:
+def _stamp(file: File, cache_dir: str | None) -> str | None:
+    """A file on the hub is named by its commit, and a copy in the cache stands for its file."""
+    is_fixed = is_hub_dataset(file.path) or (cache_dir and is_url(file.path))
+    is_sampled = file.counts == "picture" or file.mark.startswith(("samples:", "start:"))
+    if file.stamp is None and (is_fixed or not is_sampled):
+        return None
     return digest([stamp_of(path) for path in _paths(file, cache_dir)])
 
 
 @lru_cache(maxsize=4096)
-def _digest(paths: tuple[str, ...], stamp: str, cache_dir: str | None) -> str:
+def _digest(paths: tuple[str, ...], stamp: str | None, cache_dir: str | None) -> str:
     """`stamp` keeps the cache from answering for another version."""
     hasher = xxhash.xxh3_128()
     for path in paths:

@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from paceline.data.line_numbers import Origin
-from paceline.data.record_counts import FAULTS_KEPT, RecordCounts, count_causes
+from paceline.data.record_counts import FAULTS_KEPT, RecordCounts, count_bad
 from paceline.data.rows import pack_array, unpack_array
 
 
@@ -32,16 +32,14 @@ class Chunk:
             faults = [{"file": "a chunk", "item": i + 1, "reason": reason} for i, reason in reasons.items()]
             return RecordCounts(skipped=len(faults), faults=faults[:FAULTS_KEPT])
         fresh = sorted((self.places[i, :2].tolist(), why) for i, why in reasons.items() if self.places[i, 2])
-        faults = [self.files[file].fault(place, why, cache_dir) for (file, place), why in fresh[:FAULTS_KEPT]]
-        return RecordCounts(skipped=len(fresh), faults=faults, causes=count_causes(why for _, why in fresh))
+        return count_bad([(self.files[file], place, why) for (file, place), why in fresh], cache_dir)
 
     def pack(self) -> bytes:
-        return msgpack.packb({**vars(self), "places": pack_array(self.places), "tally": self.tally.to_json()})
+        fields = {"records": self.records, "seed": self.seed, "files": self.files, "pin": self.pin}
+        return msgpack.packb(fields | {"places": pack_array(self.places), "tally": self.tally.to_json()})
 
     @staticmethod
     def unpack(data: bytes) -> "Chunk":
         fields: Any = msgpack.unpackb(data)
-        fields["files"] = [Origin(*file) for file in fields["files"]]
-        fields["places"] = unpack_array(fields["places"])
-        fields["tally"] = RecordCounts(**fields["tally"])
-        return Chunk(**fields)
+        files, places = [Origin(*file) for file in fields.pop("files")], unpack_array(fields.pop("places"))
+        return Chunk(files=files, places=places, tally=RecordCounts(**fields.pop("tally")), **fields)

@@ -20,7 +20,7 @@ from paceline.data.formats.user_source import names_own_source, survey_own
 from paceline.storage.hub import is_hub_dataset
 from paceline.storage.urls import is_url
 
-F = TypeVar("F")
+F = TypeVar("F", str, File)
 T = TypeVar("T")
 
 # Many small units shuffle well; each costs a seek or a request, so their size grows with the data.
@@ -52,9 +52,8 @@ def survey_files(
     query = replace(query, download=False)
 
     def survey(path: str) -> File:
-        file = detect(
-            File(path, sizes[path], "", take_mark(path, sizes[path], total, query.cache_dir)), query
-        )
+        size = sizes[path]
+        file = detect(File(path, size, "", take_mark(path, size, total, query.cache_dir)), query)
         try:
             return _survey_with_partitions(file, query, unit_bytes)
         except MissingColumn as missing:
@@ -78,9 +77,9 @@ def column_names(query: Query, split: Split) -> list[str]:
     return []
 
 
-def for_each_file(action: Callable[[F], T], files: list[F], path_of: Callable[[F], str] = str) -> list[T]:
+def for_each_file(action: Callable[[F], T], files: list[F]) -> list[T]:
     """Several at a time if they are remote."""
-    if not any(is_url(path_of(file)) for file in files):
+    if not any(is_url(file if isinstance(file, str) else file.path) for file in files):
         return list(map(action, files))
     with ThreadPoolExecutor(_REQUESTS_AT_ONCE) as pool:
         return list(pool.map(action, files))
@@ -113,9 +112,7 @@ def _survey(file: File, query: Query, unit_bytes: int) -> File:
     source = query.source
     if file.format == "text" and not (source.file_type or source.documents):
         needs_columns = query.config.kind != "text" or source.has_responses
-        has_form = any(
-            getattr(source, key) is not None for key in ("delimiter", "columns", "quoting", "escape")
-        )
+        has_form = (source.delimiter, source.columns, source.quoting, source.escape) != (None,) * 4
         if needs_columns or (has_form and not query.config.mix):
             return FORMATS["tsv"].survey(replace(file, format="tsv"), query, unit_bytes)
         if has_form or source.text_column is not None or source.header is not None:

@@ -14,14 +14,15 @@ from paceline.base.digest import digest
 from paceline.base.errors import InputError
 from paceline.base.values import Json
 from paceline.config.data import DataConfig, SourceConfig, Split
+from paceline.data.base_kind import Kind
 from paceline.data.change_detection import hidden_change
 from paceline.data.file_survey import for_each_file
 from paceline.data.fingerprints import mark_holds
-from paceline.data.formats.base import File, Query
+from paceline.data.formats.base import File, Query, all_files, files_of
 from paceline.data.image.image_set import album_change
-from paceline.data.kinds import Kind, kind_of
+from paceline.data.kinds import kind_of
 from paceline.data.records import Bad
-from paceline.data.units import read_unit
+from paceline.data.units import SourceUnits, read_unit
 from paceline.data.unused_settings import check_heeded
 from paceline.storage.files import size_of
 from paceline.storage.hub import is_hub_dataset
@@ -57,7 +58,7 @@ def list_files(config: DataConfig, split: Split, most_hub_files: int | None = No
             "entry": index,
             "name": name if names.count(name) == 1 else f"{name} ({index})",
             "weight": entry.weight,
-            "files": [dict(vars(file)) for file in files],
+            "files": [file.to_json() for file in files],
         }
         for index, (entry, name, files) in enumerate(zip(entries, names, found, strict=True))
     ]
@@ -71,13 +72,15 @@ def list_files(config: DataConfig, split: Split, most_hub_files: int | None = No
     }
 
 
-def files_of(listed_source: Json) -> list[File]:
-    return [File(**fields) for fields in listed_source["files"]]
+def open_sources(config: DataConfig, listing: Json) -> list[SourceUnits]:
+    kind, split = kind_of(config), listing["split"]
+    queries = list(map(kind.query, config.sources(split)))
+    return [SourceUnits(kind, queries[each["entry"]], split, files_of(each)) for each in listing["sources"]]
 
 
 def class_labels(listing: Json) -> dict[str, int]:
     """Of pictures, by the class's name."""
-    layouts = [file["layout"] for source in listing["sources"] for file in source["files"]]
+    layouts = [file.layout for file in all_files(listing)]
     named = {name: label for layout in layouts for label, name in enumerate(layout.get("classes") or ())}
     shelves = [shelf for layout in layouts for shelf in layout.get("shelves", ())]
     return named | {shelf["class"]: shelf["label"] for shelf in shelves if shelf["class"] is not None}
@@ -104,8 +107,8 @@ def listing_digest(listing: Json) -> str:
 def check_unchanged(listing: Json, config: DataConfig) -> None:
     """Raise an InputError that names the listed files that changed or vanished."""
     check_version(listing)
-    listed = [file for source in listing["sources"] for file in files_of(source) if file.mark]
-    found = for_each_file(lambda file: _change(file, config), listed, lambda file: file.path)
+    listed = [file for file in all_files(listing) if file.mark]
+    found = for_each_file(lambda file: _change(file, config), listed)
     changes = [change for change in found if change]
     if pin := listing["pin"]:
         from paceline.data.vocabulary import fits_pin, load_vocabulary
@@ -170,10 +173,7 @@ def _count_lanes(config: DataConfig, kind: Kind, sources: list[list[File]]) -> i
     files = [file for source in sources for file in source]
     units = [sum(file.used_units for file in source) for source in sources]
     size = sum((file.size or 0) * file.used_units // max(file.units, 1) for file in files)
-    streaming = (
-        sum(file.counts not in ("byte", "row", "token") for file in files)
-        > LANE_WIDTH * _MOST_STREAMING_LANES
-    )
-    most = _MOST_STREAMING_LANES if streaming else _MOST_LANES
+    streams = sum(file.counts not in ("byte", "row", "token") for file in files)
+    most = _MOST_STREAMING_LANES if streams > LANE_WIDTH * _MOST_STREAMING_LANES else _MOST_LANES
     lanes = min(sum(units) // LANE_WIDTH, min(units), size // kind.chunk_bytes, most)
     return 1 << (max(lanes, 1).bit_length() - 1)  # A power of two shares out evenly most often.

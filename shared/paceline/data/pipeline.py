@@ -1,11 +1,14 @@
 """The whole pipeline in the calling thread, one chunk at a time."""
 
-from collections.abc import Generator
+from collections.abc import Callable, Generator
+from contextlib import closing
+from typing import TypeVar
 
 from paceline.base.values import Json
 from paceline.config.data import DataConfig
+from paceline.data.base_kind import Encoder
 from paceline.data.chunk import Chunk
-from paceline.data.kinds import Encoder, kind_of
+from paceline.data.kinds import kind_of
 from paceline.data.order.batch_cutter import Cut
 from paceline.data.order.lanes import Lanes
 from paceline.data.order.plan import Plan
@@ -13,6 +16,7 @@ from paceline.data.record_counts import RecordCounts
 from paceline.data.rows import Rows
 from paceline.wire.cursor import Cursor
 
+T = TypeVar("T")
 Stream = Generator[tuple[Cursor, Rows], None, None]
 """Each batch's rows, with the cursor after it."""
 
@@ -31,20 +35,37 @@ def gather_rows(chunks: dict[int, Rows], cut: Cut) -> Rows:
     return rows
 
 
-def run_inline(config: DataConfig, seed: int, listing: Json, plan: Plan) -> Stream:
-    lanes, encoder = Lanes(config, seed, listing), kind_of(config).encoder()
-    chunks: dict[int, Rows] = {}
-    try:
+def cut_batches(
+    lanes: Lanes, plan: Plan, prepare: Callable[[Chunk], tuple[T, int, RecordCounts]]
+) -> Generator[tuple[Cut, dict[int, T]], None, None]:
+    """Each batch, with the chunks that it lies in. `prepare` also says how many rows a chunk has."""
+    chunks: dict[int, T] = {}
+    with closing(lanes):
         while True:
             while cut := plan.cut():
-                yield cut.cursor, gather_rows(chunks, cut)
+                yield cut, chunks
+                chunks = {number: chunk for number, chunk in chunks.items() if number >= cut.spent}
             if plan.finished:
                 return
             for task in plan.issue(window=1):
                 chunk, after = lanes.read(task.epoch, task.lane, task.state)
-                chunks[task.number], tally = encode_chunk(encoder, chunk)
+                chunks[task.number], rows, tally = prepare(chunk)
                 plan.on_read(task.number, after)
-                plan.on_encoded(task.number, len(chunks[task.number]), tally)
+                plan.on_encoded(task.number, rows, tally)
             plan.issue(window=0)  # Notes the end of an epoch, if that chunk was its last.
-    finally:
-        lanes.close()
+
+
+def run_inline(config: DataConfig, seed: int, listing: Json, plan: Plan) -> Stream:
+    lanes, encoder = Lanes(config, seed, listing), kind_of(config).encoder()
+
+    def encode(chunk: Chunk) -> tuple[Rows, int, RecordCounts]:
+        rows, tally = encode_chunk(encoder, chunk)
+        return rows, len(rows), tally
+
+    with closing(cut_batches(lanes, plan, encode)) as batches:
+        yield from ((cut.cursor, gather_rows(chunks, cut)) for cut, chunks in batches)
+
+
+def first_batch(config: DataConfig, seed: int, listing: Json) -> tuple[Cursor, Rows]:
+    with closing(run_inline(config, seed, listing, Plan(config, listing, epochs=1))) as batches:
+        return next(batches)

@@ -9,14 +9,14 @@ from paceline.base.log_suppression import suppress_warnings
 from paceline.base.slow_wait_warning import warning_if_slow
 from paceline.base.values import Json
 from paceline.config.data import DataConfig, Split
-from paceline.data import record_counts as tally
+from paceline.data import record_counts
+from paceline.data.formats.base import all_files
 from paceline.data.kinds import kind_of
 from paceline.data.listing import check_unchanged, list_files, source_name
-from paceline.data.order import batch_cutter as cutter
+from paceline.data.order import batch_cutter
 from paceline.data.order.cursor import counts_at
 from paceline.data.order.lanes import Lanes
-from paceline.data.order.plan import Plan
-from paceline.data.pipeline import run_inline
+from paceline.data.pipeline import first_batch
 from paceline.data.reading_rules import check_rules
 from paceline.data.rows import Rows
 from paceline.storage.hub import is_hub_dataset
@@ -51,7 +51,7 @@ def check_data(
 
 def _first_rows(config: DataConfig, seed: int, split: Split) -> Rows:
     listing = list_files(config, split, _HUB_FILES)
-    if any(is_hub_dataset(file["path"]) for source in listing["sources"] for file in source["files"]):
+    if any(is_hub_dataset(file.path) for file in all_files(listing)):
         with suppress(InputError):  # So few files may be too few.
             return _first_rows_of(config, seed, listing)
         listing = list_files(config, split)
@@ -62,14 +62,11 @@ def _first_rows_of(config: DataConfig, seed: int, listing: Json) -> Rows:
     # Reading in file order opens one file, where a shuffle would open, or download, many.
     config = config.model_copy(update={"shuffle": False})
     listing = {**listing, "lanes": 1}
-    with (
-        suppress_warnings(cutter.log.name),  # The run itself reports cuts and bad records.
-        suppress_warnings(tally.log.name),
-    ):
-        with closing(run_inline(config, seed, listing, Plan(config, listing, epochs=1))) as batches:
-            cursor, rows = next(batches)
+    # The run itself reports cuts and bad records.
+    with suppress_warnings(batch_cutter.log.name), suppress_warnings(record_counts.log.name):
+        cursor, rows = first_batch(config, seed, listing)
         if listing["split"] == "train" and len(rows) < config.batch_size:
-            raise InputError(cutter.explain_shortage(config, "train", len(rows), counts_at(cursor)))
+            raise InputError(batch_cutter.explain_shortage(config, "train", len(rows), counts_at(cursor)))
         if config.kind == "table":  # One batch of a sorted file would show only one label.
             with closing(Lanes(config, seed, listing)) as lanes:
                 rows, _ = kind_of(config).encoder().encode(lanes.read(0, 0, {})[0])

@@ -1,9 +1,10 @@
 """What the data held: how many records, which were bad, and what else a kind counts."""
 
+import copy
 import logging
 import re
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, Self
 
@@ -11,6 +12,7 @@ from paceline.base.errors import InputError
 from paceline.base.terminal import printable
 from paceline.base.values import Json
 from paceline.config.data import DataConfig
+from paceline.data.line_numbers import Origin
 from paceline.data.records import NOT_UTF8, Bad
 
 log = logging.getLogger(__name__)
@@ -38,40 +40,36 @@ class RecordCounts:
     """The bad records by `cause_of` their reasons."""
 
     def __add__(self, other: Self) -> "RecordCounts":
-        counts = Counter(self.counts)
+        counts, causes = Counter(self.counts), Counter(self.causes)
         counts.update(other.counts)
-        causes = (
-            dict((Counter(self.causes) + Counter(other.causes)).most_common(FAULTS_KEPT))
-            if other.causes
-            else self.causes
-        )
-        faults = (self.faults + other.faults)[:FAULTS_KEPT]
+        causes.update(other.causes)
+        faults, commonest = (self.faults + other.faults)[:FAULTS_KEPT], dict(causes.most_common(FAULTS_KEPT))
         return RecordCounts(
-            self.records + other.records, self.skipped + other.skipped, faults, dict(counts), causes
+            self.records + other.records, self.skipped + other.skipped, faults, dict(counts), commonest
         )
 
     @staticmethod
     def fits(fields: Json) -> bool:
         """Whether `RecordCounts(**fields)` is sound, for fields that came in a message."""
-        return all(
-            type(value) is type(vars(RecordCounts()).get(key)) and value is not None
-            for key, value in fields.items()
-        )
+        empty = vars(RecordCounts())
+        return all(key in empty and type(value) is type(empty[key]) for key, value in fields.items())
 
     def to_json(self) -> Json:
         return dict(vars(self))
 
     def report(self) -> Json:
         """The parts worth a reader's time, for summary.json."""
-        drawn = {
-            key.removeprefix("mix:"): count for key, count in self.counts.items() if key.startswith("mix:")
-        }
+        drawn = {key.removeprefix("mix:"): n for key, n in self.counts.items() if key.startswith("mix:")}
         report: Json = {key: count for key, count in self.counts.items() if count and ":" not in key}
         if total := sum(drawn.values()):
             report["mix_shares"] = {name: round(count / total, 4) for name, count in drawn.items()}
         if self.faults:
             report["bad_records"] = self.faults
         return report
+
+    def full_report(self) -> Json:
+        """For `Loader.report` and `Dataset.report`."""
+        return copy.deepcopy({"records": self.records, "skipped_records": self.skipped, **self.report()})
 
 
 def report_faults(tally: RecordCounts, on_bad_record: str) -> None:
@@ -85,8 +83,11 @@ def report_faults(tally: RecordCounts, on_bad_record: str) -> None:
         log.warning("skipping %d more bad records", more)
 
 
-def count_causes(reasons: Iterable[str]) -> dict[str, int]:
-    return dict(Counter(map(cause_of, reasons)).most_common(FAULTS_KEPT))
+def count_bad(bad: Sequence[tuple[Origin, int, str]], cache_dir: str | None) -> RecordCounts:
+    """Of bad records, each with its file, its place and its reason."""
+    faults = [origin.fault(place, reason, cache_dir) for origin, place, reason in bad[:FAULTS_KEPT]]
+    causes = Counter(cause_of(reason) for _, _, reason in bad).most_common(FAULTS_KEPT)
+    return RecordCounts(skipped=len(bad), faults=faults, causes=dict(causes))
 
 
 def cause_of(reason: str) -> str:
@@ -124,12 +125,10 @@ def check_mostly_good(tally: RecordCounts, split: str, config: DataConfig) -> No
         share = count / tally.records
         is_many = count >= _MANY or (count >= 3 and share > 0.25)
         if is_many and share > (usual if config.max_bad_share is None else config.max_bad_share):
-            example = next(
-                (describe_fault(each) for each in tally.faults if cause_of(each["reason"]) == cause), cause
-            )
+            examples = (describe_fault(each) for each in tally.faults if cause_of(each["reason"]) == cause)
             raise InputError(
-                f"{count:,} of {tally.records:,} {split} records are bad for one reason, so a setting is "
-                f"likely wrong. If they are only damaged, set max_bad_share = 0.5. The first: {example}"
+                f"{count:,} of {tally.records:,} {split} records are bad for one reason, so a setting is likely "
+                f"wrong. If they are only damaged, set max_bad_share = 0.5. The first: {next(examples, cause)}"
             )
 
 

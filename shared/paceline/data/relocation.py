@@ -7,9 +7,9 @@ from typing import NamedTuple, Self
 from paceline.base.values import Json
 from paceline.config.data import DataConfig
 from paceline.config.locations import file_of
-from paceline.data.formats.base import File
+from paceline.data.formats.base import File, files_of
 from paceline.data.image.image_set import moved_album
-from paceline.data.listing import files_of, source_name
+from paceline.data.listing import source_name
 from paceline.storage.urls import WITHIN
 
 
@@ -44,16 +44,14 @@ def relocate(listing: Json, before: DataConfig, after: DataConfig) -> Json | Non
                 return None
             # A mix's shares are counted by name, so there the names stay.
             name = source["name"] if after.mix else source_name(new, split)
-            source = source | {"name": name, "files": [vars(_moved(file, moves)) for file in files]}
+            source = source | {"name": name, "files": [_moved(file, moves).to_json() for file in files]}
         sources.append(source)
     pin = listing["pin"] and listing["pin"] | {"tokenizer": after.tokenizer}
     return listing | {"sources": sources, "pin": pin, "cache_dir": after.cache_dir}
 
 
 def _places(file: File) -> list[str]:
-    return (
-        [shelf["location"] for shelf in file.layout["shelves"]] if file.counts == "picture" else [file.path]
-    )
+    return [shelf["location"] for shelf in file.layout.get("shelves", ())] or [file.path]
 
 
 def _moved(file: File, moves: list[_Move]) -> File:

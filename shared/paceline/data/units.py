@@ -4,16 +4,17 @@ What `take` returns depends only on the unit's sequence of records, never on how
 group them. That is what lets a reader that is resumed at a place agree with one that never stopped.
 """
 
+from bisect import bisect_right
 from collections.abc import Generator, Iterator
+from itertools import accumulate
 
 import numpy as np
 
 from paceline.config.data import Split
+from paceline.data.base_kind import Kind
 from paceline.data.formats.base import File, Query
-from paceline.data.formats.dispatch import FORMATS
-from paceline.data.kinds import Kind
 from paceline.data.order.shuffle import derive_seed, uniform
-from paceline.data.records import Block, Cells
+from paceline.data.records import Block
 
 
 def read_unit(
@@ -21,7 +22,7 @@ def read_unit(
 ) -> Generator[Block, None, None]:
     """`index` is the file's number within its source. No block is empty."""
     low, high = _share(query, split)
-    for cells in read_cells(query, file, unit, start):
+    for cells in kind.read_cells(query, file, unit, start):
         block = kind.records(cells, query, file)
         keep = block.places >= start
         if high - low < 1:
@@ -34,16 +35,6 @@ def read_unit(
             yield block.where(keep)
         if file.last_place is not None and len(cells.places) and cells.places[-1] >= file.last_place:
             return
-
-
-def read_cells(query: Query, file: File, unit: int, start: int = 0) -> Iterator[Cells]:
-    """With the columns that its folders' names hold, and nulls for the optional ones that it has not read."""
-    wanted = len(query.columns) + len(query.optional)
-    for cells in FORMATS[file.format].read(file, query, unit, start):
-        for index, value in file.layout.get("partitions", ()):
-            cells.columns.insert(index, [value] * len(cells.places))
-        cells.columns.extend([None] * len(cells.places) for _ in range(len(cells.columns), wanted))
-        yield cells
 
 
 def _share(query: Query, split: Split) -> tuple[float, float]:
@@ -95,3 +86,31 @@ class UnitReader:
         self._at = 0
         if self._block is not None:
             self._ends = np.cumsum(self._block.sizes)
+
+
+class SourceUnits:
+    """The units of one source, numbered through its files."""
+
+    def __init__(self, kind: Kind, query: Query, split: Split, files: list[File]) -> None:
+        self.query, self.files, self._kind, self._split = query, files, kind, split
+        self._firsts = [0, *accumulate(file.used_units for file in files)]
+
+    def __len__(self) -> int:
+        return self._firsts[-1]
+
+    def file_of(self, unit: int) -> int:
+        return bisect_right(self._firsts, unit) - 1
+
+    def size_of(self, unit: int) -> int:
+        file = self.files[self.file_of(unit)]
+        return (file.size or 1 << 20) // file.units + 1
+
+    def read(self, unit: int, start: int = 0) -> Generator[Block, None, None]:
+        index = self.file_of(unit)
+        file, within = self.files[index], unit - self._firsts[index]
+        return read_unit(self._kind, self.query, self._split, file, index, within, start)
+
+    def read_all(self) -> Iterator[tuple[int, File, Block]]:
+        """In file order, each block with its unit and its file."""
+        for unit in range(len(self)):
+            yield from ((unit, self.files[self.file_of(unit)], block) for block in self.read(unit))

@@ -1,6 +1,5 @@
 """`Dataset`: one record at a time, by number, for a plain DataLoader and its samplers."""
 
-import copy
 import operator
 from collections.abc import Sequence
 from pathlib import Path
@@ -14,8 +13,9 @@ from paceline.base.errors import InputError
 from paceline.base.url_secrets import add_secrets, known_secrets
 from paceline.base.values import Json
 from paceline.config.data import DataConfig, Split
+from paceline.data.base_kind import Encoder
 from paceline.data.chunk import Chunk
-from paceline.data.kinds import Encoder, kind_of
+from paceline.data.kinds import kind_of
 from paceline.data.listing import check_split, list_files
 from paceline.data.order.shuffle import derive_seed
 from paceline.data.random_access import Pages
@@ -85,8 +85,7 @@ class Dataset(torch.utils.data.Dataset[Tensors]):
 
     def report(self) -> Json:
         """What the data holds: `records`, `skipped_records` and `bad_records`."""
-        tally = self._pages.tally
-        return copy.deepcopy({"records": tally.records, "skipped_records": tally.skipped, **tally.report()})
+        return self._pages.tally.full_report()
 
     def __getstate__(self) -> Json:
         return {**vars(self), "_encoder": None, "_urls": known_secrets()}

@@ -13,6 +13,9 @@ from typing import Any
 
 _LIGHTNING = ("lightning.pytorch.loops.", "pytorch_lightning.loops.")
 
+_DATA_LOADER = "torch.utils.data.dataloader"
+_CALLERS = ("accelerate.data_loader", "transformers.trainer", "fetchers", "fit_loop", _DATA_LOADER)
+
 
 @dataclass(frozen=True)
 class Framework:
@@ -42,13 +45,7 @@ def calling_framework() -> Framework:
             module = module.rpartition(".")[2]
             evaluates |= module in ("evaluation_loop", "prediction_loop")
         evaluates |= (module, function) == ("transformers.trainer", "evaluation_loop")
-        if module in (
-            "accelerate.data_loader",
-            "transformers.trainer",
-            "fetchers",
-            "fit_loop",
-            "torch.utils.data.dataloader",
-        ):
+        if module in _CALLERS:
             owners[module] = frame.f_locals.get("self", owners.get(module))
     if (prepared := owners.get("accelerate.data_loader")) is not None:
         joins = hasattr(prepared, "state") and not prepared.split_batches
@@ -66,9 +63,5 @@ def calling_framework() -> Framework:
     if (fit := owners.get("fit_loop")) is None or evaluates:
         return Framework(reads_ahead=reads_ahead, evaluates=evaluates)
     epochs = fit.epoch_progress.current
-    is_midway = fit.restarting and epochs.processed < epochs.started
-    return Framework(
-        reads_ahead=reads_ahead,
-        epoch=epochs.processed,
-        lost_position=is_midway and "torch.utils.data.dataloader" in owners,
-    )
+    is_lost = fit.restarting and epochs.processed < epochs.started and _DATA_LOADER in owners
+    return Framework(reads_ahead=reads_ahead, epoch=epochs.processed, lost_position=is_lost)

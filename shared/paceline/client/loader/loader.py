@@ -22,6 +22,7 @@ from paceline.client.loader.state import (
     pack_state,
     unpack_state,
 )
+from paceline.client.loader.worker_pool import run_in_workers
 from paceline.config.data import DataConfig, Split
 from paceline.data.counting import count_records
 from paceline.data.kinds import kind_of
@@ -144,10 +145,8 @@ class Loader(IterableDataset[Tensors]):
         self._stream: Stream | None = None
         self._services: Services | None = None
         self._ahead: tuple[Cursor, Rows] | None = None
-        self._refused: list[
-            RecordCounts
-        ] = []  # Bad records that this rank alone knows of, so not the cursor.
-        self._close_stream: Callable[[], object] = _nothing
+        self._refused: list[RecordCounts] = []  # Bad records that only this rank knows of.
+        self._close_stream: Callable[[], object] | None = None
 
     @property
     def epoch(self) -> int:
@@ -159,9 +158,8 @@ class Loader(IterableDataset[Tensors]):
             return  # accelerate counts from 0 again after a resume.
         if epoch != self.epoch:
             self._refused = self._refused if epoch else []
-            self._move_to(
-                start_of_epoch(epoch, self._listing["lanes"], counts_at(self._cursor) if epoch else None)
-            )
+            counts = counts_at(self._cursor) if epoch else None
+            self._move_to(start_of_epoch(epoch, self._listing["lanes"], counts))
 
     def __iter__(self) -> Iterator[Tensors]:
         # As a generator this runs at the first batch. Lightning calls it before it has settled on the epoch.
@@ -196,8 +194,7 @@ class Loader(IterableDataset[Tensors]):
 
     def report(self) -> Json:
         """What the first epoch has held so far: `records`, `skipped_records`, `bad_records` and more."""
-        tally = sum(self._refused, counts_at(self._cursor))
-        return copy.deepcopy({"records": tally.records, "skipped_records": tally.skipped, **tally.report()})
+        return sum(self._refused, counts_at(self._cursor)).full_report()
 
     def state_dict(self) -> Json:
         """The position after the last batch given. It is the same on every rank, and fit for JSON."""
@@ -216,7 +213,8 @@ class Loader(IterableDataset[Tensors]):
 
     def close(self) -> None:
         """Stop any workers and close files. The position stays, and reading on starts them again."""
-        self._close_stream()
+        if self._close_stream:
+            self._close_stream()
         self._stream = self._ahead = None
 
     def __enter__(self) -> Self:
@@ -226,14 +224,9 @@ class Loader(IterableDataset[Tensors]):
         self.close()
 
     def __getstate__(self) -> Json:
-        return {
-            **vars(self),
-            "_stream": None,
-            "_ahead": None,
-            "_close_stream": _nothing,
-            "_urls": known_secrets(),
-            "_framework": calling_framework(),  # A spawned worker of a DataLoader cannot see who asks.
-        }
+        # A spawned worker of a DataLoader cannot see which framework asks.
+        context = {"_urls": known_secrets(), "_framework": calling_framework()}
+        return vars(self) | dict.fromkeys(("_stream", "_ahead", "_close_stream")) | context
 
     def __setstate__(self, state: Json) -> None:
         add_secrets(state.pop("_urls"))  # A fork server may be older than this Loader.
@@ -284,15 +277,9 @@ class Loader(IterableDataset[Tensors]):
 
     def _rows_of(self, batch: Tensors) -> Iterator[Tensors]:
         """transformers keeps packed documents apart only where there is no mask."""
-        is_packed = self.config.packing == "best_fit"
-        names = [
-            name
-            for name in batch
-            if not name.startswith("bag_") and (name != "attention_mask" or not is_packed)
-        ]
-        return (
-            dict(zip(names, row, strict=True)) for row in zip(*map(batch.__getitem__, names), strict=True)
-        )
+        left_out = ("bag_", "attention_mask") if self.config.packing == "best_fit" else "bag_"
+        kept = {name: tensor for name, tensor in batch.items() if not name.startswith(left_out)}
+        return (dict(zip(kept, row, strict=True)) for row in zip(*kept.values(), strict=True))
 
     def _open(self) -> Stream:
         # Frameworks start torch.distributed after their data has been made.
@@ -302,15 +289,15 @@ class Loader(IterableDataset[Tensors]):
         if self._services is not None:
             return self._services.stream(self._listing, self._cursor, shard)
         plan = Plan(self.config, self._listing, self._cursor, shard=shard)
-        if shard.ranks > 1 and (run_own_rows := self._kind.rank_pipeline()):
-            return run_own_rows(
-                self.config, self.seed, self._listing, plan, self._workers, self._prefetch, self._refused
-            )
-        if not self._workers:
-            return run_inline(self.config, self.seed, self._listing, plan)
-        from paceline.client.loader.worker_pool import run_in_workers
+        arguments = self.config, self.seed, self._listing, plan
+        # Only a picture is sure to be one row. Other records must be encoded to find a rank's rows.
+        if shard.ranks > 1 and self.config.kind == "image":
+            from paceline.data.image.rank_pipeline import run_own_rows
 
-        return run_in_workers(self.config, self.seed, self._listing, plan, self._workers, self._prefetch)
+            return run_own_rows(*arguments, self._workers, self._prefetch, self._refused)
+        if self._workers:
+            return run_in_workers(*arguments, self._workers, self._prefetch)
+        return run_inline(*arguments)
 
     def _peek(self) -> tuple[Cursor, Rows]:
         if self._stream is None:
@@ -331,13 +318,7 @@ class Loader(IterableDataset[Tensors]):
 
     def _to_tensors(self, rows: Rows) -> Tensors:
         tensors = {name: torch.from_numpy(array) for name, array in self._kind.collate(rows).items()}
-        return (
-            {name: tensor.pin_memory() for name, tensor in tensors.items()} if self._pin_memory else tensors
-        )
-
-
-def _nothing() -> None:
-    pass
+        return {name: each.pin_memory() for name, each in tensors.items()} if self._pin_memory else tensors
 
 
 def _find_shard(rank: int | None, ranks: int | None) -> RankShare:

@@ -7,6 +7,7 @@ from paceline.base.errors import InputError
 from paceline.base.values import Json
 from paceline.config.data import DataConfig
 from paceline.data.change_detection import CANNOT_COMPARE, stamps_in, with_contents
+from paceline.data.formats.base import all_files
 from paceline.data.listing import listing_digest
 from paceline.data.order.cursor import check_cursor
 from paceline.data.reading_rules import rules_of, under_first_rules
@@ -55,14 +56,10 @@ def unpack_state(state: Json, config: DataConfig, seed: int, listing: Json) -> C
 
 def describe_contents(listing: Json) -> Json:
     """The part of a state that shows a change which the files' marks miss."""
-    files = [file for source in with_contents(listing)["sources"] for file in source["files"]]
-    digests = [file["digest"] for file in files if file["stamp"]]
-    if not digests:
-        return {}
-    return {
-        "stamps": digest([file["stamp"] for file in files]),
-        "contents": digest(digests) if all(digests) else None,
-    }
+    files = all_files(with_contents(listing))
+    digests = [file.digest for file in files if file.stamp]
+    contents = digest(digests) if all(digests) else None
+    return {"stamps": digest([file.stamp for file in files]), "contents": contents} if digests else {}
 
 
 def check_contents(state: Json, config: DataConfig, listing: Json) -> None:

@@ -16,8 +16,9 @@ import msgpack
 from paceline.base.errors import JobError, PacelineError
 from paceline.base.values import Json
 from paceline.config.data import DataConfig
+from paceline.data.base_kind import Encoder
 from paceline.data.chunk import Chunk
-from paceline.data.kinds import Encoder, kind_of
+from paceline.data.kinds import kind_of
 from paceline.data.order.lanes import Lanes
 from paceline.data.pipeline import encode_chunk
 

@@ -1,13 +1,12 @@
 """What the loader and the tokenizer share when they serve a feed."""
 
-import asyncio
 import traceback
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import TypeVar
 
 from paceline.base.errors import InputError, JobError, MessageError, PacelineError
+from paceline.base.worker_thread import WorkerThread
 from paceline.bus.bus import Bus, Envelope
 from paceline.data.feed.store import FeedStore
 from paceline.wire.message import Message
@@ -50,21 +49,12 @@ class Gate:
         return refusal is None
 
 
-class WorkThread(ThreadPoolExecutor):
-    """One thread, for work that must stay off the event loop and is not thread-safe."""
-
-    def __init__(self, name: str) -> None:
-        super().__init__(1, name)
-
-    async def run(self, work: Callable[..., T], *arguments: object) -> T:
-        return await asyncio.wrap_future(self.submit(work, *arguments))
-
-    async def answer(self, work: Callable[[T], Message], request: T) -> Message:
-        """What `work` makes of a request, or its failure."""
-        try:
-            return await self.run(work, request)
-        except Exception as error:
-            return failure(error)
+async def answer_on(thread: WorkerThread, work: Callable[[T], Message], request: T) -> Message:
+    """What `work` makes of a request, or its failure."""
+    try:
+        return await thread.run(work, request)
+    except Exception as error:
+        return failure(error)
 
 
 async def reply(bus: Bus, delivery: Envelope, answer: Message) -> None:

@@ -12,8 +12,7 @@ from typing import Any
 import numpy as np
 
 from paceline.base.errors import InputError
-from paceline.data.formats.arrow_columns import cells_of, find_fields
-from paceline.data.formats.base import File, Query
+from paceline.data.formats.base import File, Query, find_columns
 from paceline.data.formats.spans import open_seekable
 from paceline.data.records import Cells
 from paceline.storage.urls import WITHIN, is_url
@@ -21,38 +20,28 @@ from paceline.storage.urls import WITHIN, is_url
 FILE_MAGIC = b"ARROW1"
 
 _RUN_BYTES = 1 << 17
+Field = str | list[str] | None
+"""A column's name, the way to a field within one, or None for an optional column that is not there."""
 
 
 class Arrow:
     def survey(self, file: File, query: Query, unit_bytes: int) -> File:
         """`cuts` has each unit's start, and the end, as [position, rows before it]."""
-        with _reading(file, query) as (ipc, stream):
+        with open_arrow(file, query) as (pyarrow, stream):
             is_stream = stream.read(len(FILE_MAGIC)) != FILE_MAGIC
             stream.seek(0)
-            reader = ipc.open_stream(stream) if is_stream else ipc.open_file(stream)
+            reader = pyarrow.ipc.open_stream(stream) if is_stream else pyarrow.ipc.open_file(stream)
             layout = {"names": find_fields(file, query, reader.schema), "stream": is_stream}
-            cuts = (
-                _cut_stream(file, reader.schema, unit_bytes) if is_stream else _cut_file(reader, unit_bytes)
-            )
+            cuts = _cut_stream(file, reader, unit_bytes) if is_stream else _cut_file(reader, unit_bytes)
         if not cuts:
             return replace(file, counts="item", layout=layout)
-        return replace(
-            file, counts="row", units=len(cuts) - 1, layout=layout | {"cuts": cuts}, records=cuts[-1][1]
-        )
+        layout["cuts"] = cuts
+        return replace(file, counts="row", units=len(cuts) - 1, layout=layout, records=cuts[-1][1])
 
     def read(self, file: File, query: Query, unit: int, start: int) -> Iterator[Cells]:
         place = 1 + (file.layout["cuts"][unit][1] if "cuts" in file.layout else 0)
-        with _reading(file, query) as (ipc, stream):
-            for batch in _batches(ipc, stream, file, unit):
-                batch.validate(full=True)
-                step = min(max(_RUN_BYTES * len(batch) // max(batch.nbytes, 1), 1), 4096)
-                for run in (batch[at : at + step] for at in range(0, len(batch), step)):
-                    if place + len(run) > start:
-                        yield Cells(
-                            place + np.arange(len(run)),
-                            [cells_of(run, each) for each in file.layout["names"]],
-                        )
-                    place += len(run)
+        with open_arrow(file, query) as (pyarrow, stream):
+            yield from cells_in(_runs(_batches(pyarrow.ipc, stream, file, unit)), file, place, start)
 
 
 def _batches(ipc: Any, stream: Any, file: File, unit: int) -> Any:
@@ -66,16 +55,35 @@ def _batches(ipc: Any, stream: Any, file: File, unit: int) -> Any:
     return ipc.open_stream(schema + stream.read(high - low))
 
 
+def _runs(batches: Any) -> Iterator[Any]:
+    for batch in batches:
+        batch.validate(full=True)
+        step = rows_per_run(len(batch), batch.nbytes)
+        yield from (batch[at : at + step] for at in range(0, len(batch), step))
+
+
+def rows_per_run(rows: int, size: int) -> int:
+    return min(max(_RUN_BYTES * rows // max(size, 1), 1), 4096)
+
+
+def cells_in(batches: Iterator[Any], file: File, place: int, start: int) -> Iterator[Cells]:
+    """Of batches whose first row is at `place`."""
+    for batch in batches:
+        if place + len(batch) > start:
+            yield Cells(place + np.arange(len(batch)), [_cells(batch, name) for name in file.layout["names"]])
+        place += len(batch)
+
+
 def _cut_file(reader: Any, unit_bytes: int) -> list[list[int]]:
     batches = map(reader.get_batch, range(reader.num_record_batches))
     return _join(0, ((index + 1, batch) for index, batch in enumerate(batches)), unit_bytes)
 
 
-def _cut_stream(file: File, schema: Any, unit_bytes: int) -> list[list[int]] | None:
+def _cut_stream(file: File, reader: Any, unit_bytes: int) -> list[list[int]] | None:
     """A batch with a dictionary needs the messages before it."""
     import pyarrow
 
-    if file.compression or is_url(file.path) or WITHIN in file.path or "dictionary<" in str(schema):
+    if file.compression or is_url(file.path) or WITHIN in file.path or "dictionary<" in str(reader.schema):
         return None
     with pyarrow.memory_map(file.path) as mapped:
         reader = pyarrow.ipc.open_stream(mapped)
@@ -94,11 +102,59 @@ def _join(first: int, batches: Iterator[tuple[int, Any]], unit_bytes: int) -> li
 
 
 @contextmanager
-def _reading(file: File, query: Query) -> Iterator[tuple[Any, Any]]:
+def open_arrow(file: File, query: Query) -> Iterator[tuple[Any, Any]]:
+    """pyarrow, which is slow to import, and the file. Its errors come out as those of a damaged file."""
     import pyarrow.ipc
 
     try:
         with open_seekable(file, query) as stream:
-            yield pyarrow.ipc, stream
+            yield pyarrow, stream
     except (pyarrow.ArrowException, OSError) as error:
         raise InputError(f"{file.path} is cut short or damaged ({error}); fetch it again") from None
+
+
+def find_fields(file: File, query: Query, schema: Any) -> list[Field]:
+    is_nested = any("." in str(wanted) for wanted in query.columns)
+    fields: list[Field] = [*schema.names, *(_nested(schema, []) if is_nested else ())]
+    names = [each if isinstance(each, str) else ".".join(each or ()) for each in fields]
+    return [None if index is None else fields[index] for index in find_columns(file, query, names)]
+
+
+def columns_holding(fields: list[Field]) -> list[str]:
+    return list(dict.fromkeys(each if isinstance(each, str) else each[0] for each in fields if each))
+
+
+def _cells(batch: Any, field: Field) -> list[Any]:
+    """Strings that are not UTF-8 come out as bytes, for the kind to judge one by one."""
+    import pyarrow
+
+    if field is None:
+        return [None] * len(batch)
+    if isinstance(field, str):
+        column = batch.column(field)
+    else:
+        from pyarrow.compute import struct_field
+
+        column = struct_field(batch.column(field[0]), field[1:])
+    try:
+        cells: list[Any] = column.to_pylist()
+    except UnicodeDecodeError:
+        cells = column.cast(pyarrow.large_binary()).to_pylist()
+    return list(map(_without_nulls, cells)) if "struct<" in str(column.type) else cells
+
+
+def _nested(fields: Any, way: list[str]) -> Iterator[list[str]]:
+    import pyarrow
+
+    for field in fields:
+        if way:
+            yield [*way, field.name]
+        if pyarrow.types.is_struct(field.type):
+            yield from _nested(field.type, [*way, field.name])
+
+
+def _without_nulls(value: Any) -> Any:
+    """Every row of a column of structs has all the keys that any of them has."""
+    if isinstance(value, dict):
+        return {key: _without_nulls(item) for key, item in value.items() if item is not None}
+    return list(map(_without_nulls, value)) if isinstance(value, list) else value

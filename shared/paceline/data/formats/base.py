@@ -60,6 +60,25 @@ class File:
     def origin(self) -> Origin:
         return Origin(self.path, self.counts, self.mark)
 
+    def to_json(self) -> Json:
+        return {"mark" if key == "fingerprint" else key: value for key, value in vars(self).items()}
+
+
+def files_of(listed_source: Json) -> list[File]:
+    stored = listed_source["files"]
+    return [File(**{"fingerprint" if key == "mark" else key: each[key] for key in each}) for each in stored]
+
+
+def all_files(listing: Json) -> list[File]:
+    return [file for source in listing["sources"] for file in files_of(source)]
+
+
+def with_files(listing: Json, change: Callable[[File], File]) -> Json:
+    sources = [
+        each | {"files": [change(file).to_json() for file in files_of(each)]} for each in listing["sources"]
+    ]
+    return listing | {"sources": sources}
+
 
 @dataclass(frozen=True)
 class Query:
@@ -107,6 +126,7 @@ class MissingColumn(InputError):
 class Format(Protocol):
     def survey(self, file: File, query: Query, unit_bytes: int) -> File:
         """`file` with its units and layout. Raises MissingColumn if it lacks a wanted column."""
+        return file
 
     def read(self, file: File, query: Query, unit: int, start: int) -> Iterator[Cells]:
         """The rows of a unit. Those before the place `start` may be left out; 0 is the unit's start."""

@@ -1,7 +1,10 @@
 """Every format by name, and the file names and `file_type`s that stand for each."""
 
+from collections.abc import Iterator
+from typing import Any
+
 from paceline.data.formats.arrow import Arrow
-from paceline.data.formats.base import Format
+from paceline.data.formats.base import File, Format, Query
 from paceline.data.formats.delimited import Delimited
 from paceline.data.formats.generated_text import Sentences
 from paceline.data.formats.json import JsonFormat
@@ -12,7 +15,7 @@ from paceline.data.formats.token_ids import TokenIds
 from paceline.data.formats.user_source import Own
 from paceline.data.formats.webdataset import WebDataset
 from paceline.data.formats.xlsx import Workbook
-from paceline.data.image.image_set import Album
+from paceline.data.records import Cells
 
 FORMATS: dict[str, Format] = {
     "text": PlainText(),
@@ -26,8 +29,6 @@ FORMATS: dict[str, Format] = {
     "webdataset": WebDataset(),
     "sentences": Sentences(),
     "libsvm": Libsvm(),
-    "folder": Album(),
-    "lsun": Album(),
     "own": Own(),
 }
 
@@ -60,3 +61,19 @@ FORMATS_BY_KEY = {
     "source_options": ("own",),
 }
 """The settings that only some formats heed."""
+
+
+def read_cells(query: Query, file: File, unit: int, start: int = 0) -> Iterator[Cells]:
+    """With the columns that its folders' names hold, and nulls for the optional ones that it has not read."""
+    wanted = len(query.columns) + len(query.optional)
+    for cells in FORMATS[file.format].read(file, query, unit, start):
+        for index, value in file.layout.get("partitions", ()):
+            cells.columns.insert(index, [value] * len(cells.places))
+        cells.columns.extend([None] * len(cells.places) for _ in range(len(cells.columns), wanted))
+        yield cells
+
+
+def read_rows(query: Query, file: File) -> Iterator[tuple[Any, ...]]:
+    for unit in range(file.used_units):
+        for cells in read_cells(query, file, unit):
+            yield from zip(*cells.columns, strict=True)

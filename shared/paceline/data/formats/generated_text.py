@@ -5,7 +5,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from paceline.config.data import Split
-from paceline.data.formats.base import File, Query
+from paceline.data.formats.base import File, Format, Query
 from paceline.data.order.shuffle import derive_seed, scramble
 from paceline.data.records import Cells
 
@@ -26,10 +26,7 @@ def generated_file(split: Split) -> File:
     return File(f"dummy/{split}", None, "sentences", counts="item", units=units, records=units * _PER_UNIT)
 
 
-class Sentences:
-    def survey(self, file: File, query: Query, unit_bytes: int) -> File:
-        return file
-
+class Sentences(Format):
     def read(self, file: File, query: Query, unit: int, start: int) -> Iterator[Cells]:
         places = unit * _PER_UNIT + 1 + np.arange(_PER_UNIT)
         columns = [

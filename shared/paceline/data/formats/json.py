@@ -18,7 +18,7 @@ import orjson
 from paceline.base.errors import InputError
 from paceline.data.formats.base import File, Query, find_column, find_columns
 from paceline.data.formats.json_stream import LENIENT, Items, mend
-from paceline.data.formats.spans import cut_into_ranges, read_head, read_lines, read_text
+from paceline.data.formats.spans import cut_into_ranges, read_head, read_lines
 from paceline.data.records import NOT_UTF8, Bad, Cells, Places
 
 _Runs = Iterator[tuple[Places, list[Any]]]
@@ -60,11 +60,7 @@ def _read_values(file: File, query: Query, unit: int, start: int) -> _Runs:
 
 def _holds_lines(file: File, query: Query) -> bool:
     """Lines, unless the file opens an array or an object that goes on in the next line."""
-    head = b""
-    for piece in read_text(file, query):
-        head = (head + piece).lstrip()
-        if len(head) >= 1 << 14:
-            break
+    head = read_head(file, query, 1 << 15).lstrip()
     first, _, rest = head.partition(b"\n")
     if head.startswith(b"["):
         left_open = re.match(rb"\[\s*(\{|$)", first) and isinstance(_parse_line(first, query), Bad)

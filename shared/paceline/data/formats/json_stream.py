@@ -1,4 +1,8 @@
-"""Streams JSON that is not in lines: arrays, values in a row, and a list within an object."""
+"""Streams JSON that is not in lines: arrays, values in a row, and a list within an object.
+
+The standard library parses each value. ijson would refuse the NaN that Python and pandas write, as well as
+raw control characters and long integers, and it cannot limit the size of a record.
+"""
 
 import codecs
 import json
@@ -16,6 +20,7 @@ LENIENT = json.JSONDecoder(strict=False)
 """It also takes NaN, raw control characters and lone surrogates."""
 
 _SKIP_SPACE = re.compile(r"[\s\ufeff]*").match
+_SURROGATE = re.compile(r"\\u[dD][89a-fA-F]").search
 _DEEPEST_LIST = 3
 
 
@@ -82,12 +87,7 @@ class Items:
         while self.peek() != closing:
             yield
             if self.peek() not in (",", closing):
-                raise self._error(
-                    f"Expecting ',' or '{closing}'"
-                    if self.peek()
-                    else f"the {'array' if closing == ']' else 'object'} never ends",
-                    self._at,
-                )
+                raise self._error(f"Expecting ',' or '{closing}'", self._at)
             self._at += self.peek() == ","
         self._at += 1
 
@@ -113,8 +113,10 @@ class Items:
                     raise self._error(error.msg, error.pos) from None
             except (ValueError, RecursionError) as error:
                 raise self._error(str(error), self._at) from None
-        length, self._at = end - self._at, end
-        return self._too_large if length > self._limit else mend(value)
+        start, self._at = self._at, end
+        if end - start > self._limit:
+            return self._too_large
+        return mend(value) if _SURROGATE(self._text, start, end) else value
 
     def _read_more(self) -> bool:
         """Double what is held, so that a long value is parsed only a few times."""

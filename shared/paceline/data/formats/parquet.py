@@ -5,16 +5,12 @@ from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
 
-import numpy as np
-
-from paceline.base.errors import InputError
-from paceline.data.formats.arrow_columns import cells_of, columns_holding, find_fields
+from paceline.data.formats.arrow import cells_in, columns_holding, find_fields, open_arrow, rows_per_run
 from paceline.data.formats.base import File, Query
-from paceline.data.formats.spans import open_seekable
 from paceline.data.line_numbers import Origin
 from paceline.data.records import Cells
 
-_RUN_BYTES = 1 << 17
+_OPTIONS = {"buffer_size": 1 << 18, "pre_buffer": False, "page_checksum_verification": True}
 _FOOTERS_KEPT = 64
 
 _footers: dict[Origin, Any] = {}
@@ -32,31 +28,18 @@ class Parquet:
         with _open(file, query) as parquet:
             group = parquet.metadata.row_group(unit)
             place = 1 + sum(parquet.metadata.row_group(index).num_rows for index in range(unit))
-            rows = min(max(_RUN_BYTES * group.num_rows // max(group.total_byte_size, 1), 1), 4096)
-            for batch in parquet.iter_batches(rows, [unit], columns_holding(names), use_threads=False):
-                if place + len(batch) > start:
-                    yield Cells(place + np.arange(len(batch)), [cells_of(batch, name) for name in names])
-                place += len(batch)
+            rows = rows_per_run(group.num_rows, group.total_byte_size)
+            batches = parquet.iter_batches(rows, [unit], columns_holding(names), use_threads=False)
+            yield from cells_in(batches, file, place, start)
 
 
 @contextmanager
 def _open(file: File, query: Query) -> Iterator[Any]:
-    import pyarrow
-    import pyarrow.parquet
+    from pyarrow.parquet import ParquetFile
 
-    stream = open_seekable(file, query)
-    try:
-        with stream:
-            parquet = pyarrow.parquet.ParquetFile(
-                stream,
-                metadata=_footers.get(file.origin),
-                buffer_size=1 << 18,
-                pre_buffer=False,
-                page_checksum_verification=True,
-            )
-            if len(_footers) >= _FOOTERS_KEPT:
-                _footers.clear()
-            _footers[file.origin] = parquet.metadata
-            yield parquet
-    except (pyarrow.ArrowException, OSError) as error:
-        raise InputError(f"{file.path} is cut short or damaged ({error}); fetch it again") from None
+    with open_arrow(file, query) as (_, stream):
+        parquet = ParquetFile(stream, metadata=_footers.get(file.origin), **_OPTIONS)
+        if len(_footers) >= _FOOTERS_KEPT:
+            _footers.clear()
+        _footers[file.origin] = parquet.metadata
+        yield parquet

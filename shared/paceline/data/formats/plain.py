@@ -19,7 +19,6 @@ from paceline.data.formats.spans import (
     read_head,
     read_lines,
     read_spans,
-    read_text,
 )
 from paceline.data.records import NOT_UTF8, Bad, Cells, Places
 
@@ -42,7 +41,7 @@ class PlainText:
             case _ if "separator" in file.layout:
                 runs = _separated(file, query, unit, start)
             case "file":
-                runs = _whole_file(file, query)
+                runs = iter([(np.ones(1, np.int64), [read_head(file, query, query.record_limit + 1)])])
             case "line":
                 runs = read_lines(file, query, unit, start)
             case _:
@@ -50,21 +49,10 @@ class PlainText:
         return starmap(lambda places, records: Cells(places, [_decode_all(records, query)]), runs)
 
 
-def _whole_file(file: File, query: Query) -> Iterator[tuple[Places, list[bytes]]]:
-    text = bytearray()
-    for piece in read_text(file, query):
-        text += piece
-        if len(text) > query.record_limit:
-            break
-    yield np.ones(1, np.int64), [bytes(text)]
-
-
 def _find_separator(file: File, query: Query) -> str | None:
     """The end-of-text marker between documents. One that is mentioned once, or within lines, is none."""
     source = query.source
-    if source.documents not in (None, "end_of_text") or (
-        source.special_tokens == "text" and not source.documents
-    ):
+    if source.documents != "end_of_text" and (source.documents or source.special_tokens == "text"):
         return None
     head = read_head(file, query)
     if source.documents:
@@ -73,9 +61,8 @@ def _find_separator(file: File, query: Query) -> str | None:
         spelt = re.escape(marker.encode())
         # Templates end their turns with the shorter markers, so those must stand alone.
         between = rb"%b *\r?$|^%b" % (spelt, spelt) if "|" in marker else rb"^%b *\r?$" % spelt
-        if len(re.findall(between, head, re.MULTILINE)) > 1 or (
-            "|" in marker and head.count(marker.encode()) > 9
-        ):
+        is_frequent = "|" in marker and head.count(marker.encode()) > 9
+        if is_frequent or len(re.findall(between, head, re.MULTILINE)) > 1:
             return marker
     return None
 
@@ -120,6 +107,6 @@ def _decode(record: bytes, query: Query) -> str | Bad:
 
 
 def _unix(text: str) -> str:
-    return (
-        re.sub(r"\r+(?=\n|\Z)", "", text) if "\r\r" in text else text.replace("\r\n", "\n").removesuffix("\r")
-    )
+    if "\r\r" in text:
+        return re.sub(r"\r+(?=\n|\Z)", "", text)
+    return text.replace("\r\n", "\n").removesuffix("\r")

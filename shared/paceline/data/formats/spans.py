@@ -69,13 +69,14 @@ def read_text(file: File, query: Query) -> Iterator[bytes]:
         yield from (piece.replace(b"\r", b"\n") for piece in pieces) if file.newline == "\r" else pieces
 
 
-def read_head(file: File, query: Query) -> bytes:
+def read_head(file: File, query: Query, size: int | None = None) -> bytes:
     """Its start, to judge it by. Of a remote file that is less, since there may be thousands."""
-    head, size = b"", _FIRST_READ if is_url(file.path) else _READ
+    head, size = bytearray(), size or (_FIRST_READ if is_url(file.path) else _READ)
     for piece in read_text(file, query):
-        if len(head := head + piece) >= size:
+        head += piece
+        if len(head) >= size:
             break
-    return head[:size]
+    return bytes(head[:size])
 
 
 def open_seekable(file: File, query: Query) -> BinaryIO:

@@ -21,10 +21,9 @@ from paceline.base.digest import digest
 from paceline.base.errors import InputError, JobError, PacelineError
 from paceline.base.user_code import load_class
 from paceline.base.values import Json
-from paceline.config.data import SourceConfig as Settings
-from paceline.config.data import Split
+from paceline.config.data import SourceConfig, Split
 from paceline.data.fingerprints import take_mark
-from paceline.data.formats.base import File, Query, find_columns
+from paceline.data.formats.base import File, Format, Query, find_columns
 from paceline.data.records import Bad, Cells, mend_text
 from paceline.data.source import Source
 
@@ -39,7 +38,7 @@ _instances: dict[str, tuple[int, Source]] = {}
 _checked: set[tuple[int, str]] = set()
 
 
-def names_own_source(settings: Settings, split: Split) -> bool:
+def names_own_source(settings: SourceConfig, split: Split) -> bool:
     return any(map(_SPEC.fullmatch, settings.locations(split)))
 
 
@@ -66,10 +65,7 @@ def survey_own(query: Query, split: Split) -> Iterator[File]:
     yield from files
 
 
-class Own:
-    def survey(self, file: File, query: Query, unit_bytes: int) -> File:
-        return file
-
+class Own(Format):
     def read(self, file: File, query: Query, unit: int, start: int) -> Iterator[Cells]:
         layout, source = file.layout, _instance(file.layout, query)
         _check_head(source, layout)

@@ -10,8 +10,8 @@ from paceline.base.errors import InputError
 from paceline.config.data import Split
 from paceline.data.file_survey import column_names, survey_files
 from paceline.data.formats.base import File, Query, find_column
+from paceline.data.formats.dispatch import read_rows
 from paceline.data.image.columns import PICTURE_COLUMNS, class_of, first_column, label_column
-from paceline.data.units import read_cells
 
 CONTAINERS = ("parquet", "arrow", "webdataset")
 
@@ -21,11 +21,8 @@ def survey_containers(query: Query, split: Split) -> Iterator[File]:
     if config.balance_classes:
         raise InputError("balance_classes works on folders, zip files and LSUN, not on shards or tables")
     names = column_names(query, split)
-    pictures = (
-        first_column(PICTURE_COLUMNS, names) or "image"
-        if config.image_column is None
-        else config.image_column
-    )
+    usual = first_column(PICTURE_COLUMNS, names) or "image"
+    pictures = usual if config.image_column is None else config.image_column
     where = ", ".join(query.source.locations(split)) or str(query.source.dataset)
 
     def find_label(where: str, names: Sequence[str]) -> str | int | None:
@@ -68,6 +65,4 @@ def _labels(query: Query, file: File) -> Iterator[str]:
         return
     if "names" in file.layout:  # Spares reading the pictures.
         file = replace(file, layout=file.layout | {"names": [None, *file.layout["names"][1:]]})
-    for unit in range(file.units):
-        for cells in read_cells(query, file, unit):
-            yield from filter(None, (class_of(cell, query.config.classes) for cell in cells.columns[1]))
+    yield from filter(None, (class_of(row[1], query.config.classes) for row in read_rows(query, file)))

@@ -10,6 +10,7 @@ from paceline.base.digest import digest
 from paceline.base.values import Json
 from paceline.data.formats.base import Query
 from paceline.data.image.folder_listing import Entry, list_folder
+from paceline.data.image.label_tables import group_by_label
 from paceline.data.records import Bad
 from paceline.storage.files import distinct, open_file
 
@@ -20,8 +21,6 @@ class FolderAlbum:
         def find(location: str, metadata: bytes) -> tuple[str, dict[str, list[Any]]]:
             contents = list_folder(location, cache_dir)
             if tables := orjson.loads(metadata):
-                from paceline.data.image.label_tables import group_by_label
-
                 return contents.root, group_by_label(contents, tables, cache_dir)
             return contents.root, group_by_folder(contents.pictures)
 

@@ -74,23 +74,18 @@ def moved_album(file: File, move: Callable[[str], str]) -> File:
     return replace(file, layout=layout | {"digest": digest(layout)})
 
 
-class Album:
-    """Its cells are, whatever the query: the bytes, the label and the name."""
-
-    def survey(self, file: File, query: Query, unit_bytes: int) -> File:
-        return file
-
-    def read(self, file: File, query: Query, unit: int, start: int) -> Iterator[Cells]:
-        album, shelves = _open(file, query), file.layout["shelves"]
-        indices = np.sort(album.members[album.cuts[unit] : album.cuts[unit + 1]])
-        indices = indices[indices + 1 >= start]
-        within = album.firsts.searchsorted(indices, "right") - 1
-        rows = []
-        for shelf, index in zip(within.tolist(), (indices - album.firsts[within]).tolist(), strict=True):
-            name, data = album.pictures.read(shelf, index, query)
-            rows.append((data, shelves[shelf]["label"], name))
-        if rows:
-            yield Cells(indices + 1, list(map(list, zip(*rows, strict=True))))
+def read_image_set(file: File, query: Query, unit: int, start: int) -> Iterator[Cells]:
+    """The cells are, whatever the query: the bytes, the label and the name."""
+    album, shelves = _open(file, query), file.layout["shelves"]
+    indices = np.sort(album.members[album.cuts[unit] : album.cuts[unit + 1]])
+    indices = indices[indices + 1 >= start]
+    within = album.firsts.searchsorted(indices, "right") - 1
+    rows = []
+    for shelf, index in zip(within.tolist(), (indices - album.firsts[within]).tolist(), strict=True):
+        name, data = album.pictures.read(shelf, index, query)
+        rows.append((data, shelves[shelf]["label"], name))
+    if rows:
+        yield Cells(indices + 1, list(map(list, zip(*rows, strict=True))))
 
 
 def _open(file: File, query: Query) -> _Opened:

@@ -7,10 +7,15 @@ import numpy as np
 
 from paceline.base.errors import InputError
 from paceline.config.data import DataConfig, SourceConfig, Split
+from paceline.data.base_kind import Encoder, Kind, Measurer
 from paceline.data.formats.base import File, Query
 from paceline.data.formats.user_source import names_own_source, survey_own
 from paceline.data.image.columns import class_of
-from paceline.data.kinds import Encoder, Measurer, RankPipeline
+from paceline.data.image.decoding import BadPicture, check_picture
+from paceline.data.image.encoder import ImageEncoder
+from paceline.data.image.image_set import read_image_set
+from paceline.data.image.inspection import ImageMeasurer
+from paceline.data.image.survey import survey_pictures
 from paceline.data.records import Bad, Block, Cells
 from paceline.data.rows import Batch, Rows
 
@@ -18,7 +23,7 @@ _CHUNK_PIXEL_BYTES = 8 << 20
 _OTHER_CLASS = Bad("its class is not one of the training data")
 
 
-class ImageKind:
+class ImageKind(Kind):
     chunk_bytes = 4 << 20
 
     def __init__(self, config: DataConfig) -> None:
@@ -29,16 +34,16 @@ class ImageKind:
         return Query(self._config, source, ["image"], ["label", "name"])
 
     def survey(self, query: Query, split: Split) -> Iterator[File]:
-        from paceline.data.image.survey import survey_pictures
-
         if not names_own_source(query.source, split):
             return survey_pictures(query, split)
         if self._config.balance_classes:
             raise InputError("balance_classes works on class folders and LSUN, not on a source of your own")
         return survey_own(query, split)
 
-    def pin(self) -> None:
-        return None
+    def read_cells(self, query: Query, file: File, unit: int, start: int) -> Iterator[Cells]:
+        if file.counts == "picture":
+            return read_image_set(file, query, unit, start)
+        return super().read_cells(query, file, unit, start)
 
     def records(self, cells: Cells, query: Query, file: File) -> Block:
         images, labels, names = cells.columns
@@ -57,14 +62,7 @@ class ImageKind:
         return Block(cells.places, records, np.array(sizes, np.int64)).where(keep)
 
     def encoder(self) -> Encoder:
-        from paceline.data.image.encoder import ImageEncoder
-
         return ImageEncoder(self._config)
-
-    def rank_pipeline(self) -> RankPipeline:
-        from paceline.data.image.rank_pipeline import run_own_rows
-
-        return run_own_rows
 
     def collate(self, rows: Rows) -> Batch:
         pixels, labels, sound = (rows.dense[name] for name in ("pixels", "labels", "sound"))
@@ -78,8 +76,6 @@ class ImageKind:
         return {"images": images, "labels": labels.copy()}
 
     def measurer(self) -> Measurer:
-        from paceline.data.image.inspection import ImageMeasurer
-
         return ImageMeasurer(self._config)
 
     def describe(self, batch: Batch) -> str:
@@ -111,8 +107,6 @@ def _record(query: Query, image: Any, label: Any, name: Any, split: str) -> dict
 
 
 def _fault(query: Query, image: Any, label: Any) -> str | None:
-    from paceline.data.image.decoding import BadPicture, check_picture
-
     if isinstance(image, Bad):
         return image.reason
     if isinstance(label, Bad):

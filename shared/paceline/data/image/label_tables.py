@@ -3,6 +3,7 @@
 import posixpath
 from collections import defaultdict
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from itertools import islice
 from typing import Any, NamedTuple
 
@@ -11,6 +12,7 @@ from paceline.base.values import Json
 from paceline.config.data import DataConfig, SourceConfig
 from paceline.data.file_survey import column_names, survey_files
 from paceline.data.formats.base import Query
+from paceline.data.formats.dispatch import read_rows
 from paceline.data.image.columns import (
     LABEL_COLUMNS,
     NAME_COLUMNS,
@@ -24,7 +26,6 @@ from paceline.data.image.folder_listing import Entry, FolderContents, is_table
 from paceline.data.image.unread_labels import check_no_unread_labels
 from paceline.data.records import Bad
 from paceline.data.split_names import hinted_split
-from paceline.data.units import read_cells
 
 _KEYS = {"encoding", "delimiter", "quoting", "escape", "header", "columns", "sheet", "records_key"}
 _ROWS_JUDGED = 200
@@ -74,7 +75,7 @@ def group_by_label(contents: FolderContents, metadata: Json, cache_dir: str | No
     """Rows and pictures that lack their other half are bad records, at the end of the first class."""
     finder, labels, bad = _Finder(contents.pictures), dict[Entry, str | None](), []
     for table, columns in metadata["tables"].items():
-        for name, *label in _rows(_query(contents, table, metadata["settings"], columns, cache_dir)):
+        for name, *label in _rows(_query(contents, table, metadata["settings"], cache_dir), columns):
             if isinstance(name, Bad):
                 bad.append(BadEntry(table, 0, name.reason))
             elif not (entry := finder.find(name, table)):
@@ -129,7 +130,7 @@ def _find_columns(
 ) -> list[str | int]:
     """That of the pictures' names, if there is one, and then that of their labels, if there is one."""
     where, finder = f"{contents.root}/{table}", _Finder(contents.pictures)
-    names = column_names(_query(contents, table, settings, [], config.cache_dir), "train")
+    names = column_names(query := _query(contents, table, settings, config.cache_dir), "train")
     has_header = settings.get("header") is not False or "columns" in settings
     if names and has_header and not first_column(NAME_COLUMNS, names) and finder.find(names[0], table):
         raise InputError(f"{where} has no header; set header = false, image_column = 0 and label = 1")
@@ -146,7 +147,7 @@ def _find_columns(
         return []
     # With no header, it takes the label's number to show what the delimiter is.
     wanted = candidates if has_header or label is None else [*candidates, label]
-    rows = _rows(_query(contents, table, settings, wanted, config.cache_dir))
+    rows = _rows(query, wanted)
     head = list(islice((row for row in rows if any(finder.find(cell, table) for cell in row)), _ROWS_JUDGED))
     columns = dict(zip(candidates, zip(*head, strict=True), strict=False))
     if (pictures := _column_of_names(columns, lambda cell: finder.find(cell, table), where, config)) is None:
@@ -180,17 +181,12 @@ def _column_of_names(
     return chosen[0]
 
 
-def _query(
-    contents: FolderContents, table: str, settings: Json, columns: list[Any], cache_dir: str | None
-) -> Query:
-    config = DataConfig.parse(
-        {"kind": "image", "path": [f"{contents.root}/{table}"], "cache_dir": cache_dir, **settings}
-    )
-    return Query(config, config, columns)
+def _query(contents: FolderContents, table: str, settings: Json, cache_dir: str | None) -> Query:
+    keys = {"kind": "image", "path": [f"{contents.root}/{table}"], "cache_dir": cache_dir}
+    config = DataConfig.parse(keys | settings)
+    return Query(config, config, [])
 
 
-def _rows(query: Query) -> Iterator[tuple[Any, ...]]:
-    for file in survey_files(query, "train"):
-        for unit in range(file.units):
-            for cells in read_cells(query, file, unit):
-                yield from zip(*cells.columns, strict=True)
+def _rows(query: Query, columns: list[Any]) -> Iterator[tuple[Any, ...]]:
+    query = replace(query, columns=columns)
+    return (row for file in survey_files(query, "train") for row in read_rows(query, file))

@@ -7,7 +7,7 @@ comes to know of each, and a cursor must be the same on all, so those are tallie
 """
 
 from collections import deque
-from collections.abc import Generator
+from collections.abc import Generator, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import closing
 
@@ -18,13 +18,13 @@ from paceline.data.chunk import Chunk
 from paceline.data.image.encoder import ImageEncoder
 from paceline.data.order.lanes import Lanes
 from paceline.data.order.plan import Plan
-from paceline.data.pipeline import Stream
+from paceline.data.pipeline import Stream, cut_batches
 from paceline.data.record_counts import RecordCounts, report_faults
 from paceline.data.rows import Rows
 from paceline.wire.cursor import Cursor
 
 _Parts = list[tuple[Chunk, int, int]]
-_Batches = Generator[tuple[Cursor, _Parts], None, None]
+_Batches = Iterator[tuple[Cursor, _Parts]]
 _Decoded = Generator[tuple[Cursor, tuple[Rows, RecordCounts]], None, None]
 
 
@@ -41,8 +41,11 @@ def run_own_rows(
 
     As a batch is given, the tally of any pictures of it that failed in decoding is added to `refused`.
     """
-    with closing(Lanes(config, seed, listing)) as lanes:
-        batches = _cut(lanes, plan)
+    lanes = Lanes(config, seed, listing)
+    with closing(cut_batches(lanes, plan, lambda chunk: (chunk, len(chunk.records), chunk.tally))) as cuts:
+        batches = (
+            (cut.cursor, [(chunks[at], start, stop) for at, start, stop in cut.parts]) for cut, chunks in cuts
+        )
         if workers:
             decoded = _decode_ahead(config, batches, workers, workers * ahead)
         else:
@@ -53,22 +56,6 @@ def run_own_rows(
                     report_faults(tally, config.on_bad_record)
                     refused.append(tally)
                 yield cursor, rows
-
-
-def _cut(lanes: Lanes, plan: Plan) -> _Batches:
-    chunks: dict[int, Chunk] = {}
-    while True:
-        while cut := plan.cut():
-            yield cut.cursor, [(chunks[part.chunk], part.start, part.stop) for part in cut.parts]
-            chunks = {number: chunk for number, chunk in chunks.items() if number >= cut.spent}
-        if plan.finished:
-            return
-        for task in plan.issue(window=1):
-            chunk, after = lanes.read(task.epoch, task.lane, task.state)
-            chunks[task.number] = chunk
-            plan.on_read(task.number, after)
-            plan.on_encoded(task.number, len(chunk.records), chunk.tally)
-        plan.issue(window=0)
 
 
 def _decode(config: DataConfig, parts: _Parts) -> tuple[Rows, RecordCounts]:

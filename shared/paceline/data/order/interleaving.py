@@ -8,45 +8,13 @@ from bisect import bisect_right
 from collections.abc import Iterator
 from itertools import accumulate
 
-import numpy as np
-
 from paceline.base.values import Json
-from paceline.config.data import Split
-from paceline.data.formats.base import File, Query
-from paceline.data.kinds import Kind
 from paceline.data.order.shuffle import derive_seed, permutation
 from paceline.data.records import Block
-from paceline.data.rows import offsets_of
-from paceline.data.units import UnitReader, read_unit
+from paceline.data.units import SourceUnits, UnitReader
 
 _GOLDEN = 0x9E3779B97F4A7C15
 """Its multiples, modulo 2**64, are spread more evenly than random numbers."""
-
-
-class SourceUnits:
-    """The units of one source, numbered through its files."""
-
-    def __init__(self, kind: Kind, query: Query, split: Split, files: list[File]) -> None:
-        self.files = files
-        self._kind, self._query, self._split = kind, query, split
-        self._firsts: list[int] = offsets_of(np.array([file.used_units for file in files], np.int64)).tolist()
-
-    def __len__(self) -> int:
-        return self._firsts[-1]
-
-    def file_of(self, unit: int) -> int:
-        return bisect_right(self._firsts, unit) - 1
-
-    def size_of(self, unit: int) -> int:
-        file = self.files[self.file_of(unit)]
-        return (file.size or 1 << 20) // file.units + 1
-
-    def open(self, unit: int, start: int) -> UnitReader:
-        index = self.file_of(unit)
-        within = unit - self._firsts[index]
-        return UnitReader(
-            read_unit(self._kind, self._query, self._split, self.files[index], index, within, start)
-        )
 
 
 class Interleaver:
@@ -152,5 +120,5 @@ class Interleaver:
             return reader
         if reader is not None:
             reader.close()
-        reader = self._readers[unit] = self._source.open(unit, place)
+        reader = self._readers[unit] = UnitReader(self._source.read(unit, place))
         return reader

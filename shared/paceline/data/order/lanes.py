@@ -8,7 +8,7 @@ the lane ends once each has been through its units. Other splits hold every reco
 """
 
 from collections.abc import Iterator
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 
 import numpy as np
 from numpy.typing import NDArray
@@ -18,8 +18,8 @@ from paceline.base.values import Json
 from paceline.config.data import DataConfig
 from paceline.data.chunk import Chunk
 from paceline.data.kinds import kind_of
-from paceline.data.listing import LANE_WIDTH, check_version, files_of
-from paceline.data.order.interleaving import Interleaver, SourceUnits
+from paceline.data.listing import LANE_WIDTH, check_version, open_sources
+from paceline.data.order.interleaving import Interleaver
 from paceline.data.order.shuffle import derive_seed, permutation
 from paceline.data.record_counts import RecordCounts, count_other_encoding
 from paceline.data.records import NOT_UTF8, Bad, Block
@@ -32,6 +32,7 @@ _LARGEST_WINDOW_BYTES = 64 << 20
 class _Gathered:
     """The blocks of a chunk so far, each with its (source, file, 1 if read for the first time)."""
 
+    is_first_epoch: bool
     blocks: list[Block] = field(default_factory=list)
     tags: list[tuple[int, int, int]] = field(default_factory=list)
     count: int = 0
@@ -49,12 +50,8 @@ class Lanes:
 
     def __init__(self, config: DataConfig, seed: int, listing: Json) -> None:
         check_version(listing)
-        kind, entries = kind_of(config), config.sources(listing["split"])
+        kind, self.sources = kind_of(config), open_sources(config, listing)
         self._config, self._seed, self._listing = config, seed, listing
-        self.sources = [
-            SourceUnits(kind, kind.query(entries[source["entry"]]), listing["split"], files_of(source))
-            for source in listing["sources"]
-        ]
         total = sum(source["weight"] for source in listing["sources"])
         self._weights = [source["weight"] / total for source in listing["sources"]]
         self._cycles = len(self.sources) > 1 and listing["split"] == "train"
@@ -71,9 +68,9 @@ class Lanes:
         strands = self._strands_of(epoch, lane)
         for strand, saved in zip(strands, state.get("strands") or [None] * len(strands), strict=True):
             strand.restore(saved)
-        gathered = _Gathered()
+        gathered = _Gathered(is_first_epoch=epoch == 0)
         try:
-            clock = self._gather(strands, state.get("clock", 0), gathered, fresh=epoch == 0)
+            clock = self._gather(strands, state.get("clock", 0), gathered)
         except BaseException:
             self.close()  # A reader that has raised would seem to have reached its end.
             raise
@@ -82,11 +79,7 @@ class Lanes:
         if _finished(strands):
             self._close_lane(lane)
             return chunk, None
-        return chunk, {
-            "chunks": number + 1,
-            "clock": clock,
-            "strands": [strand.state() for strand in strands],
-        }
+        return chunk, {"chunks": number + 1, "clock": clock, "strands": [each.state() for each in strands]}
 
     def first_epoch(self) -> Iterator[tuple[Chunk, bool]]:
         """The chunks in their order, each with whether it is the last."""
@@ -109,10 +102,7 @@ class Lanes:
     def _strands_of(self, epoch: int, lane: int) -> list[Interleaver]:
         if lane not in self._strands or self._strands[lane][0] != epoch:
             self._close_lane(lane)
-            self._strands[lane] = (
-                epoch,
-                [self._deal(epoch, lane, index) for index in range(len(self.sources))],
-            )
+            self._strands[lane] = epoch, [self._deal(epoch, lane, at) for at in range(len(self.sources))]
         return self._strands[lane][1]
 
     def _deal(self, epoch: int, lane: int, index: int) -> Interleaver:
@@ -124,14 +114,12 @@ class Lanes:
         width = min(max(2 * LANE_WIDTH // len(self.sources), 2), LANE_WIDTH)  # Each open unit takes memory.
         return Interleaver(source, share.tolist(), derive_seed(seed, lane), width)
 
-    def _gather(self, strands: list[Interleaver], clock: int, gathered: _Gathered, *, fresh: bool) -> int:
+    def _gather(self, strands: list[Interleaver], clock: int, gathered: _Gathered) -> int:
         """Fill a chunk. By the time `clock`, a mix's source has given `clock * weight` records."""
-        while (
-            gathered.count < self._most_records
-            and gathered.size < self._most_bytes
-            and not _finished(strands)
-        ):
-            room = self._most_records - gathered.count
+        while not _finished(strands):
+            room, room_bytes = self._most_records - gathered.count, self._most_bytes - gathered.size
+            if room <= 0 or room_bytes <= 0:
+                break
             if self._cycles:
                 # Short rounds, so that a chunk, and the epoch, end close to where they should.
                 step = min(gathered.count // 16 + 1, room)
@@ -139,32 +127,20 @@ class Lanes:
                 size, clock = _LARGEST_WINDOW_BYTES, clock + step
             else:
                 live = sum(not strand.at_end for strand in strands)
-                counts, size = (
-                    [-(-room // live)] * len(strands),
-                    -((gathered.size - self._most_bytes) // live),
-                )
+                counts, size = [-(-room // live)] * len(strands), -(-room_bytes // live)
             for index, count in enumerate(counts):
-                self._draw_from(strands, index, count, size, gathered, fresh=fresh)
+                self._draw_from(strands, index, count, size, gathered)
         return clock
 
     def _draw_from(
-        self,
-        strands: list[Interleaver],
-        index: int,
-        count: int,
-        size: int,
-        gathered: _Gathered,
-        *,
-        fresh: bool,
+        self, strands: list[Interleaver], index: int, count: int, size: int, into: _Gathered
     ) -> None:
-        strand, most_count, most_size = strands[index], gathered.count + count, gathered.size + size
-        while gathered.count < most_count and gathered.size < most_size:
+        strand, most_count, most_size = strands[index], into.count + count, into.size + size
+        while into.count < most_count and into.size < most_size:
             if strand.at_end and not self._start_again(strands, index):
                 return
-            for file, block in strand.take(
-                most_count - gathered.count, most_size - gathered.size, self._draw
-            ):
-                gathered.add(block, (index, file, int(fresh and strand.passes == 0)))
+            for file, block in strand.take(most_count - into.count, most_size - into.size, self._draw):
+                into.add(block, (index, file, int(into.is_first_epoch and strand.passes == 0)))
 
     def _start_again(self, strands: list[Interleaver], index: int) -> bool:
         if not self._cycles:
@@ -196,18 +172,13 @@ class Lanes:
         tally += whole.refuse(bad, self._config.cache_dir)
         for file in {tags[index, 0] for index in bad if records[index] is NOT_UTF8 and tags[index, 2]}:
             tally += count_other_encoding([records[index] for index in np.flatnonzero(tags[:, 0] == file)])
-        return replace(
-            whole, records=[records[i] for i in order.tolist()], places=tags[order, :3], tally=tally
-        )
+        return Chunk([records[index] for index in order.tolist()], seed, origins, tags[order, :3], tally, pin)
 
     def _mix_counts(self, sources: NDArray[np.int64]) -> dict[str, int]:
         if not self._cycles:
             return {}
         counts = np.bincount(sources, minlength=len(self.sources)).tolist()
-        return {
-            f"mix:{source['name']}": count
-            for source, count in zip(self._listing["sources"], counts, strict=True)
-        }
+        return {f"mix:{source['name']}": counts[at] for at, source in enumerate(self._listing["sources"])}
 
 
 def _finished(strands: list[Interleaver]) -> bool:

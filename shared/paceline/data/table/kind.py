@@ -9,21 +9,31 @@ bag_keys     int64 [values]
 bag_weights  float32 [values]
 """
 
+from collections import Counter
 from collections.abc import Iterator
+from functools import partial
 
 import numpy as np
 
+from paceline.base.errors import InputError
 from paceline.config.data import DataConfig, SourceConfig, Split
+from paceline.config.section import spell
+from paceline.data.base_kind import Encoder, Kind, Measurer
+from paceline.data.file_survey import survey_files
 from paceline.data.formats.base import File, Query
-from paceline.data.kinds import Encoder, Measurer
-from paceline.data.records import Block, Cells
+from paceline.data.formats.dispatch import read_cells
+from paceline.data.order.shuffle import permutation
+from paceline.data.records import Bad, Block, Cells
 from paceline.data.rows import Batch, Rows, offsets_of
-from paceline.data.table.cells import RecordMaker
+from paceline.data.table.cells import RecordMaker, spell_label
 from paceline.data.table.encoder import TableEncoder
 from paceline.data.table.inspection import TableMeasurer, describe_rows
 
+_ENOUGH_ROWS = 2_000_000
+_ENOUGH_UNITS = 32
 
-class TableKind:
+
+class TableKind(Kind):
     chunk_records = 16384
     chunk_bytes = 1 << 20
 
@@ -35,26 +45,17 @@ class TableKind:
         return Query(self._config, source, self._makers[2].columns)
 
     def survey(self, query: Query, split: Split) -> Iterator[File]:
-        from paceline.data.file_survey import survey_files
-        from paceline.data.table.labels import check_has_positive
-
         if self._config.positive is None or query.source.held_out(split):
             return survey_files(query, split)
         files = list(survey_files(query, split))
-        check_has_positive(query, files, split)
+        _check_has_positive(query, files, split)
         return iter(files)
-
-    def pin(self) -> None:
-        return None
 
     def records(self, cells: Cells, query: Query, file: File) -> Block:
         return self._makers[file.rules].make(cells, query)
 
     def encoder(self) -> Encoder:
         return TableEncoder(self._config)
-
-    def rank_pipeline(self) -> None:
-        """Only parsing a row shows whether it is bad, and so which rows the next batch holds."""
 
     def collate(self, rows: Rows) -> Batch:
         dense, sizes = rows.dense, rows.dense["bag_sizes"]
@@ -74,3 +75,24 @@ class TableKind:
 
     def describe(self, batch: Batch) -> str:
         return describe_rows(self._config, batch)
+
+
+def _check_has_positive(query: Query, files: list[File], split: Split) -> None:
+    """Otherwise every label would be 0. It reads from all over the data, which may be sorted by label."""
+    spelt = partial(spell_label, decimal=query.config.decimal)
+    positive, labels = set(map(spelt, query.config.positive or ())), Counter[object]()
+    units = [(file, unit) for file in files for unit in range(file.units)]
+    for count, index in enumerate(permutation(0, len(units)).tolist()):
+        if count >= _ENOUGH_UNITS and labels.total() >= _ENOUGH_ROWS:
+            break
+        for cells in read_cells(query, *units[index]):
+            found = Counter(cell for cell in cells.columns[0] if not isinstance(cell, Bad | list | dict))
+            if not positive.isdisjoint(map(spelt, found)):
+                return
+            labels.update(found)
+    if labels:
+        held = ", ".join(f"{str(label).strip()!r:.40} ({count:,})" for label, count in labels.most_common(10))
+        raise InputError(
+            f"positive = {spell(query.config.positive)} matches no label of the {split} data, which holds: "
+            f"{held}. List each spelling that means 1."
+        )

@@ -43,7 +43,7 @@ class Chat:
         self._dropped_from_shape = lru_cache(1024)(self._dropped_from_json)
         plain = [{"role": role, "content": "a"} for role in ("user", "assistant")]
         self._needs_parts = not self._renders(plain) and self._renders(_in_parts(plain))
-        self.stops_at_next_role = self._lacks_end_token()
+        self._stops_at_next_role = self._lacks_end_token()
         """Whether a turn has no end token, so that the next role's marker ends it, as in GLM."""
 
     def encode(self, record: dict[str, str]) -> list[Labelled] | str:
@@ -58,7 +58,7 @@ class Chat:
         reasons = []
         for messages, variables in _forms(**fields):
             try:
-                return self._encode(_in_parts(messages) if self._needs_parts else messages, variables)
+                return self._encode(self._in_form(messages), variables)
             except RenderError as error:
                 reasons.append(str(error))
         return next((reason for reason in reasons if reason.startswith(_DROPS)), reasons[0])
@@ -67,21 +67,34 @@ class Chat:
         """The ids of a conversation up to where the answer to its first message starts."""
         messages = self._hide_markers([{"role": "user", "content": question}])
         try:
-            text = self._template.render(
-                {}, _in_parts(messages) if self._needs_parts else messages, prompt=True
-            )
+            text = self._template.render({}, self._in_form(messages), prompt=True)
         except RenderError as error:
             raise InputError(f"cannot ask {question!r}: {error}") from None
         return list(self._tokenize(text)[0].tolist())
+
+    def keeps_turns(self, roles: tuple[str, ...]) -> bool:
+        """Whether the template renders every message, and leaves each answer as it is when more follows."""
+        if self._stops_at_next_role and "assistant" in roles[:-1]:
+            return False
+        render = partial(self._template.render, {})
+        messages = [{"role": role, "content": "text"} for role in roles]
+        answers = [index for index, role in enumerate(roles) if role == "assistant"]
+        with suppress(RenderError):
+            spans = (span_by_prefix(render, messages, index, render(messages)) for index in answers)
+            return not dropped_parts(render, messages) and all(spans)
+        return True  # It is a bad record in any case.
 
     def _renders(self, messages: list[Json]) -> bool:
         with suppress(RenderError):
             return not self._dropped(messages, {})
         return False
 
+    def _in_form(self, messages: list[Json]) -> list[Json]:
+        return _in_parts(messages) if self._needs_parts else messages
+
     def _lacks_end_token(self) -> bool:
         messages = [{"role": role, "content": f"^{at}^"} for at, role in enumerate(("user", "assistant") * 2)]
-        messages = _in_parts(messages) if self._needs_parts else messages
+        messages = self._in_form(messages)
         with suppress(RenderError):
             text = self._template.render({}, messages)
             ((_, stop),) = self._spans(messages, [1], {}, text)
@@ -129,7 +142,7 @@ class Chat:
         ids, ends = self._tokenize(text)
         labelled = np.zeros(len(ids), np.bool_)
         for start, stop in self._spans(messages, targets, variables, text):
-            role = self.stops_at_next_role and self._vocabulary.marker.search(text, stop)
+            role = self._stops_at_next_role and self._vocabulary.marker.search(text, stop)
             if role and not text[stop : role.start()].strip():
                 stop = role.end()
             labelled |= (start < ends) & (ends <= stop)

@@ -15,17 +15,22 @@ from paceline.base.errors import InputError
 from paceline.base.values import Json
 from paceline.config.data import DataConfig, SourceConfig, Split
 from paceline.config.data_presets import PRESETS
+from paceline.data.base_kind import Encoder, Kind, Measurer
+from paceline.data.file_survey import survey_files
 from paceline.data.formats.base import File, MissingColumn, Query
-from paceline.data.kinds import Encoder, Measurer
 from paceline.data.records import Block, Cells
 from paceline.data.rows import Array, Batch, Rows
 from paceline.data.text.cells import document_records, response_records
 from paceline.data.text.conversation import BESIDE_MESSAGES
+from paceline.data.text.encoder import TextEncoder
+from paceline.data.text.inspection import TextMeasurer, describe_rows
+from paceline.data.text.markers import check_markers
 from paceline.data.text.pairs import format_columns, input_columns
 from paceline.data.text.token_cells import BESIDE_IDS, IDS_COLUMN, NO_LABEL
+from paceline.data.vocabulary import load_vocabulary
 
 
-class TextKind:
+class TextKind(Kind):
     def __init__(self, config: DataConfig) -> None:
         self._config = config
         # Enough for some sixty rows at least, since only a chunk's last few are poorly filled.
@@ -51,19 +56,13 @@ class TextKind:
         return Query(self._config, source, columns, [name for name in beside if name.casefold() not in named])
 
     def survey(self, query: Query, split: Split) -> Iterator[File]:
-        from paceline.data.file_survey import survey_files
-        from paceline.data.text.markers import check_markers
-        from paceline.data.vocabulary import load_vocabulary
-
         files = survey_files(query, split, _other_column)
         for group in ([file] for file in files) if query.source.max_samples else [list(files)]:
             if query.source.special_tokens is None:
-                check_markers(load_vocabulary(self._config.tokenizer), query, group, self.records)
+                check_markers(self, query, group)
             yield from group
 
     def pin(self) -> Json:
-        from paceline.data.vocabulary import load_vocabulary
-
         return {"tokenizer": self._config.tokenizer, "digest": load_vocabulary(self._config.tokenizer).digest}
 
     def records(self, cells: Cells, query: Query, file: File) -> Block:
@@ -73,17 +72,10 @@ class TextKind:
 
     @cached_property
     def _has_template(self) -> bool:
-        from paceline.data.vocabulary import load_vocabulary
-
         return bool(load_vocabulary(self._config.tokenizer).chat_template)
 
     def encoder(self) -> Encoder:
-        from paceline.data.text.encoder import TextEncoder
-
         return TextEncoder(self._config)
-
-    def rank_pipeline(self) -> None:
-        """Where a row starts is known only once all the text before it has been tokenized."""
 
     def collate(self, rows: Rows) -> Batch:
         input_ids = rows.dense["ids"].astype(np.int64)
@@ -109,13 +101,9 @@ class TextKind:
         }
 
     def measurer(self) -> Measurer:
-        from paceline.data.text.inspection import TextMeasurer
-
         return TextMeasurer(self._config)
 
     def describe(self, batch: Batch) -> str:
-        from paceline.data.text.inspection import describe_rows
-
         return describe_rows(self._config, batch)
 
 
