@@ -27,7 +27,7 @@ def inspect_data(
 ) -> str:
     kind, listing = kind_of(config), list_files(config, split)
     encoder, measurer = kind.encoder(), kind.measurer()
-    tally, row_count, whole = RecordCounts(), 0, False
+    counts, row_count, whole = RecordCounts(), 0, False
     head: list[Rows] = []
     with closing(Lanes(config, seed, listing)) as lanes:
         for chunk, is_last in islice(lanes.first_epoch(), most_chunks):
@@ -36,27 +36,20 @@ def inspect_data(
             measurer.add(chunk, rows)
             if row_count < config.batch_size and len(rows):
                 head.append(rows)
-            tally, row_count, whole = tally + counted, row_count + len(rows), is_last
+            counts, row_count, whole = counts + counted, row_count + len(rows), is_last
     batches = row_count // config.batch_size if config.drop_last else -(-row_count // config.batch_size)
-    facts = {
-        **dict(map(_describe_source, listing["sources"])),
-        "read": "one whole epoch" if whole else f"the first {most_chunks} chunks (--chunks 0 reads all)",
-        "records": f"{tally.records - tally.skipped:,}",
-        "bad records": f"{tally.skipped:,}",
-        **measurer.facts(),
-        "rows": f"{row_count:,}, in {batches:,} batches of {config.batch_size}",
-        **{
-            key.replace("_", " "): str(value) for key, value in tally.report().items() if key != "bad_records"
-        },
-    }
+    facts = dict(map(_describe_source, listing["sources"]))
+    facts["read"] = "one whole epoch" if whole else f"the first {most_chunks} chunks (--chunks 0 reads all)"
+    facts |= {"records": f"{counts.records - counts.skipped:,}", "bad records": f"{counts.skipped:,}"}
+    facts |= measurer.facts() | {"rows": f"{row_count:,}, in {batches:,} batches of {config.batch_size}"}
+    facts |= {key.replace("_", " "): str(n) for key, n in counts.report().items() if key != "bad_records"}
     width = max(map(len, facts))
     sections = ["\n".join(f"{name:<{width}}  {value}" for name, value in facts.items())]
-    if tally.faults:
-        sections.append("\n".join(["The first bad records:", *map(describe_fault, tally.faults)]))
+    if counts.faults:
+        sections.append("\n".join(["The first bad records:", *map(describe_fault, counts.faults)]))
     if head:
-        sections.append(
-            "The first batch:\n" + kind.describe(kind.collate(Rows.join(head).between(0, config.batch_size)))
-        )
+        batch = kind.collate(Rows.join(head).between(0, config.batch_size))
+        sections.append(f"The first batch:\n{kind.describe(batch)}")
     return "\n\n".join(sections)
 
 

@@ -7,6 +7,7 @@ their feed closes, so any loader can take over any lane at any moment.
 import asyncio
 import logging
 from collections import OrderedDict
+from functools import partial
 
 from paceline.base.errors import InputError, MessageError
 from paceline.base.tasks import first
@@ -16,7 +17,7 @@ from paceline.bus.bus import Envelope
 from paceline.bus.queue import WorkQueue
 from paceline.config.data import DataConfig, Split
 from paceline.data.change_detection import with_contents
-from paceline.data.feed.serving import Gate, answer_on, chunk_failure, failure, reply
+from paceline.data.feed.serving import SettingsCheck, chunk_failure, failure, outcome, reply
 from paceline.data.feed.store import CHUNKS, CHUNKS_LIMIT, FeedStore
 from paceline.data.listing import check_unchanged, list_files
 from paceline.data.order.lanes import Lanes
@@ -38,14 +39,14 @@ log = logging.getLogger(__name__)
 
 _MOST_FEEDS = 32
 _RECENT_BYTES = 16 << 20
-_TIDY_SECONDS = 5.0
+_FORGET_SECONDS = 5.0
 
 
 class LoaderService:
     def __init__(self, service: Service, config: DataConfig, seed: int) -> None:
         self._service, self._bus = service, service.bus
         self._config, self._seed = config, seed
-        self._gate = Gate("loader", config.fingerprint(seed))
+        self._settings = SettingsCheck("loader", config.fingerprint(seed))
         self._queue = WorkQueue(self._bus, CHUNKS, CHUNKS_LIMIT)
         self._thread = WorkerThread("read")  # The only one that touches a `Lanes`.
         self._feeds: OrderedDict[str, Lanes] = OrderedDict()
@@ -53,15 +54,15 @@ class LoaderService:
         self._recent: OrderedDict[tuple[str, int], tuple[bytes, Json | None]] = OrderedDict()
         """Reading a chunk again can mean decompressing its files from their starts."""
         self._outbox: asyncio.Queue[tuple[ReadChunk, bytes, Json | None]] = asyncio.Queue(1)
-        self._by_hand: dict[Split, tuple[Json, Lanes]] = {}
-        self._surveyor = WorkerThread("survey")
-        self._askers: dict[bytes, dict[object, Envelope]] = {}
+        self._direct_readers: dict[Split, tuple[Json, Lanes]] = {}
+        self._listing_thread = WorkerThread("list")
+        self._waiting: dict[bytes, dict[object, Envelope]] = {}
         """Who waits for each survey. A slow request is sent again, and many ranks send the same."""
         self._surveys: asyncio.Queue[Survey] = asyncio.Queue()
 
     async def run(self) -> None:
         self._service.ready()
-        await first(self._serve(), self._hand_on(), self._survey(), self._tidy())
+        await first(self._serve(), self._queue_chunks(), self._answer_surveys(), self._forget_closed_feeds())
 
     async def _serve(self) -> None:
         async for delivery in self._service.inbox():
@@ -69,19 +70,18 @@ class LoaderService:
                 case ReadChunk() as request:
                     await self._read_chunk(request)
                 case Survey() as request:
-                    if encode(request) not in self._askers:
+                    if encode(request) not in self._waiting:
                         self._surveys.put_nowait(request)
-                    self._askers.setdefault(encode(request), {})[delivery.reply_to, delivery.call] = delivery
+                    self._waiting.setdefault(encode(request), {})[delivery.reply_to, delivery.call] = delivery
                 case ReadRecords() as request:
-                    await reply(
-                        self._bus, delivery, await answer_on(self._thread, self._read_records, request)
-                    )
+                    answer = await outcome(self._thread.run(self._read_records, request))
+                    await reply(self._bus, delivery, answer)
                 case _:
                     self._service.refuse(delivery)
 
     async def _read_chunk(self, request: ReadChunk) -> None:
         store = FeedStore(self._bus, request.feed)
-        if not await self._gate.admits(store, request):
+        if not await self._settings.admits(store, request):
             return
         try:
             if (result := self._recent.get((request.feed, request.number))) is None:
@@ -94,7 +94,7 @@ class LoaderService:
         else:
             await self._outbox.put((request, *result))
 
-    async def _hand_on(self) -> None:
+    async def _queue_chunks(self) -> None:
         """Queue each chunk for the tokenizers, while the next one is being read."""
         while True:
             request, chunk, after = await self._outbox.get()
@@ -134,21 +134,20 @@ class LoaderService:
         if lanes := self._feeds.pop(feed, None):
             await self._thread.run(lanes.close)
 
-    async def _tidy(self) -> None:
+    async def _forget_closed_feeds(self) -> None:
         while True:
-            await asyncio.sleep(_TIDY_SECONDS)
+            await asyncio.sleep(_FORGET_SECONDS)
             for feed in list(self._feeds):
                 if not await FeedStore(self._bus, feed).wants():
                     await self._forget(feed)
 
-    async def _survey(self) -> None:
+    async def _answer_surveys(self) -> None:
         """Beside the reading of chunks, which a long survey must not hold up."""
         while request := await self._surveys.get():
-            refusal = self._gate.refusal(request.fingerprint, guest=request.guest)
-            answer = (
-                failure(refusal) if refusal else await answer_on(self._surveyor, self._list_files, request)
-            )
-            for delivery in self._askers.pop(encode(request)).values():
+            refusal = self._settings.refusal(request.fingerprint, guest=request.guest)
+            listed = partial(self._listing_thread.run, self._list_files, request)
+            answer = failure(refusal) if refusal else await outcome(listed())
+            for delivery in self._waiting.pop(encode(request)).values():
                 await reply(self._bus, delivery, answer)
 
     def _list_files(self, request: Survey) -> Surveyed:
@@ -165,12 +164,12 @@ class LoaderService:
         return Surveyed(listing=listing, tokenizer=load_vocabulary(self._config.tokenizer).files())
 
     def _read_records(self, request: ReadRecords) -> Records:
-        if request.split not in self._by_hand:
+        if request.split not in self._direct_readers:
             listing = list_files(self._config, request.split)
-            self._by_hand[request.split] = listing, Lanes(self._config, self._seed, listing)
-        listing, lanes = self._by_hand[request.split]
+            self._direct_readers[request.split] = listing, Lanes(self._config, self._seed, listing)
+        listing, lanes = self._direct_readers[request.split]
         chunk, after = lanes.read(request.epoch, request.lane, request.state)
-        counts = chunk.tally.to_json()
+        counts = chunk.counts.to_json()
         return Records(records=chunk.records, after=after, lanes=listing["lanes"], tally=counts)
 
 

@@ -10,7 +10,7 @@ from paceline.bus.bus import Envelope
 from paceline.bus.queue import WorkQueue
 from paceline.config.data import DataConfig
 from paceline.data.chunk import Chunk
-from paceline.data.feed.serving import Gate, answer_on, chunk_failure, reply
+from paceline.data.feed.serving import SettingsCheck, chunk_failure, outcome, reply
 from paceline.data.feed.store import CHUNKS, CHUNKS_LIMIT, FeedStore
 from paceline.data.kinds import kind_of
 from paceline.data.pipeline import encode_chunk
@@ -27,7 +27,7 @@ _TAKERS = 2  # One talks to Redis while the other's chunk is being encoded.
 class TokenizerService:
     def __init__(self, service: Service, config: DataConfig, seed: int) -> None:
         self._service, self._bus = service, service.bus
-        self._gate = Gate("tokenizer", config.fingerprint(seed))
+        self._settings = SettingsCheck("tokenizer", config.fingerprint(seed))
         self._kind = kind_of(config)
         self._queue = WorkQueue(self._bus, CHUNKS, CHUNKS_LIMIT)
         self._thread = WorkerThread("encode")
@@ -52,13 +52,14 @@ class TokenizerService:
             case EncodeChunk() as request:
                 await self._store_rows(request)
             case EncodeRecords() as request:
-                await reply(self._bus, delivery, await answer_on(self._thread, self._encode_records, request))
+                answer = await outcome(self._thread.run(self._encode_records, request))
+                await reply(self._bus, delivery, answer)
             case _:
                 self._service.refuse(delivery)
 
     async def _store_rows(self, request: EncodeChunk) -> None:
         store = FeedStore(self._bus, request.feed)
-        if not await self._gate.admits(store, request):
+        if not await self._settings.admits(store, request):
             return
         try:
             report, pieces = await self._thread.run(self._encode_chunk, request)
@@ -73,13 +74,13 @@ class TokenizerService:
                 f"the tokenizer {self._pin['tokenizer']} has changed since this run started. Restore it."
             )
         with span("encode"):
-            rows, tally = encode_chunk(self._encoder, Chunk.unpack(request.chunk))
+            rows, counts = encode_chunk(self._encoder, Chunk.unpack(request.chunk))
             step = max(_PIECE_BYTES // rows.widest_row_bytes(), 1)
             pieces = [rows.between(start, start + step).pack() for start in range(0, len(rows), step)]
-        report = ChunkEncoded(number=request.number, rows=len(rows), piece_rows=step, tally=tally.to_json())
+        report = ChunkEncoded(number=request.number, rows=len(rows), piece_rows=step, tally=counts.to_json())
         return report, pieces
 
     def _encode_records(self, request: EncodeRecords) -> Encoded:
-        rows, tally = self._encoder.encode(Chunk(request.records, request.seed))
+        rows, counts = self._encoder.encode(Chunk(request.records, request.seed))
         arrays = {name: Array.from_numpy(array) for name, array in self._kind.collate(rows).items()}
-        return Encoded(arrays=arrays, tally=tally.to_json())
+        return Encoded(arrays=arrays, tally=counts.to_json())

@@ -6,8 +6,8 @@ import pytest
 from torch.utils.data import DataLoader
 
 from paceline import Dataset, InputError, Loader
-from paceline.data import random_access as pages
-from tests.data import own_sources
+from paceline.data import random_access
+from tests.data import user_sources
 from tests.data.image import samples as images
 from tests.data.samples import as_csv, as_json, as_jsonl, as_parquet, as_text, documents, plain, write
 from tests.data.table import samples as tables
@@ -36,15 +36,15 @@ def make_source(name, folder):
         images.write_database(folder / "a_train_lmdb", range(40))
         return still | {"path": folder}
     if name == "own":
-        return TEXT | {"path": f"{own_sources.__file__}:Squares", "source_options": {"bad": 7}}
+        return TEXT | {"path": f"{user_sources.__file__}:Squares", "source_options": {"bad": 7}}
     data, keys = FILES[name]
     return keys | {"path": write(folder / name, data)}
 
 
 @pytest.mark.parametrize("name", [*FILES, "folder", "lsun", "own"])
 def test_a_plain_data_loader_gives_the_batches_of_loader(tmp_path, monkeypatch, name):
-    monkeypatch.setattr(pages, "_BYTES_KEPT", 0)
-    monkeypatch.setattr(pages, "_PAGE_BYTES", 500)
+    monkeypatch.setattr(random_access, "_BYTES_KEPT", 0)
+    monkeypatch.setattr(random_access, "_PAGE_BYTES", 500)
     keys = make_source(name, tmp_path)
     dataset, loader = Dataset(**keys), Loader(**keys, shuffle=False, batch_size=7)
     assert list(map(plain, DataLoader(dataset, batch_size=7))) == list(map(plain, loader))

@@ -12,7 +12,7 @@ import torch
 from paceline import InputError, JobError, Loader
 from paceline.checkpoint.run_folder import Pins, RunFolder
 from paceline.config.load import load_job
-from paceline.data import counting as census
+from paceline.data import counting
 from paceline.data.listing import list_files
 from paceline.wire.messages.model import Described, ModelIdentity
 from tests.data.samples import as_jsonl, as_parquet, as_text, documents, plain, texts_in, write, write_job
@@ -141,7 +141,7 @@ def test_ranks_come_from_torch_distributed(path, tmp_path):
 
 
 def test_size_uses_metadata_for_large_data_or_says_that_it_cannot_know(path, tmp_path, monkeypatch):
-    monkeypatch.setattr(census, "_QUICK_LOCAL", 10)
+    monkeypatch.setattr(counting, "_QUICK_LOCAL", 10)
     assert Loader(write(tmp_path / "a.parquet", as_parquet(TEXTS))).size() == 300
     assert Loader(path, max_samples=20).size() == 20
     with pytest.raises(InputError, match="number of records is unknown"):

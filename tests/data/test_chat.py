@@ -56,12 +56,12 @@ def test_overlong_and_bad_conversations_are_counted(tmp_path):
     template = "{% if messages[0].content == 'no' %}{{ raise_exception('not this') }}{% endif %}" + PROMPTING
     shared = [{"from": "human", "value": "q"}, {"from": "gpt", "value": "shared"}]
     records = [talk("q", "fits"), talk("q", "x" * 99), talk("unanswered"), talk("no", "a"), shared]
-    batch, tally = first_batch(
+    batch, counts = first_batch(
         tmp_path, [{"m": m} for m in records], template, messages_column="m", max_length=40
     )
     assert decoded(batch)[1] == f"fits{END}shared{END}"
-    assert tally.counts == {"overlong_conversations": 1}
-    assert [(fault["line"], fault["reason"][-8:]) for fault in tally.faults] == [
+    assert counts.counts == {"overlong_conversations": 1}
+    assert [(fault["line"], fault["reason"][-8:]) for fault in counts.faults] == [
         (3, "ssistant"),
         (4, "not this"),
     ]

@@ -14,12 +14,12 @@ import torch
 from paceline import Loader
 from paceline.data.listing import list_files
 from paceline.data.order.batch_cutter import RankShare
-from tests.data import own_sources
+from tests.data import user_sources
 from tests.data.image import samples as images
 from tests.data.samples import plain, run, settings, texts_in, write, write_job
 from tests.data.table import samples as tables
 
-OWN = own_sources.__file__
+OWN = user_sources.__file__
 ORDER = {"batch_size": 3, "buffer_size": 8}
 
 

@@ -217,7 +217,7 @@ def test_results_in_any_order_from_any_reader_give_the_same_cuts(tmp_path, seed)
         if rng.random() < 0.7:
             plan.on_read(task.number, after)
         if rng.random() < 0.7:
-            rows, tally = encode_chunk(encoder, chunk)
-            plan.on_encoded(task.number, len(rows), tally)
+            rows, counts = encode_chunk(encoder, chunk)
+            plan.on_encoded(task.number, len(rows), counts)
         cursors += [cut.cursor for cut in iter(plan.cut, None)]
     assert cursors == [cursor for cursor, _ in run(config, listing=listing, epochs=2)]

@@ -11,7 +11,7 @@ from paceline.base.errors import InputError
 from paceline.data.chunk import Chunk
 from paceline.data.kinds import kind_of
 from paceline.data.rows import Rows
-from paceline.data.text.engine import Engine
+from paceline.data.text.engine import TokenizerEngine
 from paceline.data.text.packing import lay_out
 from paceline.data.vocabulary import load_vocabulary
 from tests.data.samples import documents, plain, settings
@@ -23,8 +23,8 @@ A, B, C = b"abc"
 
 def batch_of(records, **keys):
     kind = kind_of(settings(path="unused", shuffle=False, **keys))
-    rows, tally = kind.encoder().encode(Chunk(records))
-    return plain(kind.collate(Rows.unpack(rows.pack()))), tally.counts
+    rows, counts = kind.encoder().encode(Chunk(records))
+    return plain(kind.collate(Rows.unpack(rows.pack()))), counts.counts
 
 
 def test_best_fit_splits_long_documents_and_no_label_crosses_an_edge():
@@ -69,7 +69,7 @@ def test_the_fast_engine_gives_the_ids_of_tokenizers_on_odd_text():
     texts = [*documents(50), "a <|endoftext|> b", "", "\n\n  x", "ab" * 100_000, "many words " * 30_000]
     expected = list(map(vocabulary.encode, texts))
     for fast, name in [(True, "fastokens"), (False, "tokenizers")]:
-        engine = Engine(vocabulary, fast=fast)
+        engine = TokenizerEngine(vocabulary, fast=fast)
         ids = engine.encode(texts)
         assert engine.name == name
         assert [ids[index : index + 1].values.tolist() for index in range(len(texts))] == expected
@@ -82,7 +82,7 @@ def test_a_chunk_on_which_the_fast_engine_disagrees_goes_to_tokenizers(caplog):
             return bytes(4 * len(texts)), np.arange(len(texts) + 1, dtype=np.uint64).tobytes()
 
     vocabulary = load_vocabulary(GPT2)
-    engine = Engine(vocabulary, fast=False)
+    engine = TokenizerEngine(vocabulary, fast=False)
     engine._fast = Wrong()
     assert engine.encode(["two words"]).values.tolist() == vocabulary.encode("two words")
     assert "fastokens failed its check" in caplog.text

@@ -38,15 +38,15 @@ class Job:
             for cursor, batch in run(self.config, self.seed, listing=self.listing, **options)
         ]
 
-    async def fetch(self, ticket):
-        ((batch,),) = await Fetcher(self.bus, self.config).fetch_parts([ticket.ref], None)
+    async def fetch(self, info):
+        ((batch,),) = await Fetcher(self.bus, self.config).fetch_parts([info.ref], None)
         return batch
 
     async def take(self, feed, count=None):
         taken = []
-        while len(taken) != count and (ticket := await feed.next()):
-            taken.append((ticket.cursor, plain(await self.fetch(ticket))))
-            await feed.release(ticket)
+        while len(taken) != count and (info := await feed.next()):
+            taken.append((info.cursor, plain(await self.fetch(info))))
+            await feed.release(info)
         return taken
 
 

@@ -37,9 +37,7 @@ class DataConfig(TextKeys, TableKeys, ImageKeys, SourceConfig):
 
     def sources(self, split: Split) -> list[MixEntry]:
         """The sources of `split`, each with the keys that it inherits from the top of the section."""
-        shared = {
-            key: value for key in SourceConfig.model_fields if (value := getattr(self, key)) is not None
-        }
+        shared = {key: value for key, value in self if key in SourceConfig.model_fields and value is not None}
         if self.mix is None or (split != "train" and isinstance(shared.get(split), str | list)):
             return [MixEntry.model_construct(**shared)]
         entries = [_inherit(entry, shared) for entry in self.mix]
@@ -116,11 +114,8 @@ class DataConfig(TextKeys, TableKeys, ImageKeys, SourceConfig):
 
 def _inherit(entry: MixEntry, shared: Json) -> MixEntry:
     chooses_columns = any(getattr(entry, key) is not None for key in COLUMN_KEYS)
-    inherited = {
-        key: value
-        for key, value in shared.items()
-        if getattr(entry, key) is None and not (chooses_columns and key in COLUMN_KEYS)
-    }
+    keys = shared.keys() - (COLUMN_KEYS if chooses_columns else ())
+    inherited = {key: shared[key] for key in keys if getattr(entry, key) is None}
     return entry.model_copy(update=inherited)
 
 

@@ -24,6 +24,7 @@ from paceline.config.data_text import TextSourceKeys
 from paceline.storage.urls import anchor, is_url
 
 Split = Literal["train", "validation", "test"]
+HELD_OUT: tuple[Split, ...] = ("validation", "test")
 Locations = str | list[str]
 Fraction = Annotated[float, Field(gt=0, lt=1, strict=True)]
 
@@ -84,11 +85,8 @@ class SourceConfig(TextSourceKeys):
     def anchored(self, folder: Path) -> Self:
         """These settings with relative paths made absolute, starting at `folder`."""
         named = {key: getattr(self, key) for key in LOCATION_KEYS}
-        return self.model_copy(
-            update={
-                key: _anchor(value, folder) for key, value in named.items() if isinstance(value, str | list)
-            }
-        )
+        update = {key: _anchor(each, folder) for key, each in named.items() if isinstance(each, str | list)}
+        return self.model_copy(update=update)
 
     @field_validator(*LOCATION_KEYS, mode="before")
     @classmethod

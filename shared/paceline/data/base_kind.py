@@ -35,7 +35,7 @@ class Kind(Protocol):
     def query(self, source: SourceConfig) -> Query:
         """What to read from a source's files."""
 
-    def survey(self, query: Query, split: Split) -> Iterator[File]:
+    def scan(self, query: Query, split: Split) -> Iterator[File]:
         """The files of a source, in their natural order."""
 
     def pin(self) -> Json | None:

@@ -1,4 +1,4 @@
-"""Finds the changes that a mark misses, as deep in a large file, or in a picture that keeps its size.
+"""Finds the changes that a fingerprint misses: deep in a large file, or in a picture that keeps its size.
 
 A file's stamp, which is its time or a server's tag, says whether to look. If that has moved, as after a
 touch or a copy, the digest of all its bytes decides. A digest costs a reading, so only so many bytes get
@@ -12,9 +12,9 @@ import xxhash
 
 from paceline.base.digest import digest
 from paceline.base.values import Json
-from paceline.data.file_survey import for_each_file
+from paceline.data.file_scan import for_each_file
 from paceline.data.formats.base import File, all_files, with_files
-from paceline.data.image.image_set import album_paths
+from paceline.data.image.image_set import image_set_paths
 from paceline.storage.files import open_file, stamp_of
 from paceline.storage.hub import is_hub_dataset
 from paceline.storage.urls import is_url
@@ -45,12 +45,12 @@ def with_contents(listing: Json) -> Json:
 
 
 def stamps_in(listing: Json) -> list[str | None]:
-    """As they are now, for each file in turn. One whose mark covers all of it has None."""
+    """As they are now, for each file in turn. One whose fingerprint covers all of it has None."""
     return for_each_file(partial(_stamp, cache_dir=listing["cache_dir"]), all_files(listing))
 
 
 def hidden_change(file: File, cache_dir: str | None, *, trust_samples: bool) -> str | None:
-    """For a file whose size and mark hold."""
+    """For a file whose size and fingerprint are unchanged."""
     if file.stamp is None or (stamp := _stamp(file, cache_dir)) == file.stamp:
         return None
     if file.digest is None:
@@ -60,13 +60,13 @@ def hidden_change(file: File, cache_dir: str | None, *, trust_samples: bool) -> 
 
 
 def _paths(file: File, cache_dir: str | None) -> tuple[str, ...]:
-    return tuple(album_paths(file, cache_dir)) if file.counts == "picture" else (file.path,)
+    return tuple(image_set_paths(file, cache_dir)) if file.counts == "picture" else (file.path,)
 
 
 def _stamp(file: File, cache_dir: str | None) -> str | None:
     """A file on the hub is named by its commit, and a copy in the cache stands for its file."""
     is_fixed = is_hub_dataset(file.path) or (cache_dir and is_url(file.path))
-    is_sampled = file.counts == "picture" or file.mark.startswith(("samples:", "start:"))
+    is_sampled = file.counts == "picture" or file.fingerprint.startswith(("samples:", "start:"))
     if file.stamp is None and (is_fixed or not is_sampled):
         return None
     return digest([stamp_of(path) for path in _paths(file, cache_dir)])

@@ -22,12 +22,12 @@ class Chunk:
     files: list[Origin] = field(default_factory=list)
     places: NDArray[np.int64] = field(default_factory=lambda: np.zeros((0, 3), np.int64))
     """For each record: its index in `files`, its place there, and 1 if this is its first reading."""
-    tally: RecordCounts = field(default_factory=RecordCounts)
+    counts: RecordCounts = field(default_factory=RecordCounts)
     pin: str | None = None
     """The listing's digest of what the encoder depends on, such as a vocabulary."""
 
-    def refuse(self, reasons: Mapping[int, str], cache_dir: str | None = None) -> RecordCounts:
-        """The tally of the records, by index, that turned out bad."""
+    def count_bad(self, reasons: Mapping[int, str], cache_dir: str | None = None) -> RecordCounts:
+        """The counts of the records, by index, that turned out bad."""
         if not self.files:
             faults = [{"file": "a chunk", "item": i + 1, "reason": reason} for i, reason in reasons.items()]
             return RecordCounts(skipped=len(faults), faults=faults[:FAULTS_KEPT])
@@ -36,10 +36,10 @@ class Chunk:
 
     def pack(self) -> bytes:
         fields = {"records": self.records, "seed": self.seed, "files": self.files, "pin": self.pin}
-        return msgpack.packb(fields | {"places": pack_array(self.places), "tally": self.tally.to_json()})
+        return msgpack.packb(fields | {"places": pack_array(self.places), "tally": self.counts.to_json()})
 
     @staticmethod
     def unpack(data: bytes) -> "Chunk":
         fields: Any = msgpack.unpackb(data)
         files, places = [Origin(*file) for file in fields.pop("files")], unpack_array(fields.pop("places"))
-        return Chunk(files=files, places=places, tally=RecordCounts(**fields.pop("tally")), **fields)
+        return Chunk(files=files, places=places, counts=RecordCounts(**fields.pop("tally")), **fields)

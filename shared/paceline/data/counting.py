@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from paceline.base.errors import InputError
 from paceline.base.values import Json
 from paceline.config.data import DataConfig
+from paceline.config.data_source import HELD_OUT
 from paceline.data.formats.base import File, all_files
 from paceline.data.listing import open_sources
 from paceline.data.records import Bad, Block
@@ -26,9 +27,7 @@ def count_records(config: DataConfig, listing: Json) -> int:
     if quick or all(entry.max_samples for entry in entries):
         blocks = (block for _, block in read_in_order(config, listing))
         return sum(not isinstance(record, Bad) for block in blocks for record in block.records)
-    filtered = any(
-        each.min_length or each.held_out("validation") or each.held_out("test") for each in entries
-    )
+    filtered = any(each.min_length or any(map(each.held_out, HELD_OUT)) for each in entries)
     if not filtered and all(file.records is not None for file in files):
         return sum(file.records or 0 for file in files)
     raise InputError(

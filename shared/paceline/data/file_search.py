@@ -10,10 +10,11 @@ import orjson
 
 from paceline.base.errors import InputError
 from paceline.config.data import DataConfig, Split
+from paceline.config.data_source import HELD_OUT
 from paceline.data.formats.base import Query
-from paceline.data.formats.detect import named_format, suffix_of
+from paceline.data.formats.detect import format_by_name, named_format, suffix_of
 from paceline.data.formats.dispatch import FILE_TYPES
-from paceline.data.formats.user_source import names_own_source
+from paceline.data.formats.user_source import names_user_source
 from paceline.data.hub_splits import hub_files
 from paceline.data.split_names import hinted_split, plain_splits
 from paceline.storage.files import Sizes, distinct, expand, open_file, real_paths
@@ -42,9 +43,7 @@ def find_files(query: Query, split: Split) -> Sizes:
     if not (locations := source.locations(split)):
         if source.preset or source.dataset:
             return hub_files(source, split)
-        raise InputError(
-            f"there is no {split} data; set `{split}` to its files, or to a fraction to hold out"
-        )
+        raise no_data(split)
 
     sizes: Sizes = {}
     for location in locations:
@@ -53,18 +52,20 @@ def find_files(query: Query, split: Split) -> Sizes:
             raise InputError(f"{location} holds no data files; check the path")
         sizes |= found
     if stored == "train" and not (sizes := _without(sizes, _held_out_files(query, locations))):
-        raise _all_held_out(", ".join(locations))
+        raise InputError(
+            f"all of {', '.join(locations)} is held out for validation or test, which leaves nothing to "
+            "train on. Name other files there, or hold out a fraction, as in validation = 0.05."
+        )
     return {path: sizes[path] for path in distinct(sizes)}
 
 
 def held_out_locations(config: DataConfig) -> list[tuple[Split, str]]:
     """Those that any entry names for validation or test."""
-    splits: tuple[Split, ...] = ("validation", "test")
     return [
         (split, location)
-        for split in splits
+        for split in HELD_OUT
         for source in config.sources(split)
-        if not (source.held_out(split) or names_own_source(source, split))
+        if not (source.held_out(split) or names_user_source(source, split))
         for location in source.locations(split)
     ]
 
@@ -80,11 +81,8 @@ def resolved(paths: Iterable[str]) -> list[str]:
     return list(real_paths(_LOCAL_SCHEME.sub("", path) for path in paths))
 
 
-def _all_held_out(location: str) -> InputError:
-    return InputError(
-        f"all of {location} is held out for validation or test, which leaves nothing to train on. Name other "
-        "files there, or hold out a fraction, as in validation = 0.05."
-    )
+def no_data(split: Split) -> InputError:
+    return InputError(f"there is no {split} data; set `{split}` to its files, or to a fraction to hold out")
 
 
 def _data_files(query: Query, location: str, split: Split) -> Sizes:
@@ -96,7 +94,7 @@ def _data_files(query: Query, location: str, split: Split) -> Sizes:
         found = _without_descriptions(_unzipped(found, query), query)
     if split == "train":
         found = _without(found, _held_out_files(query, [location])) or found
-    known = {path: found[path] for path in found if not is_folder or _is_of_known_type(path, query)}
+    known = {path: found[path] for path in found if not is_folder or _is_known(path, query)}
     known = known or found
     if len(chosen := _of_split(known, location, split, query, is_folder=is_folder)) < len(known):
         found = chosen
@@ -105,18 +103,16 @@ def _data_files(query: Query, location: str, split: Split) -> Sizes:
 
 def _expand(location: str, cache_dir: str | None) -> Sizes:
     """A zip file that is named stands for its members."""
-    if suffix_of(location) == "zip":
-        location += WITHIN
-    return expand(location, cache_dir)
+    return expand(location + WITHIN if suffix_of(location) == "zip" else location, cache_dir)
 
 
 def _unzipped(found: Sizes, query: Query) -> Sizes:
     """A zip file in a folder stands for its members, unless it looks like a download that was unpacked."""
-    has_data = any(_is_of_known_type(path, query) for path in found if not _is_description(path))
+    has_data = any(_is_known(path, query) for path in found if not _is_description(path))
     members: Sizes = {}
     for path, size in found.items():
         is_zip = path.lower().endswith(".zip") and WITHIN not in path and not _is_description(path)
-        if is_zip and path[:-4] not in found and (suffix_of(path[:-4]) in FILE_TYPES or not has_data):
+        if is_zip and path[:-4] not in found and (format_by_name(path[:-4]) or not has_data):
             members |= _expand(path, query.cache_dir)
         else:
             members[path] = size
@@ -145,19 +141,16 @@ def _of_split(files: Sizes, location: str, split: Split, query: Query, *, is_fol
     splits = {path: named.get(name) for path, name in below.items()}
     if split != "train":
         own = [path for path in files if splits[path] == split]
-        return {
-            path: files[path] for path in own or [each for each in files if splits[each] != "train"] or files
-        }
+        own = own or [path for path in files if splits[path] != "train"]
+        return {path: files[path] for path in own or files}
 
     listed = query.source.locations(split)
     _check_not_hinted(location, {path: below[path] for path in files if not (splits[path] or path in listed)})
-    held_out = [path for path in files if splits[path] not in ("train", None)]
+    held_out = [path for path in files if splits[path] in HELD_OUT]
     if not held_out or (len(held_out) == len(files) and not is_folder):
         return files
     if len(held_out) == len(files):
-        raise InputError(
-            f"{location} holds only files that are named as held out; to train on them, name them"
-        )
+        raise InputError(f"all files of {location} are named as held out; to train on them, name them")
     if "train" in splits.values() and (others := [path for path in files if not splits[path]]):
         raise InputError(
             f"{location} holds files that are named as splits, such as {below[held_out[0]]}, and others that "
@@ -169,12 +162,10 @@ def _of_split(files: Sizes, location: str, split: Split, query: Query, *, is_fol
 
 def _check_not_hinted(location: str, names: dict[str, str]) -> None:
     """data_test.jsonl beside data.jsonl may be held out. Among many documents, such a word is a topic."""
-    hinted = {
-        path for path, name in names.items() if " " not in name and hinted_split(name) not in ("train", None)
-    }
+    hinted = {path for path, name in names.items() if " " not in name and hinted_split(name) in HELD_OUT}
     others = {re.sub(r"\d+", "", name) for path, name in names.items() if path not in hinted}
     for path in sorted(hinted) if others else ():
-        if len(others) <= 3 or FILE_TYPES.get(suffix_of(path), "text") != "text":
+        if len(others) <= 3 or format_by_name(path) not in (None, "text"):
             raise InputError(
                 f"{names[path]} in {location} may be held out, by its name. If so, name it in `test` or "
                 "`validation`; to train on it, list it in `path` too."
@@ -188,12 +179,8 @@ def _is_description(path: str) -> bool:
 def _without_descriptions(found: Sizes, query: Query) -> Sizes:
     has_ids = not query.source.file_type and any(_is_among(path, {"ids"}) for path in found)
     left_over = _left_by_datasets(found, query.cache_dir)
-    return {
-        path: size
-        for path, size in found.items()
-        if not (_is_description(path) or path in left_over)
-        and not (has_ids and _BESIDE_IDS.match(path.rpartition("/")[2]))
-    }
+    left_over |= {path for path in found if has_ids and _BESIDE_IDS.match(path.rpartition("/")[2])}
+    return {path: size for path, size in found.items() if not (_is_description(path) or path in left_over)}
 
 
 def _left_by_datasets(found: Sizes, cache_dir: str | None) -> set[str]:
@@ -205,22 +192,18 @@ def _left_by_datasets(found: Sizes, cache_dir: str | None) -> set[str]:
             try:
                 with open_file(path, cache_dir, download=False) as stream:
                     state = orjson.loads(stream.read())
-                saved = {
-                    *state.get("splits", ()),
-                    *(each["filename"] for each in state.get("_data_files", ())),
-                }
+                saved = state.get("splits") or [each["filename"] for each in state.get("_data_files", ())]
             except (ValueError, LookupError, TypeError, AttributeError):
                 raise InputError(f"{path} is damaged; save the dataset again") from None
-            below = {
-                each: each[len(folder) + 1 :].split("/")[0] for each in found if each.startswith(f"{folder}/")
-            }
-            if absent := saved - set(below.values()):
+            inside = (each for each in found if each.startswith(f"{folder}/"))
+            below = {each: each[len(folder) + 1 :].partition("/")[0] for each in inside}
+            if absent := set(saved) - set(below.values()):
                 raise InputError(f"{path} lists {min(absent)}, which is missing; fetch it again")
             left_over |= {each for each, top in below.items() if top not in saved}
     return left_over
 
 
-def _is_of_known_type(path: str, query: Query) -> bool:
+def _is_known(path: str, query: Query) -> bool:
     return any(_is_among(path, formats) for formats in _wanted_formats(query))
 
 
@@ -240,9 +223,7 @@ def _of_usual_types(files: Sizes, query: Query, location: str) -> Sizes:
     for formats in _wanted_formats(query):
         if chosen := {path: files[path] for path in files if _is_among(path, formats)}:
             others, stems = [path for path in files if path not in chosen], set(map(_stem, chosen))
-            if rivals := [
-                path for path in others if _is_of_known_type(path, query) and _stem(path) not in stems
-            ]:
+            if rivals := [each for each in others if _is_known(each, query) and _stem(each) not in stems]:
                 raise InputError(
                     f"{location} holds data of several types, such as {min(chosen)} and {rivals[0]}. "
                     "Choose one in `file_type`, or name the files with a glob."
@@ -260,10 +241,7 @@ def _stem(path: str) -> str:
 def _is_folder(location: str, found: Sizes) -> bool:
     """Whether `location` takes in everything under a folder, rather than choosing files by their names."""
     name = location.rstrip("/").rpartition("/")[2]
-    if (
-        any(path.startswith(f"{location}/") for path in found)
-        or not name.strip("*")
-        or suffix_of(name) == "zip"
-    ):
+    is_parent = any(path.startswith(f"{location}/") for path in found)
+    if is_parent or not name.strip("*") or suffix_of(name) == "zip":
         return True
     return not _PATTERN.search(name) and not any(path.endswith(f"/{name}") for path in found)

@@ -1,7 +1,6 @@
-"""A file's mark: a digest that shows whether it changed, cheap enough to take at every start.
+"""A file's fingerprint: a digest that shows whether it changed, cheap enough to take at every start.
 
-A mark says how it was taken, so that it can be
-taken again the same way: of the whole file, of 16 samples, or (for a remote file) of its start.
+Its prefix says how to take it again: of the whole file, of 16 samples, or (for a remote file) of its start.
 """
 
 import hashlib
@@ -14,19 +13,19 @@ _SAMPLES = 16
 _WHOLE_UP_TO = 256 << 20
 
 
-def take_mark(path: str, size: int | None, total_size: int, cache_dir: str | None) -> str:
+def take_fingerprint(path: str, size: int | None, total_size: int, cache_dir: str | None) -> str:
     """`total_size` is that of all the source's files, which bounds the work."""
     if size is not None and size <= _SAMPLE:
-        return _mark("whole", path, size, cache_dir)
+        return _fingerprint("whole", path, size, cache_dir)
     method = "start" if is_url(path) else "whole" if total_size <= _WHOLE_UP_TO else "samples"
-    return _mark(method, path, size or 0, cache_dir)
+    return _fingerprint(method, path, size or 0, cache_dir)
 
 
-def mark_holds(mark: str, path: str, size: int | None, cache_dir: str | None) -> bool:
-    return _mark(mark.partition(":")[0], path, size or 0, cache_dir) == mark
+def fingerprint_matches(expected: str, path: str, size: int | None, cache_dir: str | None) -> bool:
+    return _fingerprint(expected.partition(":")[0], path, size or 0, cache_dir) == expected
 
 
-def _mark(method: str, path: str, size: int, cache_dir: str | None) -> str:
+def _fingerprint(method: str, path: str, size: int, cache_dir: str | None) -> str:
     digest = hashlib.sha1(usedforsecurity=False)
     with open_file(path, cache_dir, download=False) as stream:
         if method == "samples" and size > _SAMPLES * _SAMPLE:

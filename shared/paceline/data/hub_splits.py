@@ -7,8 +7,7 @@ from typing import Any
 from paceline.base.errors import InputError, suggest
 from paceline.config.data import SourceConfig, Split
 from paceline.config.data_presets import PRESETS
-from paceline.data.formats.detect import suffix_of
-from paceline.data.formats.dispatch import FILE_TYPES
+from paceline.data.formats.detect import format_by_name
 from paceline.data.split_names import divide_repository
 from paceline.storage.files import Sizes, natural_order
 from paceline.storage.hub import Repository
@@ -72,11 +71,7 @@ def _by_card(repository: Repository, configs: list[Any], subset: str | None, spl
 
 def _data_files(repository: Repository, pattern: str) -> dict[str, int]:
     files = repository.files(pattern)
-    return {
-        path: size
-        for path, size in files.items()
-        if suffix_of(path) in FILE_TYPES and not _METADATA.search(path)
-    }
+    return {path: size for path, size in files.items() if format_by_name(path) and not _METADATA.search(path)}
 
 
 def _by_names(repository: Repository, files: dict[str, int], split: str) -> dict[str, int]:
@@ -88,6 +83,6 @@ def _by_names(repository: Repository, files: dict[str, int], split: str) -> dict
         splits |= {split: paths} if split != "train" and (paths := list(filter(named, files))) else {}
     paths = _choose(splits, split, "split", repository)
     # A split has one format, its commonest, so a copy in another one is not read twice.
-    formats = Counter(FILE_TYPES[suffix_of(path)] for path in paths)
+    formats = Counter(format_by_name(path) for path in paths)
     usual = max(formats, key=lambda name: (formats[name], name != "text", name == "parquet"))
-    return {path: files[path] for path in paths if FILE_TYPES[suffix_of(path)] == usual}
+    return {path: files[path] for path in paths if format_by_name(path) == usual}

@@ -21,7 +21,7 @@ class Origin(NamedTuple):
     path: str
     counts: str
     """What a place in this file counts: "byte", "line", "row" or "item"."""
-    mark: str
+    fingerprint: str
 
     def fault(self, place: int, reason: str, cache_dir: str | None) -> Json:
         where = {self.counts: place}

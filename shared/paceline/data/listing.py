@@ -16,14 +16,14 @@ from paceline.base.values import Json
 from paceline.config.data import DataConfig, SourceConfig, Split
 from paceline.data.base_kind import Kind
 from paceline.data.change_detection import hidden_change
-from paceline.data.file_survey import for_each_file
-from paceline.data.fingerprints import mark_holds
+from paceline.data.file_scan import for_each_file
+from paceline.data.fingerprints import fingerprint_matches
 from paceline.data.formats.base import File, Query, all_files, files_of
-from paceline.data.image.image_set import album_change
+from paceline.data.image.image_set import image_set_change
 from paceline.data.kinds import kind_of
 from paceline.data.records import Bad
 from paceline.data.units import SourceUnits, read_unit
-from paceline.data.unused_settings import check_heeded
+from paceline.data.unused_settings import check_settings_used
 from paceline.storage.files import size_of
 from paceline.storage.hub import is_hub_dataset
 
@@ -51,7 +51,7 @@ def list_files(config: DataConfig, split: Split, most_hub_files: int | None = No
     queries = (replace(kind.query(entry), most_hub_files=most_hub_files) for entry in entries)
     found = [_list_source(kind, query, split) for query in queries]
     if split == "train":
-        check_heeded(config, found)
+        check_settings_used(config, found)
     names = [source_name(entry, split) for entry in entries]
     sources = [
         {
@@ -82,8 +82,8 @@ def class_labels(listing: Json) -> dict[str, int]:
     """Of pictures, by the class's name."""
     layouts = [file.layout for file in all_files(listing)]
     named = {name: label for layout in layouts for label, name in enumerate(layout.get("classes") or ())}
-    shelves = [shelf for layout in layouts for shelf in layout.get("shelves", ())]
-    return named | {shelf["class"]: shelf["label"] for shelf in shelves if shelf["class"] is not None}
+    groups = [group for layout in layouts for group in layout.get("shelves", ())]
+    return named | {group["class"]: group["label"] for group in groups if group["class"] is not None}
 
 
 def check_version(listing: Json) -> None:
@@ -107,7 +107,7 @@ def listing_digest(listing: Json) -> str:
 def check_unchanged(listing: Json, config: DataConfig) -> None:
     """Raise an InputError that names the listed files that changed or vanished."""
     check_version(listing)
-    listed = [file for file in all_files(listing) if file.mark]
+    listed = [file for file in all_files(listing) if file.fingerprint]
     found = for_each_file(lambda file: _change(file, config), listed)
     changes = [change for change in found if change]
     if pin := listing["pin"]:
@@ -130,11 +130,11 @@ def _change(file: File, config: DataConfig) -> str | None:
         return None
     try:
         if file.counts == "picture":
-            if change := album_change(file, cache_dir):
+            if change := image_set_change(file, cache_dir):
                 return change
         elif (size := size_of(file.path, cache_dir)) != file.size:
             return f"{file.path} had {file.size} bytes and now has {size}"
-        elif not mark_holds(file.mark, file.path, size, cache_dir):
+        elif not fingerprint_matches(file.fingerprint, file.path, size, cache_dir):
             return f"{file.path} has other contents"
         return hidden_change(file, cache_dir, trust_samples=config.trust_samples)
     except InputError as error:
@@ -147,7 +147,7 @@ def source_name(source: SourceConfig, split: Split) -> str:
 
 
 def _list_source(kind: Kind, query: Query, split: Split) -> list[File]:
-    files = (replace(file, rules=RULES) for file in kind.survey(query, split))
+    files = (replace(file, rules=RULES) for file in kind.scan(query, split))
     return list(_first_records(files, kind, query, split) if query.source.max_samples else files)
 
 

@@ -22,9 +22,9 @@ Stream = Generator[tuple[Cursor, Rows], None, None]
 
 
 def encode_chunk(encoder: Encoder, chunk: Chunk) -> tuple[Rows, RecordCounts]:
-    """The rows of a chunk, with the tally of both reading and encoding it."""
-    rows, tally = encoder.encode(chunk)
-    return rows, chunk.tally + tally
+    """The rows of a chunk, with the counts of both reading and encoding it."""
+    rows, counts = encoder.encode(chunk)
+    return rows, chunk.counts + counts
 
 
 def gather_rows(chunks: dict[int, Rows], cut: Cut) -> Rows:
@@ -49,9 +49,9 @@ def cut_batches(
                 return
             for task in plan.issue(window=1):
                 chunk, after = lanes.read(task.epoch, task.lane, task.state)
-                chunks[task.number], rows, tally = prepare(chunk)
+                chunks[task.number], rows, counts = prepare(chunk)
                 plan.on_read(task.number, after)
-                plan.on_encoded(task.number, rows, tally)
+                plan.on_encoded(task.number, rows, counts)
             plan.issue(window=0)  # Notes the end of an epoch, if that chunk was its last.
 
 
@@ -59,8 +59,8 @@ def run_inline(config: DataConfig, seed: int, listing: Json, plan: Plan) -> Stre
     lanes, encoder = Lanes(config, seed, listing), kind_of(config).encoder()
 
     def encode(chunk: Chunk) -> tuple[Rows, int, RecordCounts]:
-        rows, tally = encode_chunk(encoder, chunk)
-        return rows, len(rows), tally
+        rows, counts = encode_chunk(encoder, chunk)
+        return rows, len(rows), counts
 
     with closing(cut_batches(lanes, plan, encode)) as batches:
         yield from ((cut.cursor, gather_rows(chunks, cut)) for cut, chunks in batches)

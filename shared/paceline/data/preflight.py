@@ -66,7 +66,7 @@ def _first_rows_of(config: DataConfig, seed: int, listing: Json) -> Rows:
     with suppress_warnings(batch_cutter.log.name), suppress_warnings(record_counts.log.name):
         cursor, rows = first_batch(config, seed, listing)
         if listing["split"] == "train" and len(rows) < config.batch_size:
-            raise InputError(batch_cutter.explain_shortage(config, "train", len(rows), counts_at(cursor)))
+            raise batch_cutter.shortage(config, "train", len(rows), counts_at(cursor))
         if config.kind == "table":  # One batch of a sorted file would show only one label.
             with closing(Lanes(config, seed, listing)) as lanes:
                 rows, _ = kind_of(config).encoder().encode(lanes.read(0, 0, {})[0])

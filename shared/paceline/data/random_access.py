@@ -35,27 +35,28 @@ _BYTES_KEPT = 32 << 20
 
 
 class _Page(NamedTuple):
+    path: str
     unit: int
     place: int
     records: int
     """Bad ones included."""
 
 
-class Pages:
+class RecordIndex:
     def __init__(self, config: DataConfig, listing: Json) -> None:
         self._config, (self._source,) = config, open_sources(config, listing)
         self._pages: list[_Page] = []
         self._firsts = [0]
         self._kept: OrderedDict[int, tuple[list[Any], int]] = OrderedDict()
         self._kept_bytes = 0
-        self.tally = RecordCounts()
+        self.counts = RecordCounts()
         for file in self._source.files:
             self._check_seekable(file)
         for unit, file, block in self._source.read_all():
             # Where a lookup reads from the start of its unit anyway, small pages would gain nothing.
             for part in _cut(block, _PAGE_BYTES if file.counts == "byte" else _NO_LIMIT):
                 self._add_page(unit, file, part)
-        check_mostly_good(self.tally, listing["split"], config)
+        check_mostly_good(self.counts, listing["split"], config)
 
     def __len__(self) -> int:
         return self._firsts[-1]
@@ -80,12 +81,12 @@ class Pages:
         found = zip(block.places.tolist(), block.records, strict=True)
         if bad := [(file.origin, place, each.reason) for place, each in found if isinstance(each, Bad)]:
             skipped = count_bad(bad, self._config.cache_dir)
-            if len(self.tally.faults) < FAULTS_KEPT:
+            if len(self.counts.faults) < FAULTS_KEPT:
                 report_faults(skipped, self._config.on_bad_record)
-            self.tally += skipped + count_other_encoding(block.records)
-        self.tally += RecordCounts(len(block))
+            self.counts += skipped + count_other_encoding(block.records)
+        self.counts += RecordCounts(len(block))
         if len(bad) < len(block):
-            self._pages.append(_Page(unit, int(block.places[0]), len(block)))
+            self._pages.append(_Page(file.path, unit, int(block.places[0]), len(block)))
             self._firsts.append(self._firsts[-1] + len(block) - len(bad))
 
     def _keep(self, number: int) -> None:
@@ -94,9 +95,7 @@ class Pages:
             blocks = reader.take(page.records, _NO_LIMIT)
         records = [record for block in blocks for record in block.records if not isinstance(record, Bad)]
         if len(records) != self._firsts[number + 1] - self._firsts[number]:
-            raise InputError(
-                f"{self._source.files[self._source.file_of(page.unit)].path} changed while in use"
-            )
+            raise InputError(f"{page.path} changed while in use")
         while self._kept and self._kept_bytes > _BYTES_KEPT:
             self._kept_bytes -= self._kept.popitem(last=False)[1][1]
         self._kept[number] = records, sum(int(block.sizes.sum()) for block in blocks)

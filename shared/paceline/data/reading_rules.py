@@ -91,12 +91,8 @@ def _plain_roles(cell: Any) -> tuple[str, ...] | None:
             further = [key for key in message.keys() - {*keys, "name"} if message[key] is not None]
             roles.append({"human": "user", "gpt": "assistant"}.get(message[role], message[role]))
             is_empty = not message[content].strip() and roles[-1] == "assistant"
-            if (
-                further
-                or message[role] not in _PLAIN_ROLES[keys]
-                or is_empty
-                or "</think>" in message[content]
-            ):
+            is_plain = message[role] in _PLAIN_ROLES[keys] and "</think>" not in message[content]
+            if further or is_empty or not is_plain:
                 return None
         return tuple(roles)
     return None

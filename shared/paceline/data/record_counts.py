@@ -28,7 +28,7 @@ _OTHER_ENCODING = "encoding:other"
 
 @dataclass(frozen=True)
 class RecordCounts:
-    """A record is tallied only the first time that it is read."""
+    """A record is counted only the first time that it is read."""
 
     records: int = 0
     """Bad ones included."""
@@ -44,9 +44,8 @@ class RecordCounts:
         counts.update(other.counts)
         causes.update(other.causes)
         faults, commonest = (self.faults + other.faults)[:FAULTS_KEPT], dict(causes.most_common(FAULTS_KEPT))
-        return RecordCounts(
-            self.records + other.records, self.skipped + other.skipped, faults, dict(counts), commonest
-        )
+        records, skipped = self.records + other.records, self.skipped + other.skipped
+        return RecordCounts(records, skipped, faults, dict(counts), commonest)
 
     @staticmethod
     def fits(fields: Json) -> bool:
@@ -72,14 +71,14 @@ class RecordCounts:
         return copy.deepcopy({"records": self.records, "skipped_records": self.skipped, **self.report()})
 
 
-def report_faults(tally: RecordCounts, on_bad_record: str) -> None:
+def report_faults(counts: RecordCounts, on_bad_record: str) -> None:
     """Log the bad records, or stop at the first."""
-    if tally.faults and on_bad_record == "stop":
+    if counts.faults and on_bad_record == "stop":
         fix = 'Mend it, or set on_bad_record = "skip".'
-        raise InputError(f"bad record in {describe_fault(tally.faults[0])}. {fix}")
-    for fault in tally.faults:
+        raise InputError(f"bad record in {describe_fault(counts.faults[0])}. {fix}")
+    for fault in counts.faults:
         log.warning("skipping a bad record in %s", describe_fault(fault))
-    if more := tally.skipped - len(tally.faults):
+    if more := counts.skipped - len(counts.faults):
         log.warning("skipping %d more bad records", more)
 
 
@@ -103,32 +102,31 @@ def count_other_encoding(records: list[Any]) -> RecordCounts:
     return RecordCounts(counts={_OTHER_ENCODING: count} if is_suspect else {})
 
 
-def check_mostly_good(tally: RecordCounts, split: str, config: DataConfig) -> None:
+def check_mostly_good(counts: RecordCounts, split: str, config: DataConfig) -> None:
     """Damage is rare and various. Many records that are bad for one reason show a wrong setting."""
-    if 2 * tally.skipped > tally.records:
+    if 2 * counts.skipped > counts.records:
         raise InputError(
-            f"most of the {split} records are bad ({tally.skipped:,} of {tally.records:,}), so the "
-            f"files or the settings are wrong. The first is in {describe_fault(tally.faults[0])}"
+            f"most of the {split} records are bad ({counts.skipped:,} of {counts.records:,}), so the "
+            f"files or the settings are wrong. The first is in {describe_fault(counts.faults[0])}"
         )
-    is_assumed = (
-        not all(source.encoding for source in config.sources("train")) and config.max_bad_share is None
-    )
-    if is_assumed and (count := tally.counts.get(_OTHER_ENCODING, 0)) >= _MANY:
+    is_assumed = config.max_bad_share is None and not all(each.encoding for each in config.sources("train"))
+    if is_assumed and (count := counts.counts.get(_OTHER_ENCODING, 0)) >= _MANY:
         raise InputError(
             f"{count:,} {split} records are not UTF-8, and those around them are plain ASCII. Set the "
             'encoding that they were saved in, such as encoding = "cp1252". If they are only damaged, set '
-            f"max_bad_share = 0.01. The first bad record is in {describe_fault(tally.faults[0])}"
+            f"max_bad_share = 0.01. The first bad record is in {describe_fault(counts.faults[0])}"
         )
-    for cause, count in tally.causes.items():
+    for cause, count in counts.causes.items():
         # In most languages that have accents, few records have one.
         usual = _BAD_SHARE_BY_ENCODING if "not UTF-8" in cause else _USUAL_BAD_SHARE
-        share = count / tally.records
+        share = count / counts.records
         is_many = count >= _MANY or (count >= 3 and share > 0.25)
         if is_many and share > (usual if config.max_bad_share is None else config.max_bad_share):
-            examples = (describe_fault(each) for each in tally.faults if cause_of(each["reason"]) == cause)
+            examples = (describe_fault(each) for each in counts.faults if cause_of(each["reason"]) == cause)
             raise InputError(
-                f"{count:,} of {tally.records:,} {split} records are bad for one reason, so a setting is likely "
-                f"wrong. If they are only damaged, set max_bad_share = 0.5. The first: {next(examples, cause)}"
+                f"{count:,} of {counts.records:,} {split} records are bad for one reason, so a setting is "
+                "likely wrong. If they are only damaged, set max_bad_share = 0.5. "
+                f"The first: {next(examples, cause)}"
             )
 
 

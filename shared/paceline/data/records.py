@@ -16,7 +16,7 @@ Places = NDArray[np.int64]
 _SURROGATE = re.compile("[\ud800-\udfff]")
 
 
-def mend_text(text: str) -> str:
+def replace_surrogates(text: str) -> str:
     """Replace lone surrogates, which no encoding can carry."""
     return text if text.isascii() else _SURROGATE.sub("\ufffd", text)
 

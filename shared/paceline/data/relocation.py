@@ -8,12 +8,12 @@ from paceline.base.values import Json
 from paceline.config.data import DataConfig
 from paceline.config.locations import file_of
 from paceline.data.formats.base import File, files_of
-from paceline.data.image.image_set import moved_album
+from paceline.data.image.image_set import moved_image_set
 from paceline.data.listing import source_name
 from paceline.storage.urls import WITHIN
 
 
-class _Move(NamedTuple):
+class _PathMove(NamedTuple):
     root: str
     """What the paths of a location's files start with."""
     old: str
@@ -37,7 +37,7 @@ def relocate(listing: Json, before: DataConfig, after: DataConfig) -> Json | Non
     for source in listing["sources"]:
         old, new = (config.sources(split)[source["entry"]] for config in (before, after))
         pairs = zip(old.locations(split), new.locations(split), strict=True)
-        moves, files = [_Move.between(*pair) for pair in pairs], files_of(source)
+        moves, files = [_PathMove.between(*pair) for pair in pairs], files_of(source)
         if changed := [move for move in moves if move.old != move.new]:
             places = [place for file in files for place in _places(file)]
             if not all(any(map(move.covers, places)) for move in changed):
@@ -51,16 +51,16 @@ def relocate(listing: Json, before: DataConfig, after: DataConfig) -> Json | Non
 
 
 def _places(file: File) -> list[str]:
-    return [shelf["location"] for shelf in file.layout.get("shelves", ())] or [file.path]
+    return [group["location"] for group in file.layout.get("shelves", ())] or [file.path]
 
 
-def _moved(file: File, moves: list[_Move]) -> File:
+def _moved(file: File, moves: list[_PathMove]) -> File:
     def move(path: str) -> str:
         fitting = [each for each in moves if each.covers(path)]
         best = max(fitting, key=lambda each: path.startswith(each.root) * len(each.root), default=None)
         return best.new + path.removeprefix(best.old) if best else path
 
     if file.counts == "picture":
-        file = moved_album(file, move)
+        file = moved_image_set(file, move)
     own = {key: move(file.layout[key]) for key in ("spec", "part") if key in file.layout}
     return replace(file, path=move(file.path), layout=file.layout | own)

@@ -37,6 +37,10 @@ class Ragged:
     def of(cls, values: Array, lengths: Array) -> Self:
         return cls(values, offsets_of(lengths))
 
+    @classmethod
+    def join(cls, parts: Sequence[Self]) -> Self:
+        return cls.of(np.concatenate([p.values for p in parts]), np.concatenate([p.lengths for p in parts]))
+
     @property
     def lengths(self) -> NDArray[np.int64]:
         return self.offsets[1:] - self.offsets[:-1]
@@ -75,17 +79,8 @@ class Rows:
         if len(parts) == 1:
             return parts[0]
         forms = {name: array for part in parts for name, array in part.dense.items()}
-        dense = {
-            name: np.concatenate([part._or_true(name, form) for part in parts])
-            for name, form in forms.items()
-        }
-        ragged = {
-            name: Ragged.of(
-                np.concatenate([part.ragged[name].values for part in parts]),
-                np.concatenate([part.ragged[name].lengths for part in parts]),
-            )
-            for name in parts[0].ragged
-        }
+        dense = {name: np.concatenate([part._or_true(name, forms[name]) for part in parts]) for name in forms}
+        ragged = {name: Ragged.join([part.ragged[name] for part in parts]) for name in parts[0].ragged}
         return Rows(dense, ragged)
 
     def _or_true(self, name: str, form: Array) -> Array:
@@ -95,9 +90,7 @@ class Rows:
     def widest_row_bytes(self) -> int:
         """A bound on the packed size of one row. It is never 0."""
         dense = sum(array[:1].nbytes for array in self.dense.values())
-        ragged = (
-            4 + int(array.lengths.max(initial=0)) * array.values[:1].nbytes for array in self.ragged.values()
-        )
+        ragged = (4 + int(row.lengths.max(initial=0)) * row.values[:1].nbytes for row in self.ragged.values())
         return max(dense + sum(ragged), 1)
 
     def pack(self) -> bytes:

@@ -18,14 +18,14 @@ _MENTIONS = {
     split: re.compile(rf"(?<![^-._ 0-9/=])({words})(?![^-._ 0-9/])", re.IGNORECASE)
     for split, words in _WORDS.items()
 }
-_MORE_WORDS = _WORDS | {"test": _WORDS["test"] + "|hold[-_]?out|held[-_]?out"}
+_MORE_WORDS: dict[Split, str] = {**_WORDS, "test": _WORDS["test"] + "|hold[-_]?out|held[-_]?out"}
 _ONLY = {
     split: re.compile(rf"(split=)?({words})([-._ (]*(set|data|split|of|images|\d++)\)?)*(\.\w+){{0,2}}")
     for split, words in _MORE_WORDS.items()
 }
 _COMMON_WORDS = {"test": "|tests", "validation": "|validate", "train": ""}
 """These name a split only beside a name for training."""
-_HINTS = {
+_HINTS: dict[Split, re.Pattern[str]] = {
     split: re.compile(rf"(?<![a-z])(?:{words}{_COMMON_WORDS[split]})(?:set|data|images|[ab])?(?![a-z])")
     for split, words in _MORE_WORDS.items()
 }
@@ -60,11 +60,8 @@ def plain_splits(paths: Collection[str]) -> dict[str, Split]:
         twins[_pattern(path, split)].add(split)
     are_all_named = len(hinted) == len(paths) and "train" in hinted.values()
     found = {path: split for path in hinted if (split := _plain_split(path))}
-    return {
-        path: split
-        for path, split in hinted.items()
-        if are_all_named or twins[_pattern(path, split)] > {"train"}
-    } | found
+    twinned = {path: split for path, split in hinted.items() if twins[_pattern(path, split)] > {"train"}}
+    return (hinted if are_all_named else twinned) | found
 
 
 def hinted_split(path: str) -> Split | None:

@@ -1,4 +1,4 @@
-"""Refuses a setting that none of the data heeds, since the files are then not read as their owner thinks."""
+"""Refuses a setting that has no effect on any file, since those are then not read as the user thinks."""
 
 from paceline.base.errors import InputError
 from paceline.config.data import DataConfig, SourceConfig
@@ -6,21 +6,21 @@ from paceline.config.data_text import TextKeys, TextSourceKeys
 from paceline.config.section import spell
 from paceline.data.file_search import held_out_locations
 from paceline.data.formats.base import File
-from paceline.data.formats.detect import suffix_of
-from paceline.data.formats.dispatch import FILE_TYPES, FORMATS_BY_KEY
+from paceline.data.formats.detect import format_by_name
+from paceline.data.formats.dispatch import FORMATS_BY_KEY
 
 _TRUE_OF_ANY = {"text_column": "text", "encoding": "utf-8", "header": False, "quoting": False}
 _TEXT_KEYS = (TextSourceKeys.model_fields | TextKeys.model_fields).keys() - {"tokenizer"}
 
 
-def check_heeded(config: DataConfig, sources: list[list[File]]) -> None:
+def check_settings_used(config: DataConfig, sources: list[list[File]]) -> None:
     """`sources` holds the training files of each entry. The held-out ones go by their names."""
     for key in sorted(_TEXT_KEYS) if config.kind != "text" else ():
         if getattr(config, key) != DataConfig.model_fields[key].default:
             raise InputError(f'{key} goes with kind = "text"; set that, or remove {key}')
     if config.prompt_format and not config.prompt_column:
         raise InputError("prompt_format goes with prompt_column and completion_column; set those")
-    held_out = {FILE_TYPES.get(suffix_of(location), "") for _, location in held_out_locations(config)}
+    held_out = {format_by_name(location) or "" for _, location in held_out_locations(config)}
     _check(config, [file for files in sources for file in files], held_out)
     for entry, files in zip(config.mix or (), sources, strict=False):
         _check(entry, files, held_out)
@@ -28,11 +28,11 @@ def check_heeded(config: DataConfig, sources: list[list[File]]) -> None:
 
 def _check(settings: SourceConfig, files: list[File], further_formats: set[str]) -> None:
     formats = {file.format for file in files} | further_formats
-    if any("metadata" in shelf for file in files for shelf in file.layout.get("shelves", ())):
+    if any("metadata" in group for file in files for group in file.layout.get("shelves", ())):
         formats |= {"csv", "json"}
-    for key, heeding in FORMATS_BY_KEY.items():
+    for key, users in FORMATS_BY_KEY.items():
         value = getattr(settings, key)
-        if files and value not in (None, _TRUE_OF_ANY.get(key)) and formats.isdisjoint(heeding):
+        if files and value not in (None, _TRUE_OF_ANY.get(key)) and formats.isdisjoint(users):
             form = "plain text, which has no columns" if files[-1].format == "text" else files[-1].format
             raise InputError(
                 f"{key} = {spell(value)} would have no effect, since {files[-1].path} is read as {form}. "

@@ -35,9 +35,8 @@ class Vocabulary:
         self.tokenizer = _parse(name, spec)
         before, after = self._frame()
         self.eos_id = self._find_eos(after)
-        self.bos_id = (
-            before[0] if before else self._id_of("bos_token") if settings.get("add_bos_token") else None
-        )
+        named_bos_id = self._id_of("bos_token") if settings.get("add_bos_token") else None
+        self.bos_id = before[0] if before else named_bos_id
         self._adds_bos = bool(before)
         pad_id = self._id_of("pad_token")
         self.pad_id = self.eos_id if pad_id is None else pad_id
@@ -160,7 +159,7 @@ class Vocabulary:
         return {role: self.tokenizer.id_to_token(id_) for role, id_ in ids.items() if id_ is not None}
 
     def _with_bos(self) -> Any:
-        """transformers heeds only tokenizer.json, and not the `add_bos_token` beside it."""
+        """transformers reads only tokenizer.json, and not the `add_bos_token` beside it."""
         if self.bos_id is None or self._adds_bos:
             return self.tokenizer
         tokenizer = Tokenizer.from_str(self.tokenizer.to_str())
@@ -186,12 +185,8 @@ class Vocabulary:
         return self.tokenizer.token_to_id(token) if isinstance(token, str) else None
 
     def _find_eos(self, after: list[int]) -> int:
-        candidates = [
-            self._id_of("eos_token"),
-            *after[:1],
-            *map(self.tokenizer.token_to_id, _USUAL_END_TOKENS),
-        ]
-        for candidate in candidates:
+        usual = map(self.tokenizer.token_to_id, _USUAL_END_TOKENS)
+        for candidate in (self._id_of("eos_token"), *after[:1], *usual):
             if candidate is not None:
                 return int(candidate)
         raise InputError(
@@ -215,9 +210,7 @@ def load_vocabulary(name: str | None) -> Vocabulary:
     if path.is_file():
         return _load_with(name, _read(path), lambda file: _read(path.parent / file))
     if path.is_absolute() or name.startswith(".") or name.endswith(".json"):
-        raise InputError(
-            f"there is no tokenizer at {name}; name a tokenizer.json, or a folder that holds one"
-        )
+        raise InputError(f"there is no tokenizer at {name}; name a tokenizer.json, or its folder")
     return _load_with(name, _from_hub(name, "tokenizer.json", required=True), partial(_from_hub, name))
 
 
@@ -276,9 +269,8 @@ def _from_hub(name: str, file: str, *, required: bool = False) -> str:
         cached = try_to_load_from_cache(name, file)
         if cached is not None and not isinstance(cached, str) and not required:
             return ""  # The cache remembers that the hub has no such file.
-        return _read(
-            Path(cached if isinstance(cached, str) else ask_hub(lambda: hf_hub_download(name, file), name))
-        )
+        path = cached if isinstance(cached, str) else ask_hub(lambda: hf_hub_download(name, file), name)
+        return _read(Path(path))
     except errors.GatedRepoError:
         raise InputError(
             f"{name} is gated. Accept its terms on its hub page, then set HF_TOKEN or run `hf auth login`"

@@ -10,7 +10,7 @@ import pytest
 from paceline import Loader
 from paceline.base.errors import InputError
 from paceline.data.image import lsun
-from paceline.data.image.survey import class_names
+from paceline.data.image.scan import class_names
 from paceline.data.listing import check_unchanged, list_files
 from paceline.data.order.cursor import counts_at
 from tests.data.image.samples import (
@@ -143,10 +143,10 @@ def test_bad_pictures_are_counted_by_name(tmp_path):
     for name, data in {**bad, "large.png": bytes(20_000)}.items():
         write(tmp_path / "a" / name, data)
     found = run(settings(path=tmp_path, max_record_bytes=10_000, **KEYS))
-    tally = counts_at(found[-1][0])
+    counts = counts_at(found[-1][0])
     assert sorted(numbers_in(batch for _, batch in found)) == list(range(12))
-    assert (tally.records, tally.skipped) == (17, 5)
-    reasons = dict(fault["reason"].split(": ", 1) for fault in tally.faults)
+    assert (counts.records, counts.skipped) == (17, 5)
+    reasons = dict(fault["reason"].split(": ", 1) for fault in counts.faults)
     assert reasons.keys() == {f"a/{name}" for name in [*bad, "large.png"]}
     assert "cut short" in reasons["a/half.jpg"] and "over 10,000 bytes" in reasons["a/large.png"]
     with pytest.raises(InputError, match=r"bad record in .*a/empty\.png"):

@@ -19,7 +19,7 @@ CSV = as_csv(ROWS)
 
 @pytest.fixture
 def load(tmp_path):
-    """The one batch of a file, in file order, and its tally."""
+    """The one batch of a file, in file order, and its counts."""
 
     def load(data, name="a.csv", **keys):
         path = write(tmp_path / name, data.encode() if isinstance(data, str) else data)
@@ -32,7 +32,7 @@ def load(tmp_path):
 
 
 def test_a_batch_holds_labels_numbers_keys_and_bags(load):
-    batch, tally = load(CSV, **KEYS)
+    batch, counts = load(CSV, **KEYS)
     assert {name: (array.dtype.name, array.ndim) for name, array in batch.items()} == {
         "labels": ("float32", 1),
         "numeric": ("float32", 2),
@@ -43,7 +43,7 @@ def test_a_batch_holds_labels_numbers_keys_and_bags(load):
         "bag_weights": ("float32", 1),
     }
     numbers = [[row[name] for name in KEYS["numeric"]] for row in ROWS]
-    assert (batch["labels"].tolist(), tally.skipped) == ([row["clicked"] for row in ROWS], 0)
+    assert (batch["labels"].tolist(), counts.skipped) == ([row["clicked"] for row in ROWS], 0)
     assert batch["missing"].tolist() == [[number is None for number in row] for row in numbers]
     logs = [[math.copysign(math.log1p(abs(n or 0)), n or 0) for n in row] for row in numbers]
     np.testing.assert_allclose(batch["numeric"], logs, rtol=1e-6)
@@ -103,11 +103,11 @@ def test_criteo_needs_no_column_names(load):
 
 def test_libsvm_gives_a_weighted_bag(load):
     data = "# made today\n+1 qid:4 3:1 11:0.5 # first\r\n\n-1\t3:2\n1 3:1 3:1\n-1\n1 3=1\n"
-    batch, tally = load(data, "a9a")
+    batch, counts = load(data, "a9a")
     assert batch["labels"].tolist() == [1, -1, -1]
     assert bags_in(batch) == [[[key("features", 3), key("features", 11)]], [[key("features", 3)]], [[]]]
     assert bags_in(batch, "bag_weights") == [[[1, 0.5]], [[2]], [[]]]
-    assert [fault["line"] for fault in tally.faults] == [5, 7]
+    assert [fault["line"] for fault in counts.faults] == [5, 7]
     keys = {"label": "label", "positive": 1, "numeric": [3, 11], "categorical": "qid"}
     batch, _ = load(data, "a.svm", numeric_transform="none", **keys)
     assert (batch["labels"].tolist(), batch["numeric"].tolist()) == ([1, 0, 0], [[1, 0.5], [2, 0], [0, 0]])
@@ -126,10 +126,10 @@ def test_an_object_is_a_weighted_bag_and_a_label_is_optional(load):
 def test_separators_decimals_and_labels_can_be_chosen(load):
     keys = {"label": "y", "positive": [">50K"], "numeric": "x", "multi_valued": "t", "categorical": "t"}
     data = "y;x;t\n >50K;1,5;a,b\n<=50K;NA;\n<=50K;1.234;\n"
-    batch, tally = load(data, decimal=",", separator=",", numeric_transform="none", **keys)
+    batch, counts = load(data, decimal=",", separator=",", numeric_transform="none", **keys)
     assert (batch["labels"].tolist(), batch["numeric"].tolist()) == ([1, 0], [[1.5], [0]])
     assert (batch["keys"].shape, bags_in(batch)) == ((2, 0), [[[key("t", "a"), key("t", "b")]], [[]]])
-    assert "'1.234'" in tally.faults[0]["reason"]
+    assert "'1.234'" in counts.faults[0]["reason"]
 
 
 @pytest.mark.parametrize(
@@ -149,9 +149,9 @@ def test_separators_decimals_and_labels_can_be_chosen(load):
 )
 def test_a_bad_row_is_counted_with_its_line(load, cells, reason):
     rows = [*ROWS[:30], {**ROWS[0], **cells}, *ROWS[30:]]
-    batch, tally = load(as_jsonl(rows), "a.jsonl", **KEYS)
+    batch, counts = load(as_jsonl(rows), "a.jsonl", **KEYS)
     assert plain(batch) == plain(load(CSV, **KEYS)[0])
-    ((line, found),) = [(fault["line"], fault["reason"]) for fault in tally.faults]
+    ((line, found),) = [(fault["line"], fault["reason"]) for fault in counts.faults]
     assert line == 31 and reason in found
     with pytest.raises(InputError, match=r"bad record in .*a\.jsonl, line 31"):
         load(as_jsonl(rows), "a.jsonl", on_bad_record="stop", **KEYS)

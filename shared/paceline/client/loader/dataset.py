@@ -18,7 +18,7 @@ from paceline.data.chunk import Chunk
 from paceline.data.kinds import kind_of
 from paceline.data.listing import check_split, list_files
 from paceline.data.order.shuffle import derive_seed
-from paceline.data.random_access import Pages
+from paceline.data.random_access import RecordIndex
 
 Tensors = dict[str, torch.Tensor]
 
@@ -54,7 +54,7 @@ class Dataset(torch.utils.data.Dataset[Tensors]):
         self.config = DataConfig.parse({"path": path, **data, **fixed}).anchored(Path.cwd())
         self.seed, self.epoch = seed, 0
         self._kind = kind_of(self.config)
-        self._pages = Pages(self.config, list_files(self.config, split))
+        self._pages = RecordIndex(self.config, list_files(self.config, split))
         self._encoder: Encoder | None = None
 
     def __len__(self) -> int:
@@ -67,9 +67,9 @@ class Dataset(torch.utils.data.Dataset[Tensors]):
         index %= len(self)
         self._encoder = self._encoder or self._kind.encoder()
         chunk = Chunk([self._pages[index]], derive_seed(self.seed, "item", self.epoch, index))
-        rows, tally = self._encoder.encode(chunk)
-        if tally.faults or not len(rows):
-            reason = tally.faults[0]["reason"] if tally.faults else "it is longer than max_length"
+        rows, counts = self._encoder.encode(chunk)
+        if counts.faults or not len(rows):
+            reason = counts.faults[0]["reason"] if counts.faults else "it is longer than max_length"
             raise InputError(f"record {index} gives no row: {reason}. paceline.Loader skips such records.")
         if len(rows) > 1:
             raise InputError(f"record {index} gives a row for each turn's reasoning; use paceline.Loader")
@@ -85,7 +85,7 @@ class Dataset(torch.utils.data.Dataset[Tensors]):
 
     def report(self) -> Json:
         """What the data holds: `records`, `skipped_records` and `bad_records`."""
-        return self._pages.tally.full_report()
+        return self._pages.counts.full_report()
 
     def __getstate__(self) -> Json:
         return {**vars(self), "_encoder": None, "_urls": known_secrets()}

@@ -37,7 +37,7 @@ from paceline.data.rows import Rows
 from paceline.wire.cursor import Cursor
 
 if TYPE_CHECKING:
-    from paceline.client.loader.remote import Services
+    from paceline.client.loader.remote import RemoteServices
 
 Tensors = dict[str, torch.Tensor]
 
@@ -105,13 +105,13 @@ class Loader(IterableDataset[Tensors]):
         This machine needs the job file, but neither the data nor the tokenizer. It waits for the services.
         """
         from paceline.bus.access import Access
-        from paceline.client.loader.remote import Services
+        from paceline.client.loader.remote import RemoteServices
         from paceline.config.load import load_data
 
         seed, config = load_data(Path(job))
-        services = Services(Access(url, job_id), config, seed)
+        services = RemoteServices(Access(url, job_id), config, seed)
         loader = cls.__new__(cls)
-        loader._set_up(config, seed, split, services.survey(check_split(split)), **options)
+        loader._set_up(config, seed, split, services.request_listing(check_split(split)), **options)
         loader._services = services
         return loader
 
@@ -143,9 +143,9 @@ class Loader(IterableDataset[Tensors]):
         self._kind = kind_of(config)
         self._cursor = start_of_epoch(0, self._listing["lanes"])
         self._stream: Stream | None = None
-        self._services: Services | None = None
+        self._services: RemoteServices | None = None
         self._ahead: tuple[Cursor, Rows] | None = None
-        self._refused: list[RecordCounts] = []  # Bad records that only this rank knows of.
+        self._skipped: list[RecordCounts] = []  # Bad records that only this rank knows of.
         self._close_stream: Callable[[], object] | None = None
 
     @property
@@ -157,7 +157,7 @@ class Loader(IterableDataset[Tensors]):
         if epoch < self.epoch and calling_framework().divides:
             return  # accelerate counts from 0 again after a resume.
         if epoch != self.epoch:
-            self._refused = self._refused if epoch else []
+            self._skipped = self._skipped if epoch else []
             counts = counts_at(self._cursor) if epoch else None
             self._move_to(start_of_epoch(epoch, self._listing["lanes"], counts))
 
@@ -194,7 +194,7 @@ class Loader(IterableDataset[Tensors]):
 
     def report(self) -> Json:
         """What the first epoch has held so far: `records`, `skipped_records`, `bad_records` and more."""
-        return sum(self._refused, counts_at(self._cursor)).full_report()
+        return sum(self._skipped, counts_at(self._cursor)).full_report()
 
     def state_dict(self) -> Json:
         """The position after the last batch given. It is the same on every rank, and fit for JSON."""
@@ -209,7 +209,7 @@ class Loader(IterableDataset[Tensors]):
             check_rules(self.config, listing)
         self._listing = listing
         self._move_to(cursor)
-        self._refused, self._is_restored = [], True
+        self._skipped, self._is_restored = [], True
 
     def close(self) -> None:
         """Stop any workers and close files. The position stays, and reading on starts them again."""
@@ -244,9 +244,7 @@ class Loader(IterableDataset[Tensors]):
         if framework.divides and (self._named_shard[1] or 1) > 1:
             raise InputError("accelerate divides the batches among its processes itself; remove num_shards")
         if self.config.multi_valued and (framework.wants_rows or framework.batches_per_step > 1):
-            raise InputError(
-                "accelerate cannot divide bags of keys; iterate over the Loader itself, unprepared"
-            )
+            raise InputError("accelerate cannot divide bags of keys; iterate over the Loader, unprepared")
         if framework.lost_position and not self._is_restored:
             raise InputError(
                 "Lightning saves no position of a Loader within a DataLoader, so this resume would get other "
@@ -292,9 +290,9 @@ class Loader(IterableDataset[Tensors]):
         arguments = self.config, self.seed, self._listing, plan
         # Only a picture is sure to be one row. Other records must be encoded to find a rank's rows.
         if shard.ranks > 1 and self.config.kind == "image":
-            from paceline.data.image.rank_pipeline import run_own_rows
+            from paceline.data.image.rank_pipeline import run_for_rank
 
-            return run_own_rows(*arguments, self._workers, self._prefetch, self._refused)
+            return run_for_rank(*arguments, self._workers, self._prefetch, self._skipped)
         if self._workers:
             return run_in_workers(*arguments, self._workers, self._prefetch)
         return run_inline(*arguments)

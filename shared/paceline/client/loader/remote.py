@@ -30,14 +30,14 @@ _GROUPS_AHEAD = 2
 
 
 @dataclass(frozen=True)
-class Services:
+class RemoteServices:
     """The loaders and tokenizers of one job. Its methods block, and work beside a running event loop."""
 
     access: Access
     config: DataConfig
     seed: int
 
-    def survey(self, split: Split) -> Json:
+    def request_listing(self, split: Split) -> Json:
         async def ask() -> AsyncGenerator[Json, None]:
             async with self._joined() as (bus, membership):
                 listing = (await survey(bus, membership, self.config, self.seed, split, guest=True)).listing

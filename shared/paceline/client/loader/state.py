@@ -46,16 +46,14 @@ def unpack_state(state: Json, config: DataConfig, seed: int, listing: Json) -> C
         raise InputError(f"the state was saved under other settings: {changes}")
     if state["files"] != listing_digest(listing):
         earlier = "" if "rules" in state else ", or an earlier Paceline misread them (see the changelog)"
-        raise InputError(
-            f"the state was saved for other data: files, or the tokenizer, have changed since{earlier}"
-        )
+        raise InputError(f"the state was saved for other data: files or the tokenizer have changed{earlier}")
     check_cursor(state["cursor"], listing["lanes"])
     cursor: Cursor = copy.deepcopy(state["cursor"])
     return cursor
 
 
 def describe_contents(listing: Json) -> Json:
-    """The part of a state that shows a change which the files' marks miss."""
+    """The part of a state that shows a change which the files' fingerprints miss."""
     files = all_files(with_contents(listing))
     digests = [file.digest for file in files if file.stamp]
     contents = digest(digests) if all(digests) else None

@@ -23,7 +23,7 @@ from paceline.data.order.lanes import Lanes
 from paceline.data.pipeline import encode_chunk
 
 
-class _Worker:
+class _ChunkWorker:
     def __init__(self, settings: Json) -> None:
         self._config = DataConfig.parse(settings["config"])
         self._lanes = Lanes(self._config, settings["seed"], settings["listing"])
@@ -38,15 +38,15 @@ class _Worker:
         else:
             chunk = Chunk.unpack(request["chunk"])
         self._encoder = self._encoder or kind_of(self._config).encoder()
-        rows, tally = encode_chunk(self._encoder, chunk)
-        yield {"rows": rows.pack(), "tally": tally.to_json()}
+        rows, counts = encode_chunk(self._encoder, chunk)
+        yield {"rows": rows.pack(), "tally": counts.to_json()}
 
 
 def serve(connection: Connection) -> None:
     def receive() -> Any:
         return msgpack.unpackb(connection.recv_bytes())
 
-    worker = _Worker(receive())
+    worker = _ChunkWorker(receive())
     gc.freeze()  # Or each full collection would scan all that was imported.
     while True:
         request = receive()

@@ -27,12 +27,8 @@ from paceline.wire.cursor import Cursor
 
 log = logging.getLogger(__name__)
 
-_ONE_THREAD = {
-    "TOKENIZERS_PARALLELISM": "false",
-    **dict.fromkeys(
-        ("RAYON_NUM_THREADS", "FASTOKENS_BPE_THREADS", "OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS"), "1"
-    ),
-}
+_THREAD_COUNTS = ("RAYON_NUM_THREADS", "FASTOKENS_BPE_THREADS", "OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS")
+_ONE_THREAD = {"TOKENIZERS_PARALLELISM": "false", **dict.fromkeys(_THREAD_COUNTS, "1")}
 _PATIENCE = 60.0
 
 
@@ -40,7 +36,7 @@ def run_in_workers(
     config: DataConfig, seed: int, listing: Json, plan: Plan, workers: int, prefetch: int
 ) -> Stream:
     settings = {"config": config.model_dump(mode="json", exclude_none=True), "seed": seed, "listing": listing}
-    pool = _Pool(plan, listing["lanes"], workers, workers * prefetch)
+    pool = _WorkerPool(plan, listing["lanes"], workers, workers * prefetch)
     try:
         pool.start(settings)
         while item := pool.next():
@@ -49,7 +45,7 @@ def run_in_workers(
         pool.close()
 
 
-class _Pool:
+class _WorkerPool:
     def __init__(self, plan: Plan, lanes: int, workers: int, window: int) -> None:
         self._plan, self._workers, self._window = plan, workers, window
         self._encode_where_read = lanes % workers == 0
@@ -134,10 +130,8 @@ class _Pool:
             while not self._closed:
                 if task := next((task for task in self._to_read if task.lane % self._workers == index), None):
                     self._to_read.remove(task)
-                    return task.number, {
-                        "task": [task.epoch, task.lane, task.state],
-                        "encode": self._encode_where_read,
-                    }
+                    where = [task.epoch, task.lane, task.state]
+                    return task.number, {"task": where, "encode": self._encode_where_read}
                 if self._to_encode:
                     number = min(self._to_encode)
                     return number, {"chunk": self._to_encode.pop(number)}

@@ -17,6 +17,6 @@ class BatchInfo:
     skipped: int
     """The bad records so far, each counted once however many epochs have passed."""
     report: Json
-    """What else the data has held so far; see `Tally.report`."""
+    """What else the data has held so far; see `RecordCounts.report`."""
     spent: int = 0
     """No later batch needs a chunk whose number is lower."""

@@ -17,7 +17,7 @@ _MOST_PATIENCE_SECONDS = 60.0
 
 
 @dataclass
-class _Request:
+class _ChunkRequest:
     task: ChunkTask
     loader: str | None = None
     due: float = 0.0
@@ -31,7 +31,7 @@ class ChunkLeases:
         """`first_choice` varies between feeds, so that those with one lane do not all pick one loader."""
         self._holders: list[str | None] = [None] * lanes
         self._first_choice = first_choice
-        self._requests: dict[int, _Request] = {}
+        self._requests: dict[int, _ChunkRequest] = {}
         self._tokenizers: set[str] = set()
 
     @property
@@ -39,7 +39,7 @@ class ChunkLeases:
         return bool(self._requests)
 
     def add(self, task: ChunkTask) -> None:
-        self._requests[task.number] = _Request(task)
+        self._requests[task.number] = _ChunkRequest(task)
 
     def answered(self, number: int, *, read: bool = False, encoded: bool = False) -> None:
         if request := self._requests.get(number):

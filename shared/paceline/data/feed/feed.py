@@ -1,14 +1,16 @@
 """A feed: the batches of one split, in order, made by whichever loaders and tokenizers are alive.
 
 This is the I/O around two state machines: `Plan` knows what to read and how to cut it, and `ChunkLeases` whom
-to ask. The tickets depend on neither the services nor the fate of any message. Read-ahead is bounded, so
-a feed whose tickets nobody takes comes to rest.
+to ask. The batches depend on neither the services nor the fate of any message. Read-ahead is bounded, so
+a feed whose batches nobody takes stops reading.
 """
 
 import asyncio
 import logging
 import secrets
+from collections.abc import Sequence
 from contextlib import suppress
+from functools import partial
 from typing import Self
 
 from paceline.base.errors import InputError, error_for
@@ -43,7 +45,7 @@ log = logging.getLogger(__name__)
 _TICK_SECONDS = 0.1
 _IDLE_SECONDS = 1.0
 _KEEP_SECONDS = 2.0
-_COMPLAIN_SECONDS = 10.0
+_WARN_SECONDS = 10.0
 _CLOSING_SECONDS = 2.0
 _MOST_AHEAD = 32
 
@@ -97,15 +99,15 @@ class Feed:
         self._held = range(0)  # The chunks that were asked for and are not yet released.
         self._encoded: dict[int, ChunkEncoded] = {}
         self._spent = 0
-        self._tally: Json = {}
+        self._counts: Json = {}
         self._report: Json = {}
         self._work = asyncio.Event()
-        self._news = asyncio.Event()
+        self._progress = asyncio.Event()
 
     async def __aenter__(self) -> Self:
         await self._store.keep(self._listing, 0, ())
         self._running = asyncio.create_task(first(self._ask(), self._listen(), self._keep()))
-        self._running.add_done_callback(lambda _: self._news.set())
+        self._running.add_done_callback(lambda _: self._progress.set())
         return self
 
     async def __aexit__(self, *_: object) -> None:
@@ -121,22 +123,20 @@ class Feed:
     async def next(self) -> BatchInfo | None:
         """The next batch, or None after the last epoch. Cancelling the wait loses nothing."""
         cut = await self.next_cut()
-        return self._ticket(cut) if cut else None
+        return self._batch_info(cut) if cut else None
 
     async def next_cut(self) -> Cut | None:
-        """Like `next`, for a caller who fetches whole chunks, by `ref_of`, and so needs no ticket."""
+        """Like `next`, for a caller who fetches whole chunks, by `ref_of`."""
         while (cut := self.poll_cut()) is None and not self._plan.finished:
             if self._running.done():
                 self._running.result()
-            self._news.clear()
+            self._progress.clear()
             try:
-                async with asyncio.timeout(_COMPLAIN_SECONDS):
-                    await self._news.wait()
+                async with asyncio.timeout(_WARN_SECONDS):
+                    await self._progress.wait()
             except TimeoutError:
-                counts = (len(self._membership.working(service)) for service in ("loader", "tokenizer"))
-                log.warning(
-                    "waiting for %s data, with %d loaders and %d tokenizers ready", self._split, *counts
-                )
+                split, counts = self._split, map(len, self._working())
+                log.warning("waiting for %s data, with %d loaders and %d tokenizers ready", split, *counts)
         return cut
 
     def poll_cut(self) -> Cut | None:
@@ -167,16 +167,18 @@ class Feed:
         )
         return BatchRef(feed=self._store.feed, ranges=ranges)
 
-    def _ticket(self, cut: Cut) -> BatchInfo:
-        if cut.cursor["tally"] != self._tally:
-            self._tally, self._report = cut.cursor["tally"], counts_at(cut.cursor).report()
+    def _batch_info(self, cut: Cut) -> BatchInfo:
+        if cut.cursor["tally"] != self._counts:
+            self._counts, self._report = cut.cursor["tally"], counts_at(cut.cursor).report()
         ref = self._ref(cut.parts)
-        return BatchInfo(
-            ref, cut.epoch, cut.rows, cut.cursor, self._tally["skipped"], self._report, cut.spent
-        )
+        skipped = self._counts["skipped"]
+        return BatchInfo(ref, cut.epoch, cut.rows, cut.cursor, skipped, self._report, cut.spent)
+
+    def _working(self) -> tuple[Sequence[str], Sequence[str]]:
+        return self._membership.working("loader"), self._membership.working("tokenizer")
 
     def _issue(self) -> None:
-        replicas = len(self._membership.working("loader")) + len(self._membership.working("tokenizer"))
+        replicas = sum(map(len, self._working()))
         for task in self._plan.issue(min(2 + 2 * replicas, _MOST_AHEAD)):
             self._leases.add(task)
             self._held = range(self._held.start, task.number + 1)
@@ -187,15 +189,9 @@ class Feed:
         while True:
             self._issue()
             self._work.clear()
-            due = self._leases.due(
-                clock(), self._membership.working("loader"), self._membership.working("tokenizer")
-            )
-            await self._bus.send_all(
-                Outgoing(
-                    loader, ReadChunk(feed=self._store.feed, fingerprint=self._fingerprint, **vars(task))
-                )
-                for loader, task in due
-            )
+            due = self._leases.due(clock(), *self._working())
+            asked = partial(ReadChunk, feed=self._store.feed, fingerprint=self._fingerprint)
+            await self._bus.send_all(Outgoing(loader, asked(**vars(task))) for loader, task in due)
             async with at_most(_TICK_SECONDS if self._leases.is_waiting else _IDLE_SECONDS):
                 await self._work.wait()
 
@@ -203,7 +199,7 @@ class Feed:
         async for delivery in self._bus.consume(self._store.inbox):
             self._take(delivery.message)
             self._issue()
-            self._news.set()
+            self._progress.set()
 
     def _take(self, message: Message) -> None:
         match message:

@@ -33,12 +33,8 @@ class Fetcher:
         lasts = {part.chunk: part for part in parts}
         wanted = {chunk: _pieces(firsts[chunk], last) for chunk, last in lasts.items()}
         store = FeedStore(self._bus, refs[0].feed)
-        replies = await self._bus.connection.run(
-            *(
-                ("XRANGE", store.rows_key(chunk), pieces.start + 1, pieces.stop)
-                for chunk, pieces in wanted.items()
-            )
-        )
+        reads = [("XRANGE", store.rows_key(at), each.start + 1, each.stop) for at, each in wanted.items()]
+        replies = await self._bus.connection.run(*reads)
         fetched = {}
         for (chunk, pieces), entries in zip(wanted.items(), replies, strict=True):
             if len(entries) != len(pieces):

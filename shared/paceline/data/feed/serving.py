@@ -1,23 +1,19 @@
 """What the loader and the tokenizer share when they serve a feed."""
 
 import traceback
-from collections.abc import Callable
+from collections.abc import Awaitable
 from dataclasses import dataclass
-from typing import TypeVar
 
 from paceline.base.errors import InputError, JobError, MessageError, PacelineError
-from paceline.base.worker_thread import WorkerThread
 from paceline.bus.bus import Bus, Envelope
 from paceline.data.feed.store import FeedStore
 from paceline.wire.message import Message
 from paceline.wire.messages.data import ChunkFailed, EncodeChunk, ReadChunk
 from paceline.wire.messages.errors import Failed
 
-T = TypeVar("T")
-
 
 @dataclass(frozen=True)
-class Gate:
+class SettingsCheck:
     """Keeps a service from working under other settings than its asker's.
 
     Where they differ, the job is right and the service must exit, which the raised error makes it do.
@@ -49,10 +45,10 @@ class Gate:
         return refusal is None
 
 
-async def answer_on(thread: WorkerThread, work: Callable[[T], Message], request: T) -> Message:
-    """What `work` makes of a request, or its failure."""
+async def outcome(work: Awaitable[Message]) -> Message:
+    """The answer that `work` gives, or its failure."""
     try:
-        return await thread.run(work, request)
+        return await work
     except Exception as error:
         return failure(error)
 

@@ -46,7 +46,7 @@ class FeedStore:
         self._run = bus.connection.run
         self.feed = feed
         self.inbox = f"{feed}:inbox"
-        self._key = bus.key(feed)
+        self._key, self._inbox_key = bus.key(feed), bus.key(self.inbox)
         self._listing_key = bus.key(f"{feed}:listing")
 
     @property
@@ -67,14 +67,13 @@ class FeedStore:
             )
 
     async def release(self, chunks: range) -> None:
-        await self._run(
-            ("SET", self._key, chunks.stop, "XX", "KEEPTTL"), ("UNLINK", *map(self.rows_key, chunks))
-        )
+        rows = map(self.rows_key, chunks)
+        await self._run(("SET", self._key, chunks.stop, "XX", "KEEPTTL"), ("UNLINK", *rows))
 
     async def delete(self, chunks: Iterable[int]) -> None:
         """`chunks` are all that were asked for and not released."""
         await self._run(
-            ("UNLINK", self._key, self._listing_key, self._bus.key(self.inbox), *map(self.rows_key, chunks))
+            ("UNLINK", self._key, self._listing_key, self._inbox_key, *map(self.rows_key, chunks))
         )
 
     async def wants(self, chunk: int | None = None) -> bool:
@@ -91,7 +90,6 @@ class FeedStore:
         self, message: ChunkRead | ChunkEncoded | ChunkFailed, pieces: Sequence[bytes] = ()
     ) -> None:
         """Store any pieces of rows and tell the feed, in one step, if it still wants the chunk."""
-        names = (self._key, self._bus.key(self.inbox), self.rows_key(message.number))
-        await self._run(
-            ("EVAL", _REPORT, 3, *names, message.number, keys.TTL_SECONDS, encode(message), *pieces)
-        )
+        names = (self._key, self._inbox_key, self.rows_key(message.number))
+        arguments = message.number, keys.TTL_SECONDS, encode(message), *pieces
+        await self._run(("EVAL", _REPORT, 3, *names, *arguments))

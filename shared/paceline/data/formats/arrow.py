@@ -25,7 +25,7 @@ Field = str | list[str] | None
 
 
 class Arrow:
-    def survey(self, file: File, query: Query, unit_bytes: int) -> File:
+    def scan(self, file: File, query: Query, unit_bytes: int) -> File:
         """`cuts` has each unit's start, and the end, as [position, rows before it]."""
         with open_arrow(file, query) as (pyarrow, stream):
             is_stream = stream.read(len(FILE_MAGIC)) != FILE_MAGIC

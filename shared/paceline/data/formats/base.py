@@ -25,8 +25,8 @@ class File:
     path: str
     size: int | None
     format: str
-    mark: str = ""
-    """A digest of its contents, or of samples of them; see `marks`."""
+    fingerprint: str = ""
+    """A digest of its contents, or of samples of them; see `fingerprints`."""
     compression: str | None = None
     encoding: str = "utf-8"
     newline: str = "\n"
@@ -42,23 +42,23 @@ class File:
     """Where `max_samples` ends it."""
     stamp: str | None = None
     digest: str | None = None
-    """Where the mark does not cover every byte; see `contents`."""
+    """Where the fingerprint does not cover every byte; see `change_detection`."""
     rules: int = 1
-    """The version of the rules that it was listed under, and is read by; see `data.rules`."""
+    """The version of the rules that it was listed under, and is read by; see `reading_rules`."""
 
     @property
     def used_units(self) -> int:
         return self.units if self.last_unit is None else self.last_unit + 1
 
     @property
-    def enterable(self) -> bool:
+    def seekable(self) -> bool:
         """Whether its bytes are UTF-8 text as they lie, so that reading can start at any of them."""
         plain = self.compression is None and self.encoding in ("utf-8", "utf-8-sig") and self.newline == "\n"
         return plain and self.size is not None and WITHIN not in self.path
 
     @property
     def origin(self) -> Origin:
-        return Origin(self.path, self.counts, self.mark)
+        return Origin(self.path, self.counts, self.fingerprint)
 
     def to_json(self) -> Json:
         return {"mark" if key == "fingerprint" else key: value for key, value in vars(self).items()}
@@ -74,9 +74,7 @@ def all_files(listing: Json) -> list[File]:
 
 
 def with_files(listing: Json, change: Callable[[File], File]) -> Json:
-    sources = [
-        each | {"files": [change(file).to_json() for file in files_of(each)]} for each in listing["sources"]
-    ]
+    sources = [each | {"files": [change(f).to_json() for f in files_of(each)]} for each in listing["sources"]]
     return listing | {"sources": sources}
 
 
@@ -108,6 +106,9 @@ class Query:
     def too_large(self) -> Bad:
         return Bad(f"the record is over {self.record_limit:,} bytes; split it, or raise max_record_bytes")
 
+    def fits(self, names: Sequence[str]) -> bool:
+        return all(find_column(wanted, names) is not None for wanted in self.columns)
+
     def optional_among(self, file: File, names: Sequence[str]) -> Sequence[str]:
         return self.choose_optional(file, names) if self.choose_optional else self.optional
 
@@ -124,7 +125,7 @@ class MissingColumn(InputError):
 
 
 class Format(Protocol):
-    def survey(self, file: File, query: Query, unit_bytes: int) -> File:
+    def scan(self, file: File, query: Query, unit_bytes: int) -> File:
         """`file` with its units and layout. Raises MissingColumn if it lacks a wanted column."""
         return file
 

@@ -17,7 +17,7 @@ import numpy as np
 
 from paceline.base.errors import InputError
 from paceline.base.values import Json
-from paceline.data.formats.base import File, Query, find_column, find_columns
+from paceline.data.formats.base import File, Query, find_columns
 from paceline.data.formats.header import ADVICE, HEAD_ROWS, HeaderFilter, find_header
 from paceline.data.formats.quotes import find_cuts, is_well_quoted
 from paceline.data.formats.spans import cut_into_ranges, read_lines
@@ -29,9 +29,7 @@ _Row = tuple[int, list[str] | Bad]
 _DELIMITERS = (",", "\t", ";", "|", "::")
 _RUN_BYTES = 1 << 16
 
-_COUNTER_NAME = re.compile(
-    r"id$|(?<![a-z])(idx|index|no|nr|num|number|key|row|rank|day|step|epoch|time|n|t)$"
-)
+_COUNTER_NAME = re.compile(r"id$|(?<![a-z])(idx|index|no|nr|num|number|key|row|rank|day|step|epoch|time|t)$")
 _STAND_IN = "\x1f"
 """For a delimiter of several characters, since the csv module takes only one."""
 _BACKSLASH_ADVICE = 'if a backslash escapes quotes here, set escape = "\\\\"'
@@ -41,8 +39,8 @@ class Delimited:
     def __init__(self, delimiter: str) -> None:
         self._usual = delimiter
 
-    def survey(self, file: File, query: Query, unit_bytes: int) -> File:
-        file = replace(file, counts="byte" if file.enterable else "line")
+    def scan(self, file: File, query: Query, unit_bytes: int) -> File:
+        file = replace(file, counts="byte" if file.seekable else "line")
         head = list(islice(_lines(file, query, 0, 0), HEAD_ROWS))
         if not any(line.strip() for _, line in head):
             return replace(file, units=0)
@@ -67,7 +65,7 @@ class Delimited:
         layout = file.layout
         first = max(start, layout["header_place"])
         lines = (line for line in _lines(file, query, unit, start) if line[0] >= first)
-        parser, is_header = _Parser(lines, layout, query), _header_test(file)
+        parser, is_header = _CsvParser(lines, layout, query), _header_test(file)
         run: list[_Row] = []
         for place, row in parser.rows(file.path):
             if place != layout["header_place"] and (isinstance(row, Bad) or not is_header(row)):
@@ -86,18 +84,12 @@ class Delimited:
             aligned = _guess_layout(head, query, " ", runs=True)
             if named or aligned[0].share_regular == 1:  # Any prose has spaces.
                 guesses.insert(0 if named else len(guesses), aligned)
-        return max(
-            guesses,
-            key=lambda guess: (
-                guess[0].has_columns,
-                guess[1]["regular"],
-                guess[0].share_regular * (named == " "),
-            ),
-        )[1]
+        return max(guesses, key=lambda guess: guess[0] if named == " " else guess[0][:2])[1]
 
 
-class _Fit(NamedTuple):
+class _LayoutScore(NamedTuple):
     has_columns: bool
+    is_regular: bool
     share_regular: float
     """Of the first rows, those that have as many fields as there are columns."""
 
@@ -116,20 +108,15 @@ def _lines(file: File, query: Query, unit: int, start: int) -> Iterator[_Line]:
 
 def _guess_layout(
     head: list[_Line], query: Query, delimiter: str, *, runs: bool = False
-) -> tuple[_Fit, Json]:
+) -> tuple[_LayoutScore, Json]:
     """With `runs`, any run of spaces and tabs is one delimiter."""
     source, quoting = query.source, query.source.quoting
     if quoting is None:  # Some files are often written raw, with quotes as ordinary characters.
         may_be_raw = (delimiter == "\t" or len(delimiter) > 1) and not source.escape
         quoting = not may_be_raw or is_well_quoted(b"\n".join(line for _, line in head), delimiter)
-    layout: Json = {
-        "delimiter": delimiter,
-        "quoting": quoting,
-        "escape": source.escape,
-        "runs": runs,
-        "spaced": runs,
-    }
-    rows = [(place, row) for place, row in _Parser(iter(head), layout, query).rows() if isinstance(row, list)]
+    layout: Json = {"delimiter": delimiter, "quoting": quoting, "escape": source.escape}
+    layout |= {"runs": runs, "spaced": runs}
+    rows = [(at, row) for at, row in _CsvParser(iter(head), layout, query).rows() if isinstance(row, list)]
     place, header = find_header(rows, query)
     body = [row for row_place, row in rows if row_place > place]
     layout["spaced"] |= len(header) > 1 and all(name.startswith(" ") for name in header[1:])
@@ -139,9 +126,9 @@ def _guess_layout(
         layout["may_be_shifted"] = not _has_row_numbers(header, body, dict(head)[rows[-1][0]])
     widths = [len(names)] * bool(header) + list(map(len, body))
     share = widths.count(len(names)) / max(len(widths), 1)
-    fit = _Fit(all(find_column(wanted, names) is not None for wanted in query.columns), share)
+    fit = _LayoutScore(query.fits(names), share > 0.5 and len(names) > 1, share)
     layout |= {"names": names, "header": bool(header), "header_place": place, "header_row": header}
-    return fit, layout | {"regular": share > 0.5 and len(names) > 1}
+    return fit, layout | {"regular": fit.is_regular}
 
 
 def _usual_width(rows: list[list[str]]) -> int:
@@ -170,7 +157,7 @@ def _check_escapes(file: File, head: list[_Line], layout: Json, query: Query) ->
         return
 
     def count_sound(layout: Json) -> int:
-        rows = _Parser(iter(head), layout, query).rows()
+        rows = _CsvParser(iter(head), layout, query).rows()
         return sum(not isinstance(_fit(row, layout), Bad) for _, row in rows)
 
     if count_sound(layout | {"escape": "\\"}) > count_sound(layout):
@@ -184,9 +171,8 @@ def _fit(row: list[str] | Bad, layout: Json) -> list[str] | Bad:
         return row
     if not any(row[len(names) :]) and not any(names[len(row) :]):
         return row + [""] * (len(names) - len(row))
-    return Bad(
-        f"the row has {len(row)} fields, not {len(names)}; quote a field that holds {layout['delimiter']!r}"
-    )
+    advice = f"quote a field that holds {layout['delimiter']!r}"
+    return Bad(f"the row has {len(row)} fields, not {len(names)}; {advice}")
 
 
 def _cells(rows: list[_Row], indices: list[int | None]) -> Cells:
@@ -199,7 +185,7 @@ def _cells(rows: list[_Row], indices: list[int | None]) -> Cells:
     return Cells(np.array([place for place, _ in rows], np.int64), columns)
 
 
-class _Parser:
+class _CsvParser:
     """Feeds lines to the csv module. After a bad row it goes on from that row's second line."""
 
     def __init__(self, lines: Iterator[_Line], layout: Json, query: Query) -> None:
@@ -238,9 +224,7 @@ class _Parser:
                     if path is None:
                         return
                     start = self._taken[0][1][:60].decode(errors="replace")
-                    raise InputError(
-                        f"{path} is cut short, or a quote never closes in the row {start!r}"
-                    ) from None
+                    raise InputError(f"{path} is cut short, or a quote never closes in {start!r}") from None
                 self._again.extendleft(reversed(self._taken[1:]))
                 advice = "if quotes are ordinary characters here, set quoting = false"
                 advice = _BACKSLASH_ADVICE if b'\\"' in self._taken[0][1] else advice

@@ -55,6 +55,10 @@ def suffix_of(path: str) -> str:
     return name.rpartition(".")[2] if "." in name else ""
 
 
+def format_by_name(path: str) -> str | None:
+    return FILE_TYPES.get(suffix_of(path))
+
+
 def named_format(file_type: str) -> str:
     if (name := FILE_TYPES.get(file_type.lower().lstrip("."))) is None:
         raise InputError(f"there is no file_type {file_type!r}. {suggest(file_type, FILE_TYPES)}")
@@ -64,7 +68,7 @@ def named_format(file_type: str) -> str:
 def detect(file: File, query: Query) -> File:
     """`file` with its compression, encoding, line ends and format."""
     file_type, head = query.source.file_type, read_head(file, query)
-    named = named_format(file_type) if file_type else FILE_TYPES.get(suffix_of(file.path))
+    named = named_format(file_type) if file_type else format_by_name(file.path)
     # An id may be spelt as gzip's first two bytes.
     if (named != "ids" or file.path.lower().endswith(SUFFIXES)) and (compression := detect_compression(head)):
         file = replace(file, compression=compression)
@@ -84,18 +88,15 @@ def detect(file: File, query: Query) -> File:
     text = _decode(file, head, encoding)
     _check_text(file, text, is_assumed=query.source.encoding is None)
     looks_like_json = re.match(r'\s*(\[\s*)?\{\s*"', text)
-    return replace(
-        file,
-        encoding=encoding,
-        newline="\r" if _ends_lines_with_cr(text[:_JUDGED]) else "\n",
-        format=named if named and named not in _BINARY else "json" if looks_like_json else "text",
-    )
+    form = named if named and named not in _BINARY else "json" if looks_like_json else "text"
+    newline = "\r" if _ends_lines_with_cr(text[:_JUDGED]) else "\n"
+    return replace(file, encoding=encoding, newline=newline, format=form)
 
 
 def _encoding(head: bytes, named: str | None) -> str:
-    """A mark that agrees with the named encoding is no part of the text."""
-    for mark, encoding in _BOMS.items():
-        if head.startswith(mark) and (named is None or mark.decode(named, "ignore") == "\ufeff"):
+    """A byte-order mark that agrees with the named encoding is no part of the text."""
+    for bom, encoding in _BOMS.items():
+        if head.startswith(bom) and (named is None or bom.decode(named, "ignore") == "\ufeff"):
             return encoding
     return named or "utf-8"
 

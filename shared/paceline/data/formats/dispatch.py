@@ -6,13 +6,13 @@ from typing import Any
 from paceline.data.formats.arrow import Arrow
 from paceline.data.formats.base import File, Format, Query
 from paceline.data.formats.delimited import Delimited
-from paceline.data.formats.generated_text import Sentences
+from paceline.data.formats.generated_text import GeneratedText
 from paceline.data.formats.json import JsonFormat
 from paceline.data.formats.libsvm import Libsvm
 from paceline.data.formats.parquet import Parquet
-from paceline.data.formats.plain import PlainText
+from paceline.data.formats.plain_text import PlainText
 from paceline.data.formats.token_ids import TokenIds
-from paceline.data.formats.user_source import Own
+from paceline.data.formats.user_source import UserSource
 from paceline.data.formats.webdataset import WebDataset
 from paceline.data.formats.xlsx import Workbook
 from paceline.data.records import Cells
@@ -27,9 +27,9 @@ FORMATS: dict[str, Format] = {
     "xlsx": Workbook(),
     "ids": TokenIds(),
     "webdataset": WebDataset(),
-    "sentences": Sentences(),
+    "sentences": GeneratedText(),
     "libsvm": Libsvm(),
-    "own": Own(),
+    "own": UserSource(),
 }
 
 FILE_TYPES = {
@@ -60,7 +60,7 @@ FORMATS_BY_KEY = {
     "token_dtype": ("ids",),
     "source_options": ("own",),
 }
-"""The settings that only some formats heed."""
+"""The settings that only some formats use."""
 
 
 def read_cells(query: Query, file: File, unit: int, start: int = 0) -> Iterator[Cells]:

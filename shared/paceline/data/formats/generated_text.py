@@ -26,7 +26,7 @@ def generated_file(split: Split) -> File:
     return File(f"dummy/{split}", None, "sentences", counts="item", units=units, records=units * _PER_UNIT)
 
 
-class Sentences(Format):
+class GeneratedText(Format):
     def read(self, file: File, query: Query, unit: int, start: int) -> Iterator[Cells]:
         places = unit * _PER_UNIT + 1 + np.arange(_PER_UNIT)
         columns = [

@@ -1,7 +1,7 @@
 """Finds the row that names a table's columns, and knows it when it comes again."""
 
 from paceline.base.errors import InputError
-from paceline.data.formats.base import File, Query, find_column
+from paceline.data.formats.base import File, Query
 
 HEAD_ROWS = 200
 ADVICE = ", or if the file has no header, set header = false and give the column's number"
@@ -20,7 +20,7 @@ def find_header(rows: list[tuple[int, list[str]]], query: Query) -> tuple[int, l
     if not rows or not (is_named if source.header is None else source.header):
         return -1, []
     for place, row in rows[:_HEADER_WITHIN]:
-        if all(find_column(wanted, row) is not None for wanted in query.columns):
+        if query.fits(row):
             return place, row
     return rows[0]
 
@@ -45,8 +45,4 @@ class HeaderFilter:
 
 
 def _plain(row: list[str]) -> list[str]:
-    return list(map(_word, row))
-
-
-def _word(cell: str) -> str:
-    return cell.strip('\ufeff" \t').casefold()
+    return [cell.strip('\ufeff" \t').casefold() for cell in row]

@@ -16,20 +16,20 @@ import numpy as np
 import orjson
 
 from paceline.base.errors import InputError
-from paceline.data.formats.base import File, Query, find_column, find_columns
-from paceline.data.formats.json_stream import LENIENT, Items, mend
+from paceline.data.formats.base import File, Query, find_columns
+from paceline.data.formats.json_stream import LENIENT, JsonStream, replace_surrogates_in
 from paceline.data.formats.spans import cut_into_ranges, read_head, read_lines
 from paceline.data.records import NOT_UTF8, Bad, Cells, Places
 
 _Runs = Iterator[tuple[Places, list[Any]]]
 
-_RECORDS_SURVEYED = 1000
+_RECORDS_SCANNED = 1000
 _Key = str | list[str | int]
 """A key, or the way to a value within one."""
 
 
 class JsonFormat:
-    def survey(self, file: File, query: Query, unit_bytes: int) -> File:
+    def scan(self, file: File, query: Query, unit_bytes: int) -> File:
         named = query.source.records_key
         if key := _find_records_key(file, query) if named is None else named:
             file = replace(file, counts="item", layout={"records_key": key})
@@ -75,32 +75,27 @@ def _find_records_key(file: File, query: Query) -> str | None:
     head = read_head(file, query).lstrip()
     if not head.startswith(b"{") or b"[" not in head or re.search(rb"\}\s*\n\{", head):
         return None
-    items = Items(file, query)
+
+    def is_wanted(value: Any) -> bool:
+        return query.fits(list(_keys_in(value, query)))
+
+    items = JsonStream(file, query)
     try:
         items.peek()
-        keys = [
-            key
-            for key, values in items.lists()
-            if any(_has_columns(each, query) for each in islice(values, 9))
-        ]
+        keys = [key for key, values in items.lists() if any(map(is_wanted, islice(values, 9)))]
         if items.peek() or not keys:
             return None
     except InputError:
         return None  # Reading it as it stands says what is wrong.
     is_record = False
     with suppress(InputError):  # It is too large to be one.
-        is_record = _has_columns(next(Items(file, query).read())[0], query)
+        is_record = is_wanted(next(JsonStream(file, query).read())[0])
     if len(keys) + is_record > 1:
         what = "is a record, and holds a list of them" if is_record else "has several lists of records"
         raise InputError(
             f'{file.path} {what}: {", ".join(keys)}. Name one in `records_key`, or "" for the object itself.'
         )
     return keys[0]
-
-
-def _has_columns(value: Any, query: Query) -> bool:
-    names = list(_keys_in(value, query))
-    return all(find_column(wanted, names) is not None for wanted in query.columns)
 
 
 def _keys_in(value: Any, query: Query) -> dict[str, _Key]:
@@ -123,10 +118,10 @@ def _find_keys(file: File, query: Query) -> list[_Key] | None:
     keys: dict[str, _Key] = {}
     types: set[type] = set()
     values = (value for _, run in _read_values(file, query, 0, 0) for value in run)
-    for value in islice(values, _RECORDS_SURVEYED):
+    for value in islice(values, _RECORDS_SCANNED):
         types.add(type(value))
         keys |= _keys_in(value, query)
-        if keys and all(find_column(wanted, list(keys)) is not None for wanted in query.columns):
+        if keys and query.fits(list(keys)):
             break
     if not types and query.source.records_key:
         raise InputError(f"{file.path} has no list of records under {query.source.records_key!r}")
@@ -149,12 +144,8 @@ def _optional_columns(values: list[Any], keys: list[_Key]) -> list[list[Any]]:
     """Each record may spell these in its own letter case."""
     if not keys:
         return []
-    folded = [
-        {name.casefold(): cell for name, cell in value.items() if cell is not None}
-        if isinstance(value, dict)
-        else {}
-        for value in values
-    ]
+    records = [value if isinstance(value, dict) else {} for value in values]
+    folded = [{name.casefold(): cell for name, cell in each.items() if cell is not None} for each in records]
     return [
         [each.get(key.casefold()) for each in folded] if isinstance(key, str) else _column(values, key)
         for key in keys
@@ -191,7 +182,7 @@ def _parse_line(line: bytes, query: Query) -> Any:
     except orjson.JSONDecodeError:
         pass
     try:
-        return mend(LENIENT.decode(line.decode("utf-8-sig")))
+        return replace_surrogates_in(LENIENT.decode(line.decode("utf-8-sig")))
     except UnicodeDecodeError:
         return NOT_UTF8
     except (ValueError, RecursionError) as error:
@@ -199,7 +190,7 @@ def _parse_line(line: bytes, query: Query) -> Any:
 
 
 def _item_values(file: File, query: Query) -> _Runs:
-    items, first = Items(file, query).read(), 1
+    items, first = JsonStream(file, query).read(), 1
     while run := next(items, None):
         yield first + np.arange(len(run)), run
         first += len(run)

@@ -14,7 +14,7 @@ from typing import Any
 from paceline.base.errors import InputError
 from paceline.data.formats.base import File, Query
 from paceline.data.formats.spans import read_text
-from paceline.data.records import NOT_UTF8, mend_text
+from paceline.data.records import NOT_UTF8, replace_surrogates
 
 LENIENT = json.JSONDecoder(strict=False)
 """It also takes NaN, raw control characters and lone surrogates."""
@@ -24,15 +24,15 @@ _SURROGATE = re.compile(r"\\u[dD][89a-fA-F]").search
 _DEEPEST_LIST = 3
 
 
-def mend(value: Any) -> Any:
+def replace_surrogates_in(value: Any) -> Any:
     if isinstance(value, str):
-        return mend_text(value)
+        return replace_surrogates(value)
     if isinstance(value, dict):
-        return {mend(key): mend(item) for key, item in value.items()}
-    return list(map(mend, value)) if isinstance(value, list) else value
+        return {replace_surrogates_in(key): replace_surrogates_in(item) for key, item in value.items()}
+    return list(map(replace_surrogates_in, value)) if isinstance(value, list) else value
 
 
-class Items:
+class JsonStream:
     """Parses the values of arrays, or bare values in a row, holding only a few at a time."""
 
     def __init__(self, file: File, query: Query) -> None:
@@ -116,7 +116,7 @@ class Items:
         start, self._at = self._at, end
         if end - start > self._limit:
             return self._too_large
-        return mend(value) if _SURROGATE(self._text, start, end) else value
+        return replace_surrogates_in(value) if _SURROGATE(self._text, start, end) else value
 
     def _read_more(self) -> bool:
         """Double what is held, so that a long value is parsed only a few times."""

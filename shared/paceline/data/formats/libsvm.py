@@ -14,15 +14,15 @@ from paceline.data.formats.spans import cut_into_ranges, read_lines
 from paceline.data.records import NOT_UTF8, Bad, Cells
 
 _NAMES = ("label", "qid", "features")
-_LINES_SURVEYED = 100
+_LINES_SCANNED = 100
 
 _Row = dict[str, Any] | Bad
 
 
 class Libsvm:
-    def survey(self, file: File, query: Query, unit_bytes: int) -> File:
+    def scan(self, file: File, query: Query, unit_bytes: int) -> File:
         lines = (line for _, run in read_lines(file, query, 0, 0) for line in run if _content(line))
-        head = list(islice(lines, _LINES_SURVEYED))
+        head = list(islice(lines, _LINES_SCANNED))
         rows = [_parse(line, query) for line in head]
         if head and not any(not isinstance(row, Bad) and row["features"] for row in rows):
             raise InputError(

@@ -17,7 +17,7 @@ _footers: dict[Origin, Any] = {}
 
 
 class Parquet:
-    def survey(self, file: File, query: Query, unit_bytes: int) -> File:
+    def scan(self, file: File, query: Query, unit_bytes: int) -> File:
         with _open(file, query) as parquet:
             layout = {"names": find_fields(file, query, parquet.schema_arrow)}
             rows = parquet.metadata.num_rows

@@ -29,12 +29,8 @@ def is_well_quoted(lines: bytes, delimiter: str, *, inside: bool = False) -> boo
 def find_cuts(file: File, query: Query, unit_bytes: int) -> list[int] | None:
     """The offsets between units, ends included; None unless the file is local, modest and well quoted."""
     size = file.size or 0
-    if (
-        not file.enterable
-        or file.layout["runs"]
-        or is_url(file.path)
-        or not 2 * unit_bytes <= size <= _LARGEST_SCANNED
-    ):
+    is_modest = 2 * unit_bytes <= size <= _LARGEST_SCANNED
+    if not (file.seekable and is_modest) or file.layout["runs"] or is_url(file.path):
         return None
     cuts = [max(file.layout["header_place"], len(codecs.BOM_UTF8) if file.encoding == "utf-8-sig" else 0)]
     inside = False

@@ -1,6 +1,6 @@
 """Reads a text file, however it was saved, as spans of UTF-8 that hold whole records.
 
-An enterable file is cut into byte ranges, each moved up to the next boundary between records. The same
+An seekable file is cut into byte ranges, each moved up to the next boundary between records. The same
 rule moves a range's end and the next one's start, so the units tile the file. Any other file is one unit.
 
 A shuffle keeps hundreds of units open, so no stage holds on to what it has handed over: the next read then
@@ -24,10 +24,10 @@ from paceline.data.rows import Array
 from paceline.storage.compression import decompress
 from paceline.storage.urls import WITHIN, is_url
 
-_FIRST_READ = 1 << 15  # For a survey, or a lookup by place, which want only a few records.
+_FIRST_READ = 1 << 15  # For a first look, or a lookup by place, which want only a few records.
 _READ = 1 << 18
 _OVERLAP = 256
-_HOPELESS = 1 << 30
+_LARGEST_RECORD = 1 << 30
 
 
 class Boundary:
@@ -52,7 +52,7 @@ BLANK_LINE = Boundary(rb"\n[ \t\r]{0,200}\n")
 
 
 def cut_into_ranges(file: File, unit_bytes: int) -> File:
-    if not file.enterable:
+    if not file.seekable:
         return file
     units = max(1, round((file.size or 0) / unit_bytes))
     return replace(file, counts="byte", units=units)
@@ -179,7 +179,7 @@ def _whole_records(
             cut = end - len(tail) if end else len(piece)
             if length <= most:
                 held.append(piece[:cut])
-            elif length > max(_HOPELESS, most):
+            elif length > max(_LARGEST_RECORD, most):
                 raise InputError(f"{file.path} has a record of over {length:,} bytes; check its file_type")
             length += cut
             lines += 0 if file.counts == "byte" else len(_newlines(piece[:cut]))

@@ -27,7 +27,7 @@ _RUN_IDS = 1 << 16
 
 
 class TokenIds:
-    def survey(self, file: File, query: Query, unit_bytes: int) -> File:
+    def scan(self, file: File, query: Query, unit_bytes: int) -> File:
         from paceline.data.vocabulary import load_vocabulary
 
         if file.compression or file.size is None:
@@ -62,19 +62,16 @@ class TokenIds:
             for first in range(max(low, start - 1), high, step):
                 stop = min(first + step, high)
                 if layout["width"]:
-                    yield Cells(
-                        np.arange(first, stop) + 1, [list(ids_between(first, stop).reshape(-1, width))]
-                    )
+                    rows = ids_between(first, stop).reshape(-1, width)
+                    yield Cells(np.arange(first, stop) + 1, [list(rows)])
                     continue
                 before = max(first - longest - 1, 0)
                 ids = ids_between(before, min(stop + longest + 1, layout["count"]))
                 starts = _starts(ids, before, layout["eos_id"], longest)
                 ours = (first <= before + starts) & (before + starts < stop)
                 ends = np.append(starts[1:], len(ids))
-                yield Cells(
-                    before + starts[ours] + 1,
-                    [[ids[a:b] for a, b in zip(starts[ours], ends[ours], strict=True)]],
-                )
+                records = [ids[begin:end] for begin, end in zip(starts[ours], ends[ours], strict=True)]
+                yield Cells(before + starts[ours] + 1, [records])
 
 
 def _starts(ids: Array, first: int, eos_id: int | None, longest: int) -> Array:
@@ -82,9 +79,8 @@ def _starts(ids: Array, first: int, eos_id: int | None, longest: int) -> Array:
     places = np.arange(len(ids))
     begins = np.concatenate([[first == 0], ids[:-1] == eos_id])
     since = places - np.maximum.accumulate(np.where(begins, places, -2 * longest))
-    return np.flatnonzero(
-        begins | (since == longest) | ((since > longest) & ((first + places) % longest == 0))
-    )
+    is_cut = (since == longest) | ((since > longest) & ((first + places) % longest == 0))
+    return np.flatnonzero(begins | is_cut)
 
 
 def _npy_layout(file: File, head: bytes) -> Json:

@@ -1,18 +1,18 @@
 """A user's `Source` as a format. A place is a record's number from 1, in the source or in its part.
 
 The first file of the listing is the user's Python file, with no units, so that a change to it is noticed
-like a change to any data. The others stand for the records, and have no mark.
+like a change to any data. The others stand for the records, and have no fingerprint.
 """
 
 import math
 import re
-import traceback
 from collections.abc import Iterator, Mapping, Sized
 from contextlib import contextmanager
 from dataclasses import replace
 from itertools import islice
 from os import getpid
 from pathlib import Path
+from traceback import walk_tb
 from typing import Any
 
 import numpy as np
@@ -22,13 +22,13 @@ from paceline.base.errors import InputError, JobError, PacelineError
 from paceline.base.user_code import load_class
 from paceline.base.values import Json
 from paceline.config.data import SourceConfig, Split
-from paceline.data.fingerprints import take_mark
+from paceline.data.fingerprints import take_fingerprint
 from paceline.data.formats.base import File, Format, Query, find_columns
-from paceline.data.records import Bad, Cells, mend_text
+from paceline.data.records import Bad, Cells, replace_surrogates
 from paceline.data.source import Source
 
 _SPEC = re.compile(r".+\.py:\w+")
-_RECORDS_SURVEYED = 32
+_RECORDS_SCANNED = 32
 _UNITS_WANTED = 512
 _MOST_PER_UNIT = 4096
 _RUN_BYTES = 1 << 16
@@ -38,18 +38,18 @@ _instances: dict[str, tuple[int, Source]] = {}
 _checked: set[tuple[int, str]] = set()
 
 
-def names_own_source(settings: SourceConfig, split: Split) -> bool:
+def names_user_source(settings: SourceConfig, split: Split) -> bool:
     return any(map(_SPEC.fullmatch, settings.locations(split)))
 
 
-def survey_own(query: Query, split: Split) -> Iterator[File]:
+def scan_user_source(query: Query, split: Split) -> Iterator[File]:
     spec, *others = query.source.locations(split)
     if others:
         raise InputError("a source of your own cannot share a list with others; make each an entry of `mix`")
     layout = {"spec": spec, "split": split, "stored": "train" if query.source.held_out(split) else split}
     source = _instance(layout, query, fresh=True)
-    with _explaining(spec):
-        files = _survey_indexed(source, layout) if _is_indexed(source) else _survey_parts(source, layout)
+    with _translating_errors(spec):
+        files = _scan_indexed(source, layout) if _is_indexed(source) else _scan_parts(source, layout)
         head = _head(source, files[0].layout) if files else []
     if names := list({str(name): 0 for record in head if isinstance(record, Mapping) for name in record}):
         _check_columns(files[0], query, names)
@@ -58,14 +58,16 @@ def survey_own(query: Query, split: Split) -> Iterator[File]:
     if files:
         files[0] = replace(files[0], layout=files[0].layout | {"head": _digest_of(head)})
     if files and files[0].records:  # Lanes, and how soon `size()` gives up, follow from sizes.
-        files = [replace(files[0], size=files[0].records * sum(map(_weigh, head)) // len(head))]
+        files = [replace(files[0], size=files[0].records * sum(map(_size_of, head)) // len(head))]
     code = Path(spec.rpartition(":")[0])
     size = code.stat().st_size
-    yield File(str(code), size, "python", take_mark(str(code), size, size, None), None, counts="row", units=0)
+    yield File(
+        str(code), size, "python", take_fingerprint(str(code), size, size, None), counts="row", units=0
+    )
     yield from files
 
 
-class Own(Format):
+class UserSource(Format):
     def read(self, file: File, query: Query, unit: int, start: int) -> Iterator[Cells]:
         layout, source = file.layout, _instance(file.layout, query)
         _check_head(source, layout)
@@ -73,7 +75,7 @@ class Own(Format):
         if "count" in layout:
             first, stop = (layout["count"] * index // file.units for index in (unit, unit + 1))
         first = max(first, start - 1)
-        with _explaining(layout["spec"]):
+        with _translating_errors(layout["spec"]):
             records = _records(source, layout, first, stop)
             while run := _next_run(records):
                 wanted = (*query.columns, *layout.get("optional", query.optional))
@@ -89,7 +91,7 @@ def _instance(layout: Json, query: Query, *, fresh: bool = False) -> Source:
     if fresh or name not in _instances or _instances[name][0] != getpid():
         key = "path" if layout["stored"] == "train" else layout["stored"]
         kind = load_class(layout["spec"], Source, f"data.{key}")
-        with _explaining(layout["spec"]):
+        with _translating_errors(layout["spec"]):
             _instances[name] = getpid(), kind(options or {}, layout["stored"])
     return _instances[name][1]
 
@@ -98,7 +100,7 @@ def _check_head(source: Source, layout: Json) -> None:
     """Once for each instance. Comparing all records would take as long as an epoch."""
     if "head" not in layout or (id(source), layout["head"]) in _checked:
         return
-    with _explaining(layout["spec"]):
+    with _translating_errors(layout["spec"]):
         if _digest_of(_head(source, layout)) != layout["head"]:
             raise InputError(
                 f"{layout['spec']} gives other records than when this run started. Put its data back, or "
@@ -108,7 +110,7 @@ def _check_head(source: Source, layout: Json) -> None:
 
 
 def _head(source: Source, layout: Json) -> list[Any]:
-    return list(map(_plain, islice(_records(source, layout, 0), _RECORDS_SURVEYED)))
+    return list(map(_plain, islice(_records(source, layout, 0), _RECORDS_SCANNED)))
 
 
 def _digest_of(value: Any) -> str:
@@ -124,14 +126,14 @@ def _is_indexed(source: Source) -> bool:
     return isinstance(source, Sized) and hasattr(source, "__getitem__")
 
 
-def _survey_indexed(source: Any, layout: Json) -> list[File]:
+def _scan_indexed(source: Any, layout: Json) -> list[File]:
     count = len(source)
     units = min(count, max(_UNITS_WANTED, math.ceil(count / _MOST_PER_UNIT)))
     layout = {**layout, "count": count}
     return [File(layout["spec"], None, "own", counts="row", units=units, layout=layout, records=count)]
 
 
-def _survey_parts(source: Source, layout: Json) -> list[File]:
+def _scan_parts(source: Source, layout: Json) -> list[File]:
     spec = layout["spec"]
     if type(source).read is Source.read:
         raise InputError(f"{spec} gives no records; define __len__ and __getitem__, or read")
@@ -172,7 +174,7 @@ def _next_run(records: Iterator[Any]) -> list[Any]:
     run, size = [], 0
     for record in records:
         run.append(_plain(record))
-        size += _weigh(run[-1])
+        size += _size_of(run[-1])
         if size >= _RUN_BYTES or len(run) == _RUN_RECORDS:
             break
     return run
@@ -181,7 +183,7 @@ def _next_run(records: Iterator[Any]) -> list[Any]:
 def _plain(value: Any) -> Any:
     """A copy in Python's own types, as a file's reader gives them. The source may reuse its objects."""
     if isinstance(value, str):
-        return mend_text(str(value))
+        return replace_surrogates(str(value))
     if isinstance(value, Mapping):
         return {name: _plain(item) for name, item in value.items()}
     if isinstance(value, list | tuple):
@@ -191,9 +193,9 @@ def _plain(value: Any) -> Any:
     return _plain(value.tolist()) if hasattr(value, "tolist") else value
 
 
-def _weigh(value: Any) -> int:
+def _size_of(value: Any) -> int:
     if isinstance(value, Mapping | list):
-        return sum(map(_weigh, value.values() if isinstance(value, Mapping) else value))
+        return sum(map(_size_of, value.values() if isinstance(value, Mapping) else value))
     return len(value) if isinstance(value, str | bytes) else 8
 
 
@@ -206,15 +208,13 @@ def _cell(record: Any, column: str | int, query: Query) -> Any:
 
 
 @contextmanager
-def _explaining(spec: str) -> Iterator[None]:
+def _translating_errors(spec: str) -> Iterator[None]:
     try:
         yield
     except PacelineError:
         raise
     except Exception as error:
         path = spec.rpartition(":")[0]
-        lines = [
-            frame.lineno for frame in traceback.extract_tb(error.__traceback__) if frame.filename == path
-        ]
+        lines = [line for frame, line in walk_tb(error.__traceback__) if frame.f_code.co_filename == path]
         where = f", at line {lines[-1]}" if lines else ""
         raise JobError(f"{spec} failed{where}: {type(error).__name__}: {error}") from error

@@ -25,14 +25,15 @@ from paceline.data.records import Bad, Cells
 from paceline.storage.archives import StrictHeader
 from paceline.storage.urls import is_url
 
-_SAMPLES_SURVEYED = 16
+_SAMPLES_SCANNED = 16
 _LARGEST_WALKED_UNIT = 2 << 20
 """Units of this size are those of a set of 1 GiB."""
 _SMALLEST_UNIT = 1 << 16
+_HIDDEN = re.compile(r"(^|/)(\.[^/]|__)")
 _NAME = re.compile(r"((?:.*/)?[^.]*)\.?(.*)", re.DOTALL)
 
 
-class _Sample(NamedTuple):
+class _ShardSample(NamedTuple):
     key: str
     offset: int
     members: dict[str, bytes | None]
@@ -40,8 +41,8 @@ class _Sample(NamedTuple):
 
 
 class WebDataset:
-    def survey(self, file: File, query: Query, unit_bytes: int) -> File:
-        head = list(islice(_samples(file, query), _SAMPLES_SURVEYED))
+    def scan(self, file: File, query: Query, unit_bytes: int) -> File:
+        head = list(islice(_samples(file, query), _SAMPLES_SCANNED))
         if head and not any(_pictures(sample, query) for sample in head):
             raise InputError(f"{file.path} starts with no pictures, so it is no WebDataset shard; unpack it")
         label = None if query.config.labels is False or not head else _find_label(file, head, query)
@@ -61,9 +62,7 @@ class WebDataset:
         samples = islice(_samples(file, query, offset), last and last - before)
         for place, sample in enumerate(samples, before + 1):
             if not file.layout["labelled"] and query.config.labels is not False and _holds_labels(sample):
-                raise InputError(
-                    f"{file.path} holds labels in {sample.key}.*; unpack it, or set labels = false"
-                )
+                raise InputError(f"{file.path} has labels in {sample.key}; unpack it, or set labels = false")
             if place >= start:
                 cells = _picture(sample, query), _label(sample, file.layout["label"])
                 yield Cells(np.array([place]), [[cell] for cell in cells])
@@ -71,7 +70,7 @@ class WebDataset:
 
 def is_packed_folder(file: File, query: Query) -> bool:
     """Whether it is no shard: its pictures have nothing of their own, and lie in folders or beside labels."""
-    head = list(islice(_samples(file, query, contents=False), _SAMPLES_SURVEYED))
+    head = list(islice(_samples(file, query, contents=False), _SAMPLES_SCANNED))
     pictures = [each for each in head if _pictures(each, query)]
     if not pictures or any(len(each.members) > len(_pictures(each, query)) for each in pictures):
         return False
@@ -79,16 +78,15 @@ def is_packed_folder(file: File, query: Query) -> bool:
     return all("/" in each.key for each in pictures) or any(map(_holds_labels, samples))
 
 
-def _holds_labels(sample: _Sample) -> bool:
+def _holds_labels(sample: _ShardSample) -> bool:
     """Whether it is a file of labels, and no sample."""
     names = [f"{sample.key.rpartition('/')[2]}.{ending}" for ending in sample.members]
     has_picture = any(name.endswith(PICTURE_SUFFIXES) for name in names)
-    return not has_picture and any(
-        LABEL_FILE.search(name) or name.endswith((".csv", ".jsonl")) for name in names
-    )
+    is_table = any(LABEL_FILE.search(name) or name.endswith((".csv", ".jsonl")) for name in names)
+    return is_table and not has_picture
 
 
-def _find_label(file: File, head: list[_Sample], query: Query) -> list[str] | None:
+def _find_label(file: File, head: list[_ShardSample], query: Query) -> list[str] | None:
     """A member's ending, and after "json" a key."""
     ways: dict[str, list[str]] = {}
     for sample in (each for each in head if _pictures(each, query)):
@@ -106,7 +104,7 @@ def _find_label(file: File, head: list[_Sample], query: Query) -> list[str] | No
     return None if named is None else ways[str(named)]
 
 
-def _label(sample: _Sample, way: list[str] | None) -> Any:
+def _label(sample: _ShardSample, way: list[str] | None) -> Any:
     if not way or not (data := sample.members.get(way[0])):
         return None
     with suppress(ValueError, AttributeError):
@@ -114,14 +112,14 @@ def _label(sample: _Sample, way: list[str] | None) -> Any:
     return None
 
 
-def _pictures(sample: _Sample, query: Query) -> list[str]:
+def _pictures(sample: _ShardSample, query: Query) -> list[str]:
     named = query.config.image_column
     return [
         each for each in sample.members if (each == named if named else f".{each}".endswith(PICTURE_SUFFIXES))
     ]
 
 
-def _picture(sample: _Sample, query: Query) -> Any:
+def _picture(sample: _ShardSample, query: Query) -> Any:
     match _pictures(sample, query):
         case []:
             return Bad(f"{sample.key}: the sample has no picture")
@@ -130,20 +128,16 @@ def _picture(sample: _Sample, query: Query) -> Any:
     return Bad(f"{sample.key}: the sample has several pictures; name the ending of one in image_column")
 
 
-def _samples(file: File, query: Query, offset: int = 0, *, contents: bool = True) -> Iterator[_Sample]:
+def _samples(file: File, query: Query, offset: int = 0, *, contents: bool = True) -> Iterator[_ShardSample]:
     def parts(header: tarfile.TarInfo) -> tuple[str, ...]:
         return _NAME.findall(header.name.removeprefix("./"))[0]  # type: ignore[no-any-return]
 
     with _open(file, query, offset) as tar:
-        headers = (
-            each
-            for each in iter(tar.next, None)
-            if each.isfile() and not re.search(r"(^|/)(\.[^/]|__)", each.name)
-        )
+        headers = (each for each in iter(tar.next, None) if each.isfile() and not _HIDDEN.search(each.name))
         for key, group in groupby(headers, lambda header: parts(header)[0]):
             sample = None
             for header in group:
-                sample = sample or _Sample(key, header.offset, {})
+                sample = sample or _ShardSample(key, header.offset, {})
                 stream = tar.extractfile(header) if contents and header.size <= query.record_limit else None
                 sample.members[parts(header)[1].lower()] = stream.read() if stream else None
                 tar.members.clear()  # type: ignore[attr-defined]
@@ -157,9 +151,8 @@ def _open(file: File, query: Query, offset: int) -> Iterator[tarfile.TarFile]:
         with _Pieces(read_text(file, query)) if file.compression else query.open(file) as stream:
             if offset:
                 stream.seek(offset)
-            with tarfile.open(
-                fileobj=stream, mode="r|" if file.compression else "r:", tarinfo=StrictHeader
-            ) as tar:
+            mode: Any = "r|" if file.compression else "r:"
+            with tarfile.open(fileobj=stream, mode=mode, tarinfo=StrictHeader) as tar:
                 yield tar
     except tarfile.TarError as error:
         raise InputError(f"{file.path} is cut short or damaged ({error}); fetch it again") from None

@@ -11,7 +11,7 @@ import numpy as np
 
 from paceline.base.errors import InputError, PacelineError, suggest
 from paceline.base.values import Json
-from paceline.data.formats.base import File, Query, find_column, find_columns
+from paceline.data.formats.base import File, Query, find_columns
 from paceline.data.formats.header import ADVICE, HEAD_ROWS, HeaderFilter, find_header
 from paceline.data.formats.spans import open_seekable
 from paceline.data.records import Bad, Cells
@@ -21,24 +21,17 @@ _UNSAVED = Bad("a formula has no saved value; open the workbook in a spreadsheet
 
 
 class Workbook:
-    def survey(self, file: File, query: Query, unit_bytes: int) -> File:
+    def scan(self, file: File, query: Query, unit_bytes: int) -> File:
         with _open(file, query) as book:
             sheets = [sheet.title for sheet in book.worksheets]
             if (named := query.source.sheet) and named not in sheets:
                 raise InputError(f"{file.path} has no sheet {named!r}. {suggest(named, sheets)}")
-            found = (
-                _layout(_rows(book[sheet], file, query), sheet, query)
-                for sheet in ([named] if named else sheets)
-            )
+            found = (_layout(book[sheet], file, query) for sheet in ([named] if named else sheets))
             layouts = [layout for layout in found if layout]
-        fitting = [
-            each for each in layouts if all(find_column(c, each["names"]) is not None for c in query.columns)
-        ]
+        fitting = [each for each in layouts if query.fits(each["names"])]
         if len(fitting) > 1:
             listed = ", ".join(repr(each["sheet"]) for each in fitting)
-            raise InputError(
-                f"several sheets of {file.path} have those columns: {listed}. Name one in `sheet`."
-            )
+            raise InputError(f"several sheets of {file.path} have those columns: {listed}. Set `sheet`.")
         if not layouts:
             return replace(file, units=0)
         layout = (fitting or layouts)[0]
@@ -60,12 +53,12 @@ class Workbook:
                 yield Cells(np.array([place for place, _ in run], np.int64), columns)
 
 
-def _layout(found: Iterator[tuple[int, list[Any]]], sheet: str, query: Query) -> Json | None:
-    if not (rows := [(place, _spelt(row)) for place, row in islice(found, HEAD_ROWS)]):
+def _layout(sheet: Any, file: File, query: Query) -> Json | None:
+    if not (rows := [(at, _spelt(row)) for at, row in islice(_rows(sheet, file, query), HEAD_ROWS)]):
         return None
     place, header = find_header(rows, query)
     names = query.source.columns or header or list(map(str, range(max(len(row) for _, row in rows))))
-    return {"sheet": sheet, "header_place": place, "header_row": header, "names": names}
+    return {"sheet": sheet.title, "header_place": place, "header_row": header, "names": names}
 
 
 def _rows(sheet: Any, file: File, query: Query) -> Iterator[tuple[int, list[Any]]]:
@@ -85,9 +78,7 @@ def _rows(sheet: Any, file: File, query: Query) -> Iterator[tuple[int, list[Any]
             values = next(row for at, row in saved if at == place)
             # A formula that gave the empty text has no value either, but it has the type "str".
             pairs = zip(cells, values, strict=True)
-            cells = [
-                cell if value.value is None and value.data_type != "str" else value for cell, value in pairs
-            ]
+            cells = [cell if each.value is None and each.data_type != "str" else each for cell, each in pairs]
         if any(_spelt(row := list(map(_value, cells)))):
             yield place, row
 

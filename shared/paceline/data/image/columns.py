@@ -31,6 +31,10 @@ _NO_LABEL = re.compile(
 )
 
 
+def is_picture(name: str) -> bool:
+    return name.lower().endswith(PICTURE_SUFFIXES)
+
+
 def first_column(usual: Sequence[str], names: Sequence[str]) -> str | None:
     return next((names[index] for each in usual if (index := find_column(each, names)) is not None), None)
 
@@ -45,12 +49,8 @@ def label_column(
         return config.label
     if named := first_column(LABEL_COLUMNS, others):
         return named
-    likely = [
-        name
-        for name in others
-        if MAY_BE_LABEL.search(name)
-        or (is_sure and not (_NO_LABEL.search(name) or ROW_NUMBERS.fullmatch(name)))
-    ]
+    unknown = [name for name in others if not (_NO_LABEL.search(name) or ROW_NUMBERS.fullmatch(name))]
+    likely = [name for name in others if MAY_BE_LABEL.search(name) or (is_sure and name in unknown)]
     if likely:
         raise InputError(
             f"{where} has no column 'label'. Name the one that holds the classes in `label` "

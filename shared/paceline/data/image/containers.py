@@ -8,7 +8,7 @@ from dataclasses import replace
 
 from paceline.base.errors import InputError
 from paceline.config.data import Split
-from paceline.data.file_survey import column_names, survey_files
+from paceline.data.file_scan import column_names, scan_files
 from paceline.data.formats.base import File, Query, find_column
 from paceline.data.formats.dispatch import read_rows
 from paceline.data.image.columns import PICTURE_COLUMNS, class_of, first_column, label_column
@@ -16,7 +16,7 @@ from paceline.data.image.columns import PICTURE_COLUMNS, class_of, first_column,
 CONTAINERS = ("parquet", "arrow", "webdataset")
 
 
-def survey_containers(query: Query, split: Split) -> Iterator[File]:
+def scan_containers(query: Query, split: Split) -> Iterator[File]:
     config = query.config
     if config.balance_classes:
         raise InputError("balance_classes works on folders, zip files and LSUN, not on shards or tables")
@@ -31,16 +31,14 @@ def survey_containers(query: Query, split: Split) -> Iterator[File]:
 
     def check_unlabelled(file: File, names: Sequence[str]) -> Sequence[str]:
         if find_label(file.path, names) is not None:
-            raise InputError(
-                f"{file.path} has labels, and an earlier file has none; remove that, or set labels = false"
-            )
+            raise InputError(f"{file.path} has labels, and the first file has none; set labels = false")
         return ()
 
     if (label := find_label(where, names)) is None:
         query = replace(query, columns=[pictures], optional=(), choose_optional=check_unlabelled)
     else:
         query = replace(query, columns=[pictures, label], optional=())
-    for file in survey_files(query, split):
+    for file in scan_files(query, split):
         if file.format not in CONTAINERS:
             raise InputError(f"{file.path} is not a picture, nor a Parquet, Arrow or tar file of pictures")
         yield replace(file, layout={"labelled": label is not None, **file.layout, "split": split})
@@ -53,7 +51,7 @@ def has_class_names(query: Query, file: File) -> bool:
 def class_names_in(query: Query, split: Split) -> set[str]:
     """This reads every label, unless they are numbers."""
     names = set()
-    for file in survey_containers(query, split):
+    for file in scan_containers(query, split):
         if not has_class_names(query, file):
             break
         names |= set(_labels(query, file))

@@ -39,7 +39,7 @@ class ImageEncoder:
                 sound[row], refused[start + row] = False, f"{record.get('name') or 'image'}: {error}"
         labels = np.array([record.get("label", 0) for record in records], np.int64)
         rows = Rows({"pixels": pixels, "labels": labels, "sound": sound}, {})
-        return rows, chunk.refuse(refused) if refused else RecordCounts()
+        return rows, chunk.count_bad(refused) if refused else RecordCounts()
 
     def _pixels(self, record: dict[str, Any], across: float, down: float, coin: float) -> Array:
         config, augment = self._config, record.get("augment", False)

@@ -12,7 +12,7 @@ from paceline.base.values import Json
 from paceline.config.data import DataConfig, SourceConfig
 from paceline.data.file_search import resolved
 from paceline.data.image.columns import PICTURE_SUFFIXES
-from paceline.data.image.folder_listing import Entry, FolderContents, list_folder
+from paceline.data.image.folder_listing import FolderContents, PictureFile, list_folder
 from paceline.data.image.folders import group_by_folder, without_links
 from paceline.data.image.label_tables import find_tables, group_by_label
 from paceline.data.split_names import plain_splits
@@ -27,10 +27,10 @@ class NoPictures(InputError):
     pass
 
 
-def survey_folder(
+def scan_folder(
     config: DataConfig, source: SourceConfig, location: str, known: Collection[str], held_out: set[str] | None
 ) -> list[Json]:
-    """A shelf for each class: a label of a table, or else a subfolder. With neither, the folder is one class.
+    """One group for each class: a label in a table, or else a subfolder, or else the whole folder.
 
     `known` are names that are sure to be classes. For training, `held_out` has the real paths to leave out.
     """
@@ -41,16 +41,14 @@ def survey_folder(
     kept = _without_held_out(root, reached, held_out or set())
     has_classes = len(kept.keys() - {""}) > 1
     wants_tables = config.labels is not False or location.endswith(tuple(contents.tables))
-    metadata = (
-        find_tables(config, source, location, contents, has_classes=has_classes) if wants_tables else None
-    )
+    metadata = find_tables(config, source, location, contents, has_classes) if wants_tables else None
     if metadata:
         groups = reached = group_by_label(contents, metadata, config.cache_dir)
     elif inner := _wrapped_folder(config, location, contents, kept, known):
-        return survey_folder(config, source, inner, known, held_out)
+        return scan_folder(config, source, inner, known, held_out)
     else:
         groups = _one_class_each(config, root, kept)
-    names = [entry.name for entries in groups.values() for entry in entries if isinstance(entry, Entry)]
+    names = [entry.name for entries in groups.values() for entry in entries if isinstance(entry, PictureFile)]
     _check_not_held_out(root, names, held_out or set())
     if not metadata or metadata["is_whole"]:
         _check_not_splits(root, names, () if metadata else known, is_training=held_out is not None)
@@ -113,9 +111,8 @@ def _one_class_each(config: DataConfig, root: str, groups: _Groups) -> _Groups:
         repeat = f"{root}/{min(set(labelled) - set(kept)).name}"
         raise InputError(f"{repeat} is a link to a picture that another class holds too; remove it from one")
     if len(groups) > 1 and config.labels is not False and (loose := groups.pop("", None)):
-        log.warning(
-            "leaving out %d pictures in no class folder, such as %r", len(loose), f"{root}/{loose[0].name}"
-        )
+        example = f"{root}/{loose[0].name}"
+        log.warning("leaving out %d pictures in no class folder, such as %r", len(loose), example)
     return groups
 
 
@@ -124,7 +121,7 @@ def _check_not_splits(root: str, names: list[str], known: Collection[str], *, is
     names = [name for name in names if name.partition("/")[0] not in known or name.count("/") > 1]
     folders = sorted({f"{name.rpartition('/')[0]}/" for name in names if "/" in name})
     by_folder = {
-        path: split for path, split in plain_splits(folders).items() if path.split("/")[0] not in known
+        path: each for path, each in plain_splits(folders).items() if path.split("/")[0] not in known
     }
     below = plain_splits([path.partition("/")[2] for path in folders if path.count("/") > 1])
     by_file = plain_splits([posixpath.basename(name) for name in names[:: len(names) // _NAMES_JUDGED + 1]])

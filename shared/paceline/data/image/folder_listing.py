@@ -7,14 +7,14 @@ from pathlib import Path
 from typing import NamedTuple
 
 from paceline.base.errors import InputError
-from paceline.data.image.columns import PICTURE_SUFFIXES
+from paceline.data.image.columns import is_picture
 from paceline.storage.files import expand, is_loop, natural_order
 from paceline.storage.urls import WITHIN, is_url
 
 TABLE_SUFFIXES = (".csv", ".tsv", ".jsonl", ".xlsx", "metadata.parquet", "metadata.json", "labels.json")
 
 
-class Entry(NamedTuple):
+class PictureFile(NamedTuple):
     name: str
     """Its path from the root."""
     size: int
@@ -22,7 +22,7 @@ class Entry(NamedTuple):
 
 class FolderContents(NamedTuple):
     root: str
-    pictures: list[Entry]
+    pictures: list[PictureFile]
     tables: list[str]
     others: list[str]
     """The names of all files that are no pictures."""
@@ -39,12 +39,11 @@ def list_folder(location: str, cache_dir: str | None) -> FolderContents:
     else:
         sizes = expand(location, cache_dir)
         root = _root_of(root, next(iter(sizes)))
-        entries = [Entry(path[len(root) + 1 :], size or 0) for path, size in sizes.items()]
-    pictures = [entry for entry in entries if entry.name.lower().endswith(PICTURE_SUFFIXES)]
-    others = [entry.name for entry in entries if not entry.name.lower().endswith(PICTURE_SUFFIXES)]
-    return FolderContents(
-        root, pictures, [name for name in others if name.lower().endswith(TABLE_SUFFIXES)], others
-    )
+        entries = [PictureFile(path[len(root) + 1 :], size or 0) for path, size in sizes.items()]
+    pictures = [entry for entry in entries if is_picture(entry.name)]
+    others = [entry.name for entry in entries if not is_picture(entry.name)]
+    tables = [name for name in others if name.lower().endswith(TABLE_SUFFIXES)]
+    return FolderContents(root, pictures, tables, others)
 
 
 def is_table(location: str) -> bool:
@@ -66,7 +65,7 @@ def _root_of(location: str, match: str) -> str:
     return location
 
 
-def _walk(root: str, below: str) -> Iterator[Entry]:
+def _walk(root: str, below: str) -> Iterator[PictureFile]:
     try:
         with os.scandir(f"{root}/{below}") as found:
             children = [child for child in found if not child.name.startswith((".", "__MACOSX"))]
@@ -74,7 +73,6 @@ def _walk(root: str, below: str) -> Iterator[Entry]:
             if child.is_dir():
                 yield from () if is_loop(Path(child)) else _walk(root, f"{below}{child.name}/")
             else:
-                is_picture = child.name.lower().endswith(PICTURE_SUFFIXES)
-                yield Entry(below + child.name, child.stat().st_size if is_picture else 0)
+                yield PictureFile(below + child.name, child.stat().st_size if is_picture(child.name) else 0)
     except OSError as error:
         raise InputError(f"cannot read {error.filename}: {error.strerror}") from None

@@ -9,14 +9,14 @@ import orjson
 from paceline.base.digest import digest
 from paceline.base.values import Json
 from paceline.data.formats.base import Query
-from paceline.data.image.folder_listing import Entry, list_folder
+from paceline.data.image.folder_listing import PictureFile, list_folder
 from paceline.data.image.label_tables import group_by_label
 from paceline.data.records import Bad
 from paceline.storage.files import distinct, open_file
 
 
-class FolderAlbum:
-    def __init__(self, shelves: list[Json], cache_dir: str | None) -> None:
+class FolderPictures:
+    def __init__(self, groups: list[Json], cache_dir: str | None) -> None:
         @cache
         def find(location: str, metadata: bytes) -> tuple[str, dict[str, list[Any]]]:
             contents = list_folder(location, cache_dir)
@@ -25,41 +25,30 @@ class FolderAlbum:
             return contents.root, group_by_folder(contents.pictures)
 
         self.change: str | None = None
-        self._shelves: list[tuple[str, list[Any]]] = []
-        for shelf in shelves:
-            root, groups = find(shelf["location"], orjson.dumps(shelf.get("metadata")))
-            entries = groups.get(shelf["group"], [])
-            entries = without_links(root, entries) if shelf.get("has_repeats") else entries
-            if digest(entries) != shelf["digest"]:
-                where = (
-                    f"of the class {shelf['group']!r} in {root}"
-                    if "metadata" in shelf
-                    else f"in {root}/{shelf['group']}"
-                )
-                self.change = (
-                    f"the pictures {where} are not those that this run started with "
-                    f"({shelf['count']:,} then, {len(entries):,} now)"
-                )
-            self._shelves.append((root, entries))
+        self._groups: list[tuple[str, list[Any]]] = []
+        for group in groups:
+            name, (root, found) = group["group"], find(group["location"], orjson.dumps(group.get("metadata")))
+            files = found.get(name, [])
+            files = without_links(root, files) if group.get("has_repeats") else files
+            if digest(files) != group["digest"]:
+                where = f"of the class {name!r} in {root}" if "metadata" in group else f"in {root}/{name}"
+                counts = f"{group['count']:,} then, {len(files):,} now"
+                self.change = f"the pictures {where} are not those that this run started with ({counts})"
+            self._groups.append((root, files))
 
     def paths(self) -> list[str]:
-        return [
-            f"{root}/{each.name}"
-            for root, entries in self._shelves
-            for each in entries
-            if isinstance(each, Entry)
-        ]
+        return [f"{root}/{f.name}" for root, files in self._groups for f in files if type(f) is PictureFile]
 
-    def read(self, shelf: int, index: int, query: Query) -> tuple[str, bytes | Bad]:
-        root, entries = self._shelves[shelf]
-        name, size, *fault = entries[index]
+    def read(self, group: int, index: int, query: Query) -> tuple[str, bytes | Bad]:
+        root, files = self._groups[group]
+        name, size, *fault = files[index]
         if fault or size > query.record_limit:
             return name, Bad(*fault) if fault else query.too_large
         with open_file(f"{root}/{name}", query.cache_dir, download=query.download) as stream:
             return name, stream.read(size)
 
 
-def group_by_folder(pictures: list[Entry]) -> dict[str, list[Entry]]:
+def group_by_folder(pictures: list[PictureFile]) -> dict[str, list[PictureFile]]:
     """By the subfolder that they are under; "" for those under none."""
     groups = defaultdict(list)
     for entry in pictures:
@@ -68,7 +57,7 @@ def group_by_folder(pictures: list[Entry]) -> dict[str, list[Entry]]:
     return dict(groups)
 
 
-def without_links(root: str, entries: list[Entry]) -> list[Entry]:
+def without_links(root: str, entries: list[PictureFile]) -> list[PictureFile]:
     """A picture that symbolic links lead to counts once."""
     named = {f"{root}/{entry.name}": entry for entry in entries}
     return [named[path] for path in distinct(named)]

@@ -11,7 +11,7 @@ from PIL import Image
 from paceline.base.errors import InputError
 from paceline.config.data import DataConfig
 from paceline.data.chunk import Chunk
-from paceline.data.image.survey import class_names
+from paceline.data.image.scan import class_names
 from paceline.data.rows import Array, Rows
 
 _GAP = 2
@@ -33,9 +33,7 @@ class ImageMeasurer:
     def facts(self) -> dict[str, str]:
         names = dict(enumerate(class_names(self._config)))
         labels = sorted(names.keys() | self._labels.keys())
-        shown = [
-            f"{label} {names.get(label, '')}".strip() + f" ({self._labels[label]:,})" for label in labels
-        ]
+        shown = [f"{each} {names.get(each, '')}".strip() + f" ({self._labels[each]:,})" for each in labels]
         more = f", and {len(shown) - _CLASSES_SHOWN:,} more" if len(shown) > _CLASSES_SHOWN else ""
         facts = {"classes": ", ".join(shown[:_CLASSES_SHOWN]) + more}
         if sides := sorted(self._short_sides):

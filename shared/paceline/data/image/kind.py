@@ -9,13 +9,13 @@ from paceline.base.errors import InputError
 from paceline.config.data import DataConfig, SourceConfig, Split
 from paceline.data.base_kind import Encoder, Kind, Measurer
 from paceline.data.formats.base import File, Query
-from paceline.data.formats.user_source import names_own_source, survey_own
+from paceline.data.formats.user_source import names_user_source, scan_user_source
 from paceline.data.image.columns import class_of
 from paceline.data.image.decoding import BadPicture, check_picture
 from paceline.data.image.encoder import ImageEncoder
 from paceline.data.image.image_set import read_image_set
 from paceline.data.image.inspection import ImageMeasurer
-from paceline.data.image.survey import survey_pictures
+from paceline.data.image.scan import scan_pictures
 from paceline.data.records import Bad, Block, Cells
 from paceline.data.rows import Batch, Rows
 
@@ -33,12 +33,12 @@ class ImageKind(Kind):
     def query(self, source: SourceConfig) -> Query:
         return Query(self._config, source, ["image"], ["label", "name"])
 
-    def survey(self, query: Query, split: Split) -> Iterator[File]:
-        if not names_own_source(query.source, split):
-            return survey_pictures(query, split)
+    def scan(self, query: Query, split: Split) -> Iterator[File]:
+        if not names_user_source(query.source, split):
+            return scan_pictures(query, split)
         if self._config.balance_classes:
             raise InputError("balance_classes works on class folders and LSUN, not on a source of your own")
-        return survey_own(query, split)
+        return scan_user_source(query, split)
 
     def read_cells(self, query: Query, file: File, unit: int, start: int) -> Iterator[Cells]:
         if file.counts == "picture":
@@ -55,9 +55,8 @@ class ImageKind(Kind):
                 keep = np.array([label is not _OTHER_CLASS for label in labels], np.bool_)
         elif self._config.labels is False:
             labels = [None] * len(labels)
-        records = [
-            _record(query, *row, file.layout["split"]) for row in zip(images, labels, names, strict=True)
-        ]
+        rows = zip(images, labels, names, strict=True)
+        records = [_record(query, *row, file.layout["split"]) for row in rows]
         sizes = [1 if isinstance(record, Bad) else len(record["image"]) for record in records]
         return Block(cells.places, records, np.array(sizes, np.int64)).where(keep)
 

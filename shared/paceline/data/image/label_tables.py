@@ -1,6 +1,7 @@
 """Pictures whose labels are in a table beside them, such as metadata.csv."""
 
 import posixpath
+import re
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from dataclasses import replace
@@ -10,101 +11,90 @@ from typing import Any, NamedTuple
 from paceline.base.errors import InputError
 from paceline.base.values import Json
 from paceline.config.data import DataConfig, SourceConfig
-from paceline.data.file_survey import column_names, survey_files
+from paceline.data.file_scan import column_names, scan_files
 from paceline.data.formats.base import Query
 from paceline.data.formats.dispatch import read_rows
 from paceline.data.image.columns import (
     LABEL_COLUMNS,
     NAME_COLUMNS,
-    PICTURE_SUFFIXES,
     ROW_NUMBERS,
     class_of,
     first_column,
+    is_picture,
     label_column,
 )
-from paceline.data.image.folder_listing import Entry, FolderContents, is_table
-from paceline.data.image.unread_labels import check_no_unread_labels
+from paceline.data.image.folder_listing import FolderContents, PictureFile, is_table
+from paceline.data.image.unread_labels import check_unread_labels
 from paceline.data.records import Bad
 from paceline.data.split_names import hinted_split
 
 _KEYS = {"encoding", "delimiter", "quoting", "escape", "header", "columns", "sheet", "records_key"}
 _ROWS_JUDGED = 200
+_USUAL_TABLE = re.compile(r"(^|/)(metadata|labels)\.[^/]*$", re.IGNORECASE)
+_Columns = dict[Any, tuple[Any, ...]]
+_Find = Callable[[Any], PictureFile | None]
 
 
-class BadEntry(NamedTuple):
+class BadPictureFile(NamedTuple):
     name: str
     size: int
     reason: str
 
 
 def find_tables(
-    config: DataConfig, source: SourceConfig, location: str, contents: FolderContents, *, has_classes: bool
+    config: DataConfig, source: SourceConfig, location: str, contents: FolderContents, has_classes: bool
 ) -> Json | None:
     """What `group_by_label` needs, if a table names the pictures. Beside class folders, few tables count."""
     is_named = is_table(location)
-    usual = [
-        name
-        for name in contents.tables
-        if posixpath.basename(name).lower().startswith(("metadata.", "labels."))
-    ]
-    at_top = [
-        name for name in contents.tables if "/" not in name and (config.label is not None or not has_classes)
-    ]
+    usual = [name for name in contents.tables if _USUAL_TABLE.search(name)]
+    at_top = [] if has_classes and config.label is None else [n for n in contents.tables if "/" not in n]
     settings = source.model_dump(include=_KEYS, exclude_none=True)
     found = {}
     for name in usual or (contents.tables if is_named else at_top):
-        if columns := _find_columns(config, contents, name, settings, has_classes=has_classes):
+        if columns := _find_columns(config, contents, name, settings, has_classes):
             found[name] = columns
     others = [name for name in contents.others if name not in found]
     found = {name: columns for name, columns in found.items() if is_named or len(columns) > 1}
     if len(found) > 1 and not usual:
-        raise InputError(
-            f"several tables label the pictures of {location}: {', '.join(found)}. Name one in its place."
-        )
+        raise InputError(f"several tables label {location}: {', '.join(found)}. Name one in its place.")
     if not found and (is_named or config.label is not None):
         raise InputError(
             f"no table in {location} names its pictures; name their column in image_column, or remove `label`"
         )
     if not found:
-        check_no_unread_labels(config, source, contents._replace(others=others), has_classes=has_classes)
+        check_unread_labels(config, source, contents._replace(others=others), has_classes)
         return None
     return {"tables": found, "settings": settings, "is_whole": not is_named, "classes": config.classes}
 
 
 def group_by_label(contents: FolderContents, metadata: Json, cache_dir: str | None) -> dict[str, list[Any]]:
     """Rows and pictures that lack their other half are bad records, at the end of the first class."""
-    finder, labels, bad = _Finder(contents.pictures), dict[Entry, str | None](), []
+    finder, labels, bad = _PictureFinder(contents.pictures), dict[PictureFile, str | None](), []
     for table, columns in metadata["tables"].items():
         for name, *label in _rows(_query(contents, table, metadata["settings"], cache_dir), columns):
+            named = class_of(label[0] if label else 0, metadata.get("classes"))
             if isinstance(name, Bad):
-                bad.append(BadEntry(table, 0, name.reason))
+                bad.append(BadPictureFile(table, 0, name.reason))
             elif not (entry := finder.find(name, table)):
-                bad.append(
-                    BadEntry(str(name), 0, f"{table} names it, and there is not just one such picture")
-                )
-            elif (
-                labels.setdefault(entry, named := class_of(label[0] if label else 0, metadata.get("classes")))
-                != named
-            ):
+                bad.append(BadPictureFile(str(name), 0, f"{table} names it, and it is missing or not unique"))
+            elif labels.setdefault(entry, named) != named:
                 raise InputError(f"{contents.root}/{table} gives {entry.name} two labels; keep one")
     groups = defaultdict[str, list[Any]](list)
     for entry in contents.pictures:
         if label_name := labels.get(entry):
             groups[label_name].append(entry)
         elif entry in labels or metadata["is_whole"]:
-            bad.append(BadEntry(entry.name, 0, f"it has no label in {next(iter(metadata['tables']))}"))
+            bad.append(BadPictureFile(entry.name, 0, f"it has no label in {next(iter(metadata['tables']))}"))
     if not groups:
-        raise InputError(
-            f"no picture of {contents.root} has a label in its table; check `label`, or set labels = false"
-        )
+        raise InputError(f"no picture of {contents.root} has a label; check `label`, or set labels = false")
     groups[min(groups)] += bad
     return dict(groups)
 
 
-class _Finder:
+class _PictureFinder:
     """A table names a picture by its path from the table, or else by its file's name, ending or not."""
 
-    def __init__(self, pictures: list[Entry]) -> None:
+    def __init__(self, pictures: list[PictureFile]) -> None:
         self._by_path = {entry.name: entry for entry in pictures}
         self._by_name = defaultdict(list)
         for entry in pictures:
@@ -112,7 +102,7 @@ class _Finder:
             for key in (name, name.rpartition(".")[0]):
                 self._by_name[key].append(entry)
 
-    def find(self, cell: Any, table: str) -> Entry | None:
+    def find(self, cell: Any, table: str) -> PictureFile | None:
         name = str(cell).strip().replace("\\", "/")
         path = posixpath.normpath(posixpath.join(posixpath.dirname(table), name))
         if entry := self._by_path.get(path):
@@ -126,22 +116,18 @@ class _Finder:
 
 
 def _find_columns(
-    config: DataConfig, contents: FolderContents, table: str, settings: Json, *, has_classes: bool
+    config: DataConfig, contents: FolderContents, table: str, settings: Json, has_classes: bool
 ) -> list[str | int]:
     """That of the pictures' names, if there is one, and then that of their labels, if there is one."""
-    where, finder = f"{contents.root}/{table}", _Finder(contents.pictures)
+    where, finder = f"{contents.root}/{table}", _PictureFinder(contents.pictures)
     names = column_names(query := _query(contents, table, settings, config.cache_dir), "train")
     has_header = settings.get("header") is not False or "columns" in settings
     if names and has_header and not first_column(NAME_COLUMNS, names) and finder.find(names[0], table):
         raise InputError(f"{where} has no header; set header = false, image_column = 0 and label = 1")
-    candidates: list[Any] = (
-        [name for name in names if names.count(name) == 1] if has_header else list(range(len(names)))
-    )
+    keys: list[Any] = [n for n in names if names.count(n) == 1] if has_header else list(range(len(names)))
     label = first_column(LABEL_COLUMNS, names) if config.label is None else config.label
     candidates = (
-        [each for each in candidates if each != label]
-        if config.image_column is None
-        else [config.image_column]
+        [key for key in keys if key != label] if config.image_column is None else [config.image_column]
     )
     if not names or not candidates:
         return []
@@ -157,13 +143,9 @@ def _find_columns(
     return [pictures] if label is None else [pictures, label]
 
 
-def _column_of_names(
-    columns: dict[Any, tuple[Any, ...]], find: Callable[[Any], Entry | None], where: str, config: DataConfig
-) -> Any:
+def _column_of_names(columns: _Columns, find: _Find, where: str, config: DataConfig) -> Any:
     """Any column of numbers names some of 0.png, 1.png and so on, so such a column is the last choice."""
-    spelt = [
-        key for key, cells in columns.items() if any(str(c).lower().endswith(PICTURE_SUFFIXES) for c in cells)
-    ]
+    spelt = [key for key, cells in columns.items() if any(is_picture(str(cell)) for cell in cells)]
     counts = {key: len({find(cell) for cell in columns[key]} - {None}) for key in spelt or columns}
     likely = [key for key, count in counts.items() if 2 * count > max(counts.values())]
     if not likely or config.image_column is not None:
@@ -189,4 +171,4 @@ def _query(contents: FolderContents, table: str, settings: Json, cache_dir: str 
 
 def _rows(query: Query, columns: list[Any]) -> Iterator[tuple[Any, ...]]:
     query = replace(query, columns=columns)
-    return (row for file in survey_files(query, "train") for row in read_rows(query, file))
+    return (row for file in scan_files(query, "train") for row in read_rows(query, file))

@@ -1,6 +1,6 @@
 """LSUN: an LMDB database for each class and split, `<class>_{train,val}_lmdb`, whose values are pictures.
 
-Databases are opened read-only and without locks, so any number of processes can read them. A shelf keeps
+Databases are opened read-only and without locks, so any number of processes can read them. A group keeps
 every `stride`th key, from which a cursor reaches any picture in a few steps.
 """
 
@@ -39,7 +39,7 @@ def find_databases(location: str) -> list[Path]:
     return sorted(file.parent for file in found)
 
 
-def survey_databases(location: str, split: Split) -> list[Json]:
+def scan_databases(location: str, split: Split) -> list[Json]:
     """In a folder of databases, only those of `split` count."""
     databases = find_databases(location)
     if str(Path(location)) == location and Path(location).is_dir() and databases != [Path(location)]:
@@ -49,29 +49,29 @@ def survey_databases(location: str, split: Split) -> list[Json]:
             f"{location} holds no database for {split}: a folder on this machine, with a data.mdb in it, "
             f"named like bedroom_{_SUFFIX_OF_SPLIT[split]}_lmdb"
         )
-    return [_survey(Path(path)) for path in distinct(map(str, databases))]
+    return [_scan(Path(path)) for path in distinct(map(str, databases))]
 
 
-class LsunAlbum:
-    def __init__(self, shelves: list[Json]) -> None:
+class LsunPictures:
+    def __init__(self, groups: list[Json]) -> None:
         self.change: str | None = None
-        self._shelves = shelves
-        self._databases = [_Database.at(Path(shelf["location"])) for shelf in shelves]
-        for shelf, database in zip(shelves, self._databases, strict=True):
-            sample = shelf["keys"][:: len(shelf["keys"]) // _KEYS_CHECKED + 1]
+        self._groups = groups
+        self._databases = [_Database.at(Path(group["location"])) for group in groups]
+        for group, database in zip(groups, self._databases, strict=True):
+            sample = group["keys"][:: len(group["keys"]) // _KEYS_CHECKED + 1]
             with database.cursor() as cursor:
                 same_keys = all(cursor.set_key(key.encode("latin-1")) for key in sample)
-            if not same_keys or (database.count, database.size) != (shelf["count"], shelf["size"]):
+            if not same_keys or (database.count, database.size) != (group["count"], group["size"]):
                 self.change = f"{database.path} is not what this run started with"
 
     def paths(self) -> list[str]:
-        return [f"{shelf['location']}/data.mdb" for shelf in self._shelves]
+        return [f"{group['location']}/data.mdb" for group in self._groups]
 
-    def read(self, shelf: int, index: int, query: Query) -> tuple[str, bytes | Bad]:
-        database = self._databases[shelf]
-        kept, steps = divmod(index, self._shelves[shelf]["stride"])
+    def read(self, group: int, index: int, query: Query) -> tuple[str, bytes | Bad]:
+        database = self._databases[group]
+        kept, steps = divmod(index, self._groups[group]["stride"])
         with database.cursor() as cursor:
-            found = cursor.set_key(self._shelves[shelf]["keys"][kept].encode("latin-1"))
+            found = cursor.set_key(self._groups[group]["keys"][kept].encode("latin-1"))
             if not found or next(islice(cursor.iternext(values=False), steps, None), None) is None:
                 raise InputError(f"{database.path} changed while in use. Put it back, or start a new run.")
             key, value = cursor.item()
@@ -84,7 +84,7 @@ def _parse_name(path: Path) -> tuple[str, str | None]:
     return (match[1], match[2]) if match else (path.name, None)
 
 
-def _survey(path: Path) -> Json:
+def _scan(path: Path) -> Json:
     database = _Database.at(path)
     stride = database.count // _KEYS_KEPT + 1
     with database.cursor() as cursor:
@@ -116,7 +116,7 @@ class _Database:
         import lmdb
 
         self.path = path
-        with self._explaining():
+        with self._translating_errors():
             self._environment = lmdb.open(os.fspath(path), readonly=True, lock=False, readahead=False)
 
     def measure(self, size: int) -> None:
@@ -129,11 +129,11 @@ class _Database:
 
     @contextmanager
     def cursor(self) -> Iterator[Any]:
-        with self._explaining(), self._environment.begin(buffers=True) as transaction:
+        with self._translating_errors(), self._environment.begin(buffers=True) as transaction:
             yield transaction.cursor()
 
     @contextmanager
-    def _explaining(self) -> Iterator[None]:
+    def _translating_errors(self) -> Iterator[None]:
         import lmdb
 
         try:

@@ -2,8 +2,8 @@
 
 Each record is one row, so the cutter can place the batches before anything is decoded. Decoding then runs
 a batch at a time, on threads, since Pillow works outside the GIL. The batches equal those of `run_inline`.
-So do the cursors, but for their tally: it lacks the pictures that fail only in decoding. One rank alone
-comes to know of each, and a cursor must be the same on all, so those are tallied apart.
+So do the cursors, but for their counts: it lacks the pictures that fail only in decoding. One rank alone
+comes to know of each, and a cursor must be the same on all, so those are counted apart.
 """
 
 from collections import deque
@@ -28,7 +28,7 @@ _Batches = Iterator[tuple[Cursor, _Parts]]
 _Decoded = Generator[tuple[Cursor, tuple[Rows, RecordCounts]], None, None]
 
 
-def run_own_rows(
+def run_for_rank(
     config: DataConfig,
     seed: int,
     listing: Json,
@@ -39,10 +39,10 @@ def run_own_rows(
 ) -> Stream:
     """With `workers`, that many threads decode, and keep up to `ahead` batches each in hand.
 
-    As a batch is given, the tally of any pictures of it that failed in decoding is added to `refused`.
+    As a batch is given, the counts of any pictures of it that failed in decoding is added to `refused`.
     """
     lanes = Lanes(config, seed, listing)
-    with closing(cut_batches(lanes, plan, lambda chunk: (chunk, len(chunk.records), chunk.tally))) as cuts:
+    with closing(cut_batches(lanes, plan, lambda chunk: (chunk, len(chunk.records), chunk.counts))) as cuts:
         batches = (
             (cut.cursor, [(chunks[at], start, stop) for at, start, stop in cut.parts]) for cut, chunks in cuts
         )
@@ -51,16 +51,16 @@ def run_own_rows(
         else:
             decoded = ((cursor, _decode(config, parts)) for cursor, parts in batches)
         with closing(decoded):
-            for cursor, (rows, tally) in decoded:
-                if tally.skipped:
-                    report_faults(tally, config.on_bad_record)
-                    refused.append(tally)
+            for cursor, (rows, counts) in decoded:
+                if counts.skipped:
+                    report_faults(counts, config.on_bad_record)
+                    refused.append(counts)
                 yield cursor, rows
 
 
 def _decode(config: DataConfig, parts: _Parts) -> tuple[Rows, RecordCounts]:
     decoded = [ImageEncoder(config).encode_between(*part) for part in parts]
-    return Rows.join([rows for rows, _ in decoded]), sum((tally for _, tally in decoded), RecordCounts())
+    return Rows.join([rows for rows, _ in decoded]), sum((counts for _, counts in decoded), RecordCounts())
 
 
 def _decode_ahead(config: DataConfig, batches: _Batches, workers: int, window: int) -> _Decoded:

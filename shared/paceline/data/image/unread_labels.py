@@ -8,7 +8,7 @@ from pathlib import Path
 
 from paceline.base.errors import InputError
 from paceline.config.data import DataConfig, SourceConfig
-from paceline.data.image.columns import LABEL_COLUMNS, LABEL_FILE, PICTURE_SUFFIXES, first_column
+from paceline.data.image.columns import LABEL_COLUMNS, LABEL_FILE, first_column, is_picture
 from paceline.data.image.folder_listing import FolderContents
 from paceline.storage.files import open_file
 
@@ -16,8 +16,8 @@ _SUFFIXES = (".txt", ".json", ".jsonl", ".csv", ".tsv", ".xlsx", ".parquet", ".m
 _FILES_READ = 20
 
 
-def check_no_unread_labels(
-    config: DataConfig, source: SourceConfig, contents: FolderContents, *, has_classes: bool
+def check_unread_labels(
+    config: DataConfig, source: SourceConfig, contents: FolderContents, has_classes: bool
 ) -> None:
     """For a folder none of whose tables gives labels. Class folders are doubted only by a usual table."""
     if config.labels is False or config.classes:
@@ -26,18 +26,10 @@ def check_no_unread_labels(
     stems = {name.rpartition(".")[0] for name in names}
     inside = [f"{contents.root}/{name}" for name in contents.others]
     is_alone = not (has_classes or config.mix) and source.locations("train") == [contents.root]
-    beside = []
-    with suppress(OSError):
-        beside = (
-            sorted(str(path) for path in Path(contents.root).parent.iterdir() if path.is_file())
-            if is_alone
-            else []
-        )
-    paths = (
-        path
-        for path in inside + beside
-        if path.lower().endswith(_SUFFIXES) and (Path(path).stem not in stems or path.endswith(".cls"))
-    )
+    beside = sorted(map(str, Path(contents.root).parent.glob("*.*"))) if is_alone else []
+    paths = (path for path in inside + beside if path.lower().endswith(_SUFFIXES))
+    # A file that is named like a picture is its caption.
+    paths = (path for path in paths if Path(path).stem not in stems or path.endswith(".cls"))
     for path in islice(paths, _FILES_READ):
         name, head = posixpath.basename(path), _head(path, config.cache_dir)
         words = set(re.findall(r"[\w.-]+", head))
@@ -45,9 +37,7 @@ def check_no_unread_labels(
         says_labels = LABEL_FILE.search(name) or first_column(LABEL_COLUMNS, header)
         if has_classes:
             is_usual = name.lower().startswith(("metadata.", "labels.", "dataset."))
-            is_suspect = (
-                is_usual and says_labels and any(word.lower().endswith(PICTURE_SUFFIXES) for word in words)
-            )
+            is_suspect: object = is_usual and says_labels and any(map(is_picture, words))
         else:
             is_for_folder = says_labels or name.startswith(posixpath.basename(contents.root))
             is_suspect = words & names or (is_for_folder and words & stems if path in beside else says_labels)

@@ -51,13 +51,13 @@ class Cut:
 
 
 @dataclass
-class _Held:
+class _HeldChunk:
     number: int
     lanes: list[Json | None]
     lane: int
     rows: int
     used: int
-    tally: RecordCounts
+    counts: RecordCounts
 
 
 class BatchCutter:
@@ -65,30 +65,30 @@ class BatchCutter:
         self._config, self._split, self._shard = config, split, shard
         self.epoch: int = cursor["epoch"]
         self._lanes = len(cursor["lanes"])
-        self._tally = counts_at(cursor)
+        self._counts = counts_at(cursor)
         self._resume_row: int = cursor["row"]
         self._gave_batch = any(state != {} for state in cursor["lanes"]) or cursor["row"] > 0
-        self._held: deque[_Held] = deque()
+        self._held: deque[_HeldChunk] = deque()
         self._rows = 0
         self._next_number = 0
         self._ended = False
 
-    def add(self, number: int, lanes: list[Json | None], lane: int, rows: int, tally: RecordCounts) -> None:
+    def add(self, number: int, lanes: list[Json | None], lane: int, rows: int, counts: RecordCounts) -> None:
         """Take the next chunk, which `lane` gave when the lanes' states were `lanes`."""
         used, self._resume_row = self._resume_row, 0
         if used > rows:
             raise InputError("the saved position belongs to other data or other settings; start a new run")
         if not used and self.epoch == 0:
-            self._count(tally)
+            self._count(counts)
         if rows > used:
-            self._held.append(_Held(number, lanes, lane, rows, used, self._tally))
+            self._held.append(_HeldChunk(number, lanes, lane, rows, used, self._counts))
             self._rows += rows - used
         self._next_number = number + 1
 
     def end_epoch(self) -> None:
         self._ended = True
-        check_mostly_good(self._tally, self._split, self._config)
-        report = {key: value for key, value in self._tally.report().items() if key != "bad_records"}
+        check_mostly_good(self._counts, self._split, self._config)
+        report = {key: value for key, value in self._counts.report().items() if key != "bad_records"}
         if self.epoch == 0 and report:
             lost_data = report.keys() - {"mix_shares"}
             log.log(logging.WARNING if lost_data else logging.INFO, "the %s data has %s", self._split, report)
@@ -106,10 +106,10 @@ class BatchCutter:
         self._take(size - size * (rank + 1) // ranks)
         self._gave_batch = True
         if self._ended and not self._round_size(self._rows):
-            cursor = make_cursor(self.epoch, [None] * self._lanes, 0, 0, self._tally)
+            cursor = make_cursor(self.epoch, [None] * self._lanes, 0, 0, self._counts)
             return Cut(parts, self.epoch, cursor, self._next_number)
         last = self._last
-        cursor = make_cursor(self.epoch, last.lanes, last.lane, last.used, last.tally)
+        cursor = make_cursor(self.epoch, last.lanes, last.lane, last.used, last.counts)
         return Cut(parts, self.epoch, cursor, self._held[0].number)
 
     def _round_size(self, rows: int) -> int:
@@ -140,31 +140,27 @@ class BatchCutter:
 
     def _begin_next_epoch(self) -> None:
         if not self._gave_batch:
-            raise InputError(
-                explain_shortage(self._config, self._split, self._rows, self._tally, self._shard.ranks)
-            )
+            raise shortage(self._config, self._split, self._rows, self._counts, self._shard.ranks)
         if self._rows and not self._config.drop_last:
             log.warning("leaving out the epoch's last %d rows: too few to give every rank one", self._rows)
         self._held.clear()
         self._rows, self._ended, self._gave_batch = 0, False, False
         self.epoch += 1
 
-    def _count(self, tally: RecordCounts) -> None:
-        report_faults(tally, self._config.on_bad_record)
-        self._tally += tally
-        if self._tally.records >= _ENOUGH_TO_JUDGE:
-            check_mostly_good(self._tally, self._split, self._config)
+    def _count(self, counts: RecordCounts) -> None:
+        report_faults(counts, self._config.on_bad_record)
+        self._counts += counts
+        if self._counts.records >= _ENOUGH_TO_JUDGE:
+            check_mostly_good(self._counts, self._split, self._config)
 
 
-def explain_shortage(config: DataConfig, split: str, rows: int, tally: RecordCounts, ranks: int = 1) -> str:
+def shortage(config: DataConfig, split: str, rows: int, counts: RecordCounts, ranks: int = 1) -> InputError:
     if not rows:
-        counted = "".join(
-            f", {count:,} {key}" for key, count in tally.report().items() if isinstance(count, int)
-        )
-        return (
-            f"the {split} data gives no rows ({tally.records:,} records{counted}); check its files, and any "
+        counted = "".join(f", {n:,} {key}" for key, n in counts.report().items() if isinstance(n, int))
+        return InputError(
+            f"the {split} data gives no rows ({counts.records:,} records{counted}); check its files, and any "
             "filter, max_length or held-out fraction"
         )
     batch = f"one batch of {config.batch_size}" if ranks == 1 else f"a batch on each of {ranks} ranks"
     fix = "Add data, or lower batch_size or max_length"
-    return f"the {split} data is too short for {batch}: it gives {rows} rows. {fix}"
+    return InputError(f"the {split} data is too short for {batch}: it gives {rows} rows. {fix}")

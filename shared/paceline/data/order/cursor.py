@@ -8,19 +8,19 @@ from paceline.wire.cursor import Cursor
 VERSION = 1
 
 
-def make_cursor(epoch: int, lanes: list[Json | None], lane: int, row: int, tally: RecordCounts) -> Cursor:
+def make_cursor(epoch: int, lanes: list[Json | None], lane: int, row: int, counts: RecordCounts) -> Cursor:
     return {
         "version": VERSION,
         "epoch": epoch,
         "lanes": lanes,
         "lane": lane,
         "row": row,
-        "tally": tally.to_json(),
+        "tally": counts.to_json(),
     }
 
 
-def start_of_epoch(epoch: int, lanes: int, tally: RecordCounts | None = None) -> Cursor:
-    return make_cursor(epoch, [{} for _ in range(lanes)], 0, 0, tally or RecordCounts())
+def start_of_epoch(epoch: int, lanes: int, counts: RecordCounts | None = None) -> Cursor:
+    return make_cursor(epoch, [{} for _ in range(lanes)], 0, 0, counts or RecordCounts())
 
 
 def ends_epoch(cursor: Cursor) -> bool:

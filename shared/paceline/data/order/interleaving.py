@@ -1,4 +1,4 @@
-"""A strand: one source's share of one lane. It interleaves several open units.
+"""Reads one source's share of one lane, interleaving several open units.
 
 Each draw takes a few records from one open unit, chosen in proportion to the units' sizes, so that a
 large file and a small one are both spread over the whole time that they are open.
@@ -61,7 +61,7 @@ class Interleaver:
         return self.at_end and not self._found
 
     def start_again(self) -> bool:
-        """Begin the next pass, unless this strand has no records at all."""
+        """Begin the next pass, unless this interleaver has no records at all."""
         if self._found:
             self._begin_pass(self.passes + 1)
             self._next = 0
@@ -109,9 +109,8 @@ class Interleaver:
 
     def _pick(self) -> list[int]:
         self._draws += 1
-        return self._open[
-            bisect_right(self._bounds, (self._draws * _GOLDEN % 2**64) * self._bounds[-1] >> 64)
-        ]
+        point = (self._draws * _GOLDEN % 2**64) * self._bounds[-1] >> 64
+        return self._open[bisect_right(self._bounds, point)]
 
     def _reader(self, unit: int, place: int) -> UnitReader:
         reader = self._readers.get(unit)

@@ -29,7 +29,7 @@ _LARGEST_WINDOW_BYTES = 64 << 20
 
 
 @dataclass
-class _Gathered:
+class _ChunkParts:
     """The blocks of a chunk so far, each with its (source, file, 1 if read for the first time)."""
 
     is_first_epoch: bool
@@ -58,28 +58,28 @@ class Lanes:
         self._most_records = config.buffer_size or kind.chunk_records
         self._most_bytes = max(kind.chunk_bytes, _LARGEST_WINDOW_BYTES if config.buffer_size else 0)
         self._draw = (-(-self._most_records // _DRAWS_PER_CHUNK), kind.chunk_bytes // _DRAWS_PER_CHUNK)
-        self._strands: dict[int, tuple[int, list[Interleaver]]] = {}
+        self._interleavers: dict[int, tuple[int, list[Interleaver]]] = {}
 
     def read(self, epoch: int, lane: int, state: Json) -> tuple[Chunk, Json | None]:
         if lane >= self._listing["lanes"]:
-            raise InputError(
-                f"there is no lane {lane}; the data has {self._listing['lanes']}, counted from 0"
-            )
-        strands = self._strands_of(epoch, lane)
-        for strand, saved in zip(strands, state.get("strands") or [None] * len(strands), strict=True):
-            strand.restore(saved)
-        gathered = _Gathered(is_first_epoch=epoch == 0)
+            raise InputError(f"there is no lane {lane}; the data has {self._listing['lanes']}, from 0")
+        interleavers = self._interleavers_of(epoch, lane)
+        states = state.get("strands") or [None] * len(interleavers)
+        for interleaver, saved in zip(interleavers, states, strict=True):
+            interleaver.restore(saved)
+        gathered = _ChunkParts(is_first_epoch=epoch == 0)
         try:
-            clock = self._gather(strands, state.get("clock", 0), gathered)
+            clock = self._gather(interleavers, state.get("clock", 0), gathered)
         except BaseException:
             self.close()  # A reader that has raised would seem to have reached its end.
             raise
         number = state.get("chunks", 0)
         chunk = self._assemble(gathered, derive_seed(self._seed, "chunk", epoch, lane, number))
-        if _finished(strands):
+        if _finished(interleavers):
             self._close_lane(lane)
             return chunk, None
-        return chunk, {"chunks": number + 1, "clock": clock, "strands": [each.state() for each in strands]}
+        states = [interleaver.state() for interleaver in interleavers]
+        return chunk, {"chunks": number + 1, "clock": clock, "strands": states}
 
     def first_epoch(self) -> Iterator[tuple[Chunk, bool]]:
         """The chunks in their order, each with whether it is the last."""
@@ -92,20 +92,21 @@ class Lanes:
             yield chunk, not states
 
     def close(self) -> None:
-        for lane in list(self._strands):
+        for lane in list(self._interleavers):
             self._close_lane(lane)
 
     def _close_lane(self, lane: int) -> None:
-        for strand in self._strands.pop(lane, (0, []))[1]:
-            strand.close()
+        for interleaver in self._interleavers.pop(lane, (0, []))[1]:
+            interleaver.close()
 
-    def _strands_of(self, epoch: int, lane: int) -> list[Interleaver]:
-        if lane not in self._strands or self._strands[lane][0] != epoch:
+    def _interleavers_of(self, epoch: int, lane: int) -> list[Interleaver]:
+        if lane not in self._interleavers or self._interleavers[lane][0] != epoch:
             self._close_lane(lane)
-            self._strands[lane] = epoch, [self._deal(epoch, lane, at) for at in range(len(self.sources))]
-        return self._strands[lane][1]
+            interleavers = [self._assign_units(epoch, lane, index) for index in range(len(self.sources))]
+            self._interleavers[lane] = epoch, interleavers
+        return self._interleavers[lane][1]
 
-    def _deal(self, epoch: int, lane: int, index: int) -> Interleaver:
+    def _assign_units(self, epoch: int, lane: int, index: int) -> Interleaver:
         source = self.sources[index]
         if self._config.shuffle is not True:
             return Interleaver(source, list(range(len(source))), None, 1)
@@ -114,9 +115,9 @@ class Lanes:
         width = min(max(2 * LANE_WIDTH // len(self.sources), 2), LANE_WIDTH)  # Each open unit takes memory.
         return Interleaver(source, share.tolist(), derive_seed(seed, lane), width)
 
-    def _gather(self, strands: list[Interleaver], clock: int, gathered: _Gathered) -> int:
+    def _gather(self, interleavers: list[Interleaver], clock: int, gathered: _ChunkParts) -> int:
         """Fill a chunk. By the time `clock`, a mix's source has given `clock * weight` records."""
-        while not _finished(strands):
+        while not _finished(interleavers):
             room, room_bytes = self._most_records - gathered.count, self._most_bytes - gathered.size
             if room <= 0 or room_bytes <= 0:
                 break
@@ -126,31 +127,31 @@ class Lanes:
                 counts = [int((clock + step) * w + 0.5) - int(clock * w + 0.5) for w in self._weights]
                 size, clock = _LARGEST_WINDOW_BYTES, clock + step
             else:
-                live = sum(not strand.at_end for strand in strands)
-                counts, size = [-(-room // live)] * len(strands), -(-room_bytes // live)
+                live = sum(not interleaver.at_end for interleaver in interleavers)
+                counts, size = [-(-room // live)] * len(interleavers), -(-room_bytes // live)
             for index, count in enumerate(counts):
-                self._draw_from(strands, index, count, size, gathered)
+                self._draw_from(interleavers, index, count, size, gathered)
         return clock
 
     def _draw_from(
-        self, strands: list[Interleaver], index: int, count: int, size: int, into: _Gathered
+        self, interleavers: list[Interleaver], index: int, count: int, size: int, into: _ChunkParts
     ) -> None:
-        strand, most_count, most_size = strands[index], into.count + count, into.size + size
+        interleaver, most_count, most_size = interleavers[index], into.count + count, into.size + size
         while into.count < most_count and into.size < most_size:
-            if strand.at_end and not self._start_again(strands, index):
+            if interleaver.at_end and not self._start_again(interleavers, index):
                 return
-            for file, block in strand.take(most_count - into.count, most_size - into.size, self._draw):
-                into.add(block, (index, file, int(into.is_first_epoch and strand.passes == 0)))
+            for file, block in interleaver.take(most_count - into.count, most_size - into.size, self._draw):
+                into.add(block, (index, file, int(into.is_first_epoch and interleaver.passes == 0)))
 
-    def _start_again(self, strands: list[Interleaver], index: int) -> bool:
+    def _start_again(self, interleavers: list[Interleaver], index: int) -> bool:
         if not self._cycles:
             return False
-        if strands[index].is_empty and self._listing["lanes"] == 1:
+        if interleavers[index].is_empty and self._listing["lanes"] == 1:
             name = self._listing["sources"][index]["name"]
             raise InputError(f"the mix's source {name} has no records; check its files and min_length")
-        return not _finished(strands) and strands[index].start_again()
+        return not _finished(interleavers) and interleavers[index].start_again()
 
-    def _assemble(self, gathered: _Gathered, seed: int) -> Chunk:
+    def _assemble(self, gathered: _ChunkParts, seed: int) -> Chunk:
         pin = self._listing["pin"] and self._listing["pin"]["digest"]
         if not gathered.blocks:
             return Chunk([], seed, pin=pin)
@@ -168,11 +169,12 @@ class Lanes:
             # From file order, so that data that fits in one chunk is shuffled alike however it was saved.
             order = order[np.lexsort((tags[order, 1], tags[order, 0]))]
             order = order[permutation(seed, len(order))]
-        tally = RecordCounts(int(tags[:, 2].sum()), counts=self._mix_counts(tags[order, 3]))
-        tally += whole.refuse(bad, self._config.cache_dir)
+        counts = RecordCounts(int(tags[:, 2].sum()), counts=self._mix_counts(tags[order, 3]))
+        counts += whole.count_bad(bad, self._config.cache_dir)
         for file in {tags[index, 0] for index in bad if records[index] is NOT_UTF8 and tags[index, 2]}:
-            tally += count_other_encoding([records[index] for index in np.flatnonzero(tags[:, 0] == file)])
-        return Chunk([records[index] for index in order.tolist()], seed, origins, tags[order, :3], tally, pin)
+            counts += count_other_encoding([records[index] for index in np.flatnonzero(tags[:, 0] == file)])
+        records = [records[index] for index in order.tolist()]
+        return Chunk(records, seed, origins, tags[order, :3], counts, pin)
 
     def _mix_counts(self, sources: NDArray[np.int64]) -> dict[str, int]:
         if not self._cycles:
@@ -181,5 +183,5 @@ class Lanes:
         return {f"mix:{source['name']}": counts[at] for at, source in enumerate(self._listing["sources"])}
 
 
-def _finished(strands: list[Interleaver]) -> bool:
-    return all(strand.passes or strand.at_end for strand in strands)
+def _finished(interleavers: list[Interleaver]) -> bool:
+    return all(interleaver.passes or interleaver.at_end for interleaver in interleavers)

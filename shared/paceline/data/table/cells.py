@@ -37,7 +37,7 @@ _LONG_VALUE = 128
 _Convert = Callable[[list[Any]], list[Any]]
 
 
-class _Unfit(Exception):
+class _BadCell(Exception):
     """Its message goes on from "column 'x' "."""
 
 
@@ -97,12 +97,10 @@ class RecordMaker:
             return self._class_of(_single(cell), self._positive)
         try:
             number = self._number(cell)
-        except _Unfit as error:
-            raise _Unfit(
-                f"{error}; for a label that is a word, list those that mean 1 in `positive`"
-            ) from None
+        except _BadCell as error:
+            raise _BadCell(f"{error}; if it is a word, list those that mean 1 in `positive`") from None
         if math.isnan(number):
-            raise _Unfit("is empty, and it is the label")
+            raise _BadCell("is empty, and it is the label")
         return number
 
     def _class_of(self, cell: str | bytes | None, positive: Container[bytes]) -> float:
@@ -110,11 +108,10 @@ class RecordMaker:
         if text in positive or text in self._negative:
             return float(text in positive)
         if not text or (self._is_strict and is_missing_label(spell(cell).decode(errors="replace"))):
-            raise _Unfit(
-                "is empty, and it is the label" + "; if that is a class, list it in `negative`" * bool(text)
-            )
+            advice = "; if that is a class, list it in `negative`" if text else ""
+            raise _BadCell(f"is empty, and it is the label{advice}")
         if self._negative or (self._is_strict and spell_label(text.strip(b".'\""), ",") in positive):
-            raise _Unfit(f"holds {cell!r:.40}; list that label in `positive` or in `negative`")
+            raise _BadCell(f"holds {cell!r:.40}; list that label in `positive` or in `negative`")
         return 0.0
 
     def _numbers(self, column: str | int, cells: list[Any]) -> list[Any]:
@@ -142,9 +139,9 @@ class RecordMaker:
         elif isinstance(cell, int | float | Decimal):
             number = cell  # type: ignore[assignment]
         else:
-            raise _Unfit(f"holds {type(cell).__name__}, not a number")
+            raise _BadCell(f"holds {type(cell).__name__}, not a number")
         if not _is_nan(number) and abs(number) > _LARGEST:
-            raise _Unfit(f"holds {cell!r:.40}, which is beyond the range of float32")
+            raise _BadCell(f"holds {cell!r:.40}, which is beyond the range of float32")
         return float(number)
 
     def _parse(self, cell: str) -> float:
@@ -155,14 +152,14 @@ class RecordMaker:
             return _TRUTHS[text]
         decimal, other = (",", ".") if self._config.decimal == "," else (".", ",")
         if other in text and _DIGITS(text):
-            raise _Unfit(
+            raise _BadCell(
                 f'holds {cell!r:.40}; if "{other}" starts its fraction, set decimal = "{other}", and if it '
                 "groups digits, save the file without it"
             )
         try:
             return float(text.replace(decimal, ".").replace("_", "?"))
         except ValueError:
-            raise _Unfit(f"holds {cell!r:.40}, not a number") from None
+            raise _BadCell(f"holds {cell!r:.40}, not a number") from None
 
     def _categories(self, column: str | int, cells: list[Any]) -> list[Any]:
         return cells if set(map(type, cells)) <= {str, type(None)} else _each(_single, column, cells)
@@ -195,7 +192,7 @@ def _each(convert: Callable[[Any], Any], column: str | int, cells: list[Any]) ->
     for cell in cells:
         try:
             converted.append(cell if type(cell) is Bad else convert(cell))
-        except _Unfit as error:
+        except _BadCell as error:
             converted.append(Bad(f"column {column!r} {error}"))
     return converted
 
@@ -212,7 +209,7 @@ def _as_text(cell: str | bytes) -> str:
     try:
         return cell if isinstance(cell, str) else cell.decode()
     except UnicodeDecodeError:
-        raise _Unfit("is not UTF-8") from None
+        raise _BadCell("is not UTF-8") from None
 
 
 def _has_long(values: Iterable[Any]) -> bool:
@@ -237,7 +234,7 @@ def _single(cell: Any) -> str | bytes | None:
         return spell(cell).decode()
     except TypeError:
         advice = "; if it has several values, list it in multi_valued" * isinstance(cell, list | dict)
-        raise _Unfit(f"holds {type(cell).__name__}, not a single value{advice}") from None
+        raise _BadCell(f"holds {type(cell).__name__}, not a single value{advice}") from None
 
 
 def _embedded(cell: str) -> Any:

@@ -54,10 +54,8 @@ class TableEncoder:
                 given = (bag.values() if type(bag) is dict else [1.0] * len(bag) for bag in bags)
                 weights[slots] = list(chain.from_iterable(given))
         by_row = offsets_of(sizes.sum(axis=1))
-        return sizes.astype(np.int32), {
-            "bag_keys": Ragged(keys, by_row),
-            "bag_weights": Ragged(weights, by_row),
-        }
+        ragged = {"bag_keys": Ragged(keys, by_row), "bag_weights": Ragged(weights, by_row)}
+        return sizes.astype(np.int32), ragged
 
 
 def _side_by_side(columns: list[Any], count: int, dtype: type) -> Array:

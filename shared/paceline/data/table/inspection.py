@@ -28,9 +28,8 @@ class TableMeasurer:
             self._label.add(rows.dense["labels"])
         for numbers, column in zip(self._numeric, rows.dense["numeric"].T, strict=True):
             numbers.add(column)
-        for values, name, keys in zip(
-            self._single, self._config.single_valued, rows.dense["keys"].T, strict=True
-        ):
+        names = self._config.single_valued
+        for values, name, keys in zip(self._single, names, rows.dense["keys"].T, strict=True):
             present = keys != key(name, None)
             values.add(keys[present], int(present.sum()))
         sizes = rows.dense["bag_sizes"]
@@ -88,12 +87,10 @@ class _Values:
 def describe_rows(config: DataConfig, batch: Batch) -> str:
     count, width = batch["bag_offsets"].shape
     bags = np.split(batch["bag_keys"], batch["bag_offsets"].reshape(-1)[1:])
-    lines = []
+    numeric, absent, lines = batch["numeric"], batch["missing"], []
     for row in range(min(count, _ROWS_SHOWN)):
         cells = [f"{config.label}={batch['labels'][row]:.4g}"] if "labels" in batch else []
-        for name, number, missing in zip(
-            config.numeric, batch["numeric"][row], batch["missing"][row], strict=True
-        ):
+        for name, number, missing in zip(config.numeric, numeric[row], absent[row], strict=True):
             cells.append(f"{name}=missing" if missing else f"{name}={number:.4g}")
         cells += [f"{name}={k}" for name, k in zip(config.single_valued, batch["keys"][row], strict=True)]
         for name, bag in zip(config.multi_valued, bags[row * width :], strict=False):

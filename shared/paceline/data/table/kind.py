@@ -19,7 +19,7 @@ from paceline.base.errors import InputError
 from paceline.config.data import DataConfig, SourceConfig, Split
 from paceline.config.section import spell
 from paceline.data.base_kind import Encoder, Kind, Measurer
-from paceline.data.file_survey import survey_files
+from paceline.data.file_scan import scan_files
 from paceline.data.formats.base import File, Query
 from paceline.data.formats.dispatch import read_cells
 from paceline.data.order.shuffle import permutation
@@ -44,10 +44,10 @@ class TableKind(Kind):
     def query(self, source: SourceConfig) -> Query:
         return Query(self._config, source, self._makers[2].columns)
 
-    def survey(self, query: Query, split: Split) -> Iterator[File]:
+    def scan(self, query: Query, split: Split) -> Iterator[File]:
         if self._config.positive is None or query.source.held_out(split):
-            return survey_files(query, split)
-        files = list(survey_files(query, split))
+            return scan_files(query, split)
+        files = list(scan_files(query, split))
         _check_has_positive(query, files, split)
         return iter(files)
 

@@ -26,9 +26,8 @@ _COLUMNS_OF_IDS = ("tokens", "token_ids", "ids")
 
 
 def response_records(cells: Cells, query: Query, *, has_template: bool) -> Block:
-    records = [
-        _response(_by_name(row, query), query, has_template) for row in zip(*cells.columns, strict=True)
-    ]
+    rows = (_by_name(row, query) for row in zip(*cells.columns, strict=True))
+    records = [_response(row, query, has_template) for row in rows]
     sizes = np.array([1 if type(r) is Bad else sum(map(len, r.values())) for r in records], np.int64)
     return _within_limit(Block(cells.places, records, sizes), query)
 
@@ -44,10 +43,7 @@ def document_records(cells: Cells, query: Query, file: File) -> Block:
         keep = sizes >= least
     else:
         records = [
-            token_record(*row)
-            if holds_ids(row[0]) and (may_spell_ids or (isinstance(row[0], list) and file.rules > 1))
-            else _document(row[0], query.columns[0], file)
-            for row in zip(*cells.columns, strict=True)
+            _document(row, query.columns[0], file, may_spell_ids) for row in zip(*cells.columns, strict=True)
         ]
         sizes = np.array(list(map(_size, records)), np.int64)
         keep = (sizes >= least) | (sizes < 0)
@@ -87,8 +83,10 @@ def _within_limit(block: Block, query: Query) -> Block:
     return block
 
 
-def _document(cell: Any, column: str | int, file: File) -> Any:
-    match _decoded(cell):
+def _document(row: tuple[Any, ...], column: str | int, file: File, may_spell_ids: bool) -> Any:
+    if (may_spell_ids or (file.rules > 1 and isinstance(row[0], list))) and holds_ids(row[0]):
+        return token_record(*row)
+    match cell := _decoded(row[0]):
         case str() | Bad() as text:
             return text
         case None:

@@ -168,9 +168,8 @@ class Chat:
         start = 0
         for marker in [*self._vocabulary.marker.finditer(text), None]:
             kept = [at for at in range(start, marker.start() if marker else len(text)) if text[at] != _HIDDEN]
-            encoding = self._vocabulary.text_tokenizer.encode(
-                "".join(text[at] for at in kept), add_special_tokens=False
-            )
+            plain = "".join(text[at] for at in kept)
+            encoding = self._vocabulary.text_tokenizer.encode(plain, add_special_tokens=False)
             ids += encoding.ids
             ends += [kept[max(end - 1, 0)] + 1 for _, end in encoding.offsets]
             if marker:

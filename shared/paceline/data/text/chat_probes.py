@@ -8,7 +8,7 @@ from operator import ne
 from typing import Any, NamedTuple, Protocol
 
 from paceline.base.values import Json
-from paceline.data.text.conversation import TEMPLATE_KEYS, has_content
+from paceline.data.text.conversation import REASONING_KEYS, TEMPLATE_KEYS, has_content
 
 Span = tuple[int, int]
 
@@ -47,14 +47,11 @@ def with_tags(message: Json, tag: Callable[[str], str] = lambda _: "^^") -> Json
         thought, has_thought, answer = text.rpartition("</think>")
         text = tag(f"the text of {message['role']} messages") if answer.strip() else ""
         if has_thought:
-            text = (
-                f"<think>{tag('reasoning') if thought.replace('<think>', '').strip() else ''}</think>{text}"
-            )
+            thought = tag("reasoning") if thought.replace("<think>", "").strip() else ""
+            text = f"<think>{thought}</think>{text}"
         changed["content"] = text if isinstance(content, str) else [{"type": "text", "text": text}]
     if message.get("reasoning_content"):
-        changed |= dict.fromkeys(
-            message.keys() & {"reasoning_content", "thinking", "reasoning"}, tag("reasoning")
-        )
+        changed |= dict.fromkeys(message.keys() & REASONING_KEYS, tag("reasoning"))
     if calls := message.get("tool_calls"):
         changed["tool_calls"] = [_call_with_tags(call, tag) for call in calls]
     for key in TEMPLATE_KEYS:

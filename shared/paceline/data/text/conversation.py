@@ -20,26 +20,20 @@ BESIDE_MESSAGES = (*SYSTEM_COLUMNS, *TEMPLATE_COLUMNS, "chat_template_kwargs")
 """The columns that belong to a record's conversation."""
 TEMPLATE_KEYS = ("tools", "functions", "function_calls", "documents", "tool_plan", "tool_responses")
 """Parts of a message that some templates render as they are."""
-_SPELLINGS = {
-    "system": ("system", "developer"),
-    "user": ("user", "human", "prompter"),
-    "assistant": ("assistant", "gpt", "chatgpt", "model", "bot", "chatbot", "ai", "bard", "bing"),
-    "call": ("function_call", "tool_call"),
-    "tool": (
-        "tool",
-        "function",
-        "observation",
-        "ipython",
-        "environment",
-        "function_response",
-        "tool_response",
-    ),
+_ROLES = {
+    **dict.fromkeys(("system", "developer"), "system"),
+    **dict.fromkeys(("user", "human", "prompter"), "user"),
+    **dict.fromkeys(("assistant", "gpt", "chatgpt", "model", "bot", "chatbot", "ai"), "assistant"),
+    **dict.fromkeys(("bard", "bing"), "assistant"),
+    **dict.fromkeys(("function_call", "tool_call"), "call"),
+    **dict.fromkeys(("tool", "function", "observation", "ipython", "environment"), "tool"),
+    **dict.fromkeys(("function_response", "tool_response"), "tool"),
 }
-_ROLES = {spelling: role for role, spellings in _SPELLINGS.items() for spelling in spellings}
-_TARGET_MARKS = ("weight", "loss", "train", "training", "trainable", "loss_mask", "step_loss_mask")
+_TARGET_FLAGS = ("weight", "loss", "train", "training", "trainable", "loss_mask", "step_loss_mask")
 _CALL_KEYS = ("tool_calls", "toolCalls", "tool_call", "function_call", "functionCall", "functionCalls")
 _TRUTH = {"0": False, "0.0": False, "false": False, "1": True, "1.0": True, "true": True}
-_REASONING = ("reasoning_content", "thinking", "reasoning")
+REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")
+_NO_ANSWER = "the conversation has no message from the assistant"
 _STARTS_AS_MESSAGES = re.compile(r"""\s*\[\s*\{\s*["'](role|from|content|value)["']\s*:""")
 
 
@@ -55,11 +49,7 @@ def conversation_record(items: list[Any], beside: Json) -> dict[str, str]:
     messages = [*_opening(beside, items), *map(read_message, items)]
     if not any(is_target(message) or message["role"] == "call" for message in messages):
         marked = any(message["role"] == "assistant" for message in messages)
-        raise BadConversation(
-            "every answer is marked as no target"
-            if marked
-            else "the conversation has no message from the assistant"
-        )
+        raise BadConversation("every answer is marked as no target" if marked else _NO_ANSWER)
     if any((is_target(message) or message["role"] == "call") and _is_empty(message) for message in messages):
         raise BadConversation("an answer is empty")
     is_sharegpt = any("from" in item for item in items)
@@ -111,14 +101,14 @@ def read_message(item: Json) -> Json:
         raise BadConversation(
             f"a message has an unknown role ({spelt!r:.40}); use system, user, assistant or tool"
         )
-    if any(message.get(key) and not isinstance(message[key], str) for key in _REASONING):
+    if any(message.get(key) and not isinstance(message[key], str) for key in REASONING_KEYS):
         raise BadConversation("a message has reasoning that is not text")
     contents = [_take(message, "content", "value", "text"), message.pop("refusal", None) or None]
     if texts := [_as_content(each, role, message) for each in contents if each is not None]:
         message["content"] = "\n\n".join(filter(None, texts))
     if calls := _take_calls(message):
         message["tool_calls"] = calls
-    if reasoning := next((message[key] for key in _REASONING if message.get(key)), None):
+    if reasoning := next((message[key] for key in REASONING_KEYS if message.get(key)), None):
         message = {"thinking": reasoning, **message, "reasoning_content": reasoning}  # As transformers does.
     if not texts and _is_empty(message):
         raise BadConversation("a message has no content")
@@ -137,7 +127,7 @@ def _is_empty(message: Json) -> bool:
 def _take_calls(message: Json) -> list[Json]:
     """`function_calls` may be text in a model's own syntax, which is left to the template."""
     has_list = isinstance(_decoded(message.get("function_calls")), list)
-    calls = []
+    calls: list[Json] = []
     for key in (*_CALL_KEYS, *["function_calls"] * has_list):
         found = _decoded(message.pop(key, None)) or []
         if calls:  # An export may give the same calls under an older key too.
@@ -151,12 +141,12 @@ def _take_calls(message: Json) -> list[Json]:
 
 
 def _is_trained(message: Json) -> bool:
-    marks = [_TRUTH.get(str(message.pop(key)).lower()) for key in _TARGET_MARKS if key in message]
-    if None in marks:
+    flags = [_TRUTH.get(str(message.pop(key)).lower()) for key in _TARGET_FLAGS if key in message]
+    if None in flags:
         raise BadConversation("a message has a weight that is neither 0 nor 1")
     if not isinstance(mask := message.pop("mask", False), bool):
         raise BadConversation("a message has a mask that is not true or false; give it a weight of 0 or 1")
-    return all(marks) and not mask and not message.pop("masked", False)
+    return all(flags) and not mask and not message.pop("masked", False)
 
 
 def _take(message: Json, *keys: str) -> Any:
@@ -232,9 +222,8 @@ def _tools(beside: Json, *, are_bare: bool) -> list[Json]:
     listed = _decoded(beside.get("tools")) or _decoded(beside.get("functions")) or []
     tools = []
     for tool in map(_decoded, listed if isinstance(listed, list) else [listed]):
-        if not isinstance(tool, dict) or not isinstance(
-            function := _decoded(tool.get("function", tool)), dict
-        ):
+        function = _decoded(tool.get("function", tool)) if isinstance(tool, dict) else None
+        if not isinstance(function, dict):
             raise BadConversation("'tools' is not a list of definitions")
         if "function" in tool:
             tool = tool | {"function": function}

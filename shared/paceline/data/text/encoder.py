@@ -15,7 +15,7 @@ from paceline.data.order.shuffle import derive_seed
 from paceline.data.record_counts import RecordCounts
 from paceline.data.rows import Array, Ragged, Rows, offsets_of
 from paceline.data.text.cells import texts_of
-from paceline.data.text.engine import Engine
+from paceline.data.text.engine import TokenizerEngine
 from paceline.data.text.packing import Packing, lay_out
 from paceline.data.vocabulary import fits_pin, load_vocabulary
 
@@ -25,7 +25,7 @@ class TextEncoder:
         self._config = config
         self._vocabulary = load_vocabulary(config.tokenizer)
         self._dtype = np.uint16 if self._vocabulary.size <= 1 << 16 else np.uint32
-        self._engine = Engine(self._vocabulary, fast=config.tokenizer_engine == "auto")
+        self._engine = TokenizerEngine(self._vocabulary, fast=config.tokenizer_engine == "auto")
         sources = [*config.sources("train"), *config.sources("validation"), *config.sources("test")]
         self._has_responses = any(source.has_responses for source in sources)
         self._chat = None
@@ -43,20 +43,17 @@ class TextEncoder:
                 "give every machine the same files"
             )
         if self._has_responses or not {str}.issuperset(map(type, chunk.records)):
-            documents, targets, tally = self._tokenize_one_by_one(chunk)
+            documents, targets, counts = self._tokenize_one_by_one(chunk)
         else:
-            documents, targets, tally = (
-                self._frame(self._engine.encode(chunk.records, chunk.seed)),
-                None,
-                RecordCounts(),
-            )
+            documents = self._frame(self._engine.encode(chunk.records, chunk.seed))
+            targets, counts = None, RecordCounts()
         lengths = documents.lengths
         if config.packing == "pad":
             over = lengths[lengths > config.max_length] - config.max_length
-            tally += RecordCounts(counts={"cut_documents": len(over), "cut_tokens": int(over.sum())})
+            counts += RecordCounts(counts={"cut_documents": len(over), "cut_tokens": int(over.sum())})
         seed = derive_seed(chunk.seed, "rows") if config.shuffle else None
         layout = lay_out(lengths, config.packing, config.max_length, seed)
-        return self._fill_rows(layout, documents.values, targets), tally
+        return self._fill_rows(layout, documents.values, targets), counts
 
     def _fill_rows(self, layout: Packing, ids: Array, targets: Array | None) -> Rows:
         """A row's padding is one more run, copied from a stretch of it that follows the chunk's tokens."""
@@ -107,10 +104,10 @@ class TextEncoder:
                 kept += result
         ids, targets = (np.concatenate(arrays) for arrays in zip(*kept, strict=True))
         documents = Ragged.of(self._narrow(ids), np.array([len(ids) for ids, _ in kept[1:]], np.int64))
-        tally = chunk.refuse(refused, self._config.cache_dir) + RecordCounts(
+        counts = chunk.count_bad(refused, self._config.cache_dir) + RecordCounts(
             counts={"overlong_conversations": overlong}
         )
-        return documents, targets if self._has_responses or not targets.all() else None, tally
+        return documents, targets if self._has_responses or not targets.all() else None, counts
 
     def _tokenize_record(self, record: Any, parts: list[Array]) -> list[tuple[Array, Array]] | str:
         """Its ids and which of them get labels, or why it is bad. `parts` are the ids of its plain texts."""

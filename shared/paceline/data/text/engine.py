@@ -36,7 +36,7 @@ _PROBE = [
 ]
 
 
-class Engine:
+class TokenizerEngine:
     def __init__(self, vocabulary: Vocabulary, *, fast: bool = True) -> None:
         self._reference = vocabulary.text_tokenizer
         self._is_bytes = vocabulary.name == "bytes"
@@ -46,9 +46,7 @@ class Engine:
         self._can_cut = list(chain.from_iterable(map(vocabulary.encode, cut))) == vocabulary.encode(_PROBE[0])
         if fast and not self._is_bytes:
             self._fast = load_fastokens(vocabulary)
-            markers = " a".join(
-                token.content for token in self._reference.get_added_tokens_decoder().values()
-            )
+            markers = " a".join(each.content for each in self._reference.get_added_tokens_decoder().values())
             if self._fast is not None and not self._agrees([*_PROBE, markers[:2000]]):
                 log.info("fastokens gives other ids for %s, so tokenizers is used", vocabulary.name)
                 self._fast = None
@@ -61,9 +59,8 @@ class Engine:
         """The ids of each text, with no special tokens. `seed` picks the sample."""
         if self._is_bytes or not texts:
             encoded = list(map(str.encode, texts))
-            return Ragged.of(
-                np.frombuffer(b"".join(encoded), np.uint8), np.array(list(map(len, encoded)), np.int64)
-            )
+            lengths = np.array(list(map(len, encoded)), np.int64)
+            return Ragged.of(np.frombuffer(b"".join(encoded), np.uint8), lengths)
         if self._fast is not None:
             if self._agrees(_sample(texts, seed)) and (ids := self._encode_fast(texts)) is not None:
                 return ids

@@ -8,7 +8,7 @@ import numpy as np
 from paceline.config.data import DataConfig
 from paceline.data.chunk import Chunk
 from paceline.data.rows import Array, Batch, Rows
-from paceline.data.text.engine import Engine
+from paceline.data.text.engine import TokenizerEngine
 from paceline.data.text.token_cells import NO_LABEL
 from paceline.data.vocabulary import Vocabulary, load_vocabulary
 
@@ -17,7 +17,7 @@ class TextMeasurer:
     def __init__(self, config: DataConfig) -> None:
         self._config = config
         self._vocabulary = load_vocabulary(config.tokenizer)
-        self._engine = Engine(self._vocabulary, fast=config.tokenizer_engine == "auto")
+        self._engine = TokenizerEngine(self._vocabulary, fast=config.tokenizer_engine == "auto")
         self._lengths: list[Array] = [np.zeros(0, np.int64)]
         self._tokens = self._rows = 0
 
@@ -32,10 +32,8 @@ class TextMeasurer:
         self._rows += len(rows)
 
     def facts(self) -> dict[str, str]:
-        config, lengths = self._config, np.concatenate(self._lengths)
-        facts = {
-            "tokenizer": f"{self._vocabulary.name}, {self._vocabulary.size:,} ids, by {self._engine.name}"
-        }
+        config, vocabulary, lengths = self._config, self._vocabulary, np.concatenate(self._lengths)
+        facts = {"tokenizer": f"{vocabulary.name}, {vocabulary.size:,} ids, by {self._engine.name}"}
         if self._rows:
             least, median, high, most = np.percentile(lengths, [0, 50, 95, 100]).round().astype(int).tolist()
             fill = self._tokens / (self._rows * config.max_length)

@@ -16,7 +16,7 @@ from paceline.base.values import Json
 from paceline.config.data import DataConfig, SourceConfig, Split
 from paceline.config.data_presets import PRESETS
 from paceline.data.base_kind import Encoder, Kind, Measurer
-from paceline.data.file_survey import survey_files
+from paceline.data.file_scan import scan_files
 from paceline.data.formats.base import File, MissingColumn, Query
 from paceline.data.records import Block, Cells
 from paceline.data.rows import Array, Batch, Rows
@@ -36,9 +36,8 @@ class TextKind(Kind):
         # Enough for some sixty rows at least, since only a chunk's last few are poorly filled.
         self.chunk_bytes = max(1 << 20, 256 * config.max_length)
         # Under `pad` even the shortest record takes a whole row.
-        self.chunk_records = (
-            min(1 << 14, (4 << 20) // config.max_length + 1) if config.packing == "pad" else 1 << 14
-        )
+        most_rows = (4 << 20) // config.max_length + 1
+        self.chunk_records = min(1 << 14, most_rows) if config.packing == "pad" else 1 << 14
 
     def query(self, source: SourceConfig) -> Query:
         if source.messages_column:
@@ -55,8 +54,8 @@ class TextKind(Kind):
         named = {name.casefold() for name in columns}
         return Query(self._config, source, columns, [name for name in beside if name.casefold() not in named])
 
-    def survey(self, query: Query, split: Split) -> Iterator[File]:
-        files = survey_files(query, split, _other_column)
+    def scan(self, query: Query, split: Split) -> Iterator[File]:
+        files = scan_files(query, split, _other_column)
         for group in ([file] for file in files) if query.source.max_samples else [list(files)]:
             if query.source.special_tokens is None:
                 check_markers(self, query, group)
@@ -134,9 +133,8 @@ def _other_column(query: Query, missing: MissingColumn) -> tuple[Query, Json]:
     if query.source.has_responses or query.source.text_column is not None:
         raise missing
     if IDS_COLUMN in names:
-        return replace(query, columns=[IDS_COLUMN], optional=BESIDE_IDS, choose_optional=None), {
-            "token_ids": True
-        }
+        query = replace(query, columns=[IDS_COLUMN], optional=BESIDE_IDS, choose_optional=None)
+        return query, {"token_ids": True}
     if name := next((each for each in ("messages", "conversations", "conversation") if each in names), None):
         raise InputError(f'{missing} For conversations, set messages_column = "{name}".') from None
     if {"prompt", "instruction", "question"} & set(names):

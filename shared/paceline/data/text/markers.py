@@ -46,9 +46,7 @@ def _sample(kind: Kind, query: Query, file: File) -> Iterator[str]:
         with suppress(InputError):  # Reading says what is wrong, once it gets there.
             for cells in islice(read_cells(query, file, unit), 1):
                 first = Cells(cells.places[:200], [column[:200] for column in cells.columns])
-                yield from (
-                    "\n".join(texts_of(record)) for record in kind.records(first, query, file).records
-                )
+                yield from ("\n".join(texts_of(each)) for each in kind.records(first, query, file).records)
 
 
 def _refusal(path: str, by_record: list[list[str]]) -> InputError:

@@ -44,15 +44,12 @@ def pair_record(row: Json, source: SourceConfig, *, has_template: bool) -> dict[
         raise BadConversation(
             "it has messages or tools, which need a tokenizer with a chat template, and no prompt_format"
         )
-    if not _text(row, source.completion_column).strip():
+    if not (answer_text := _text(row, source.completion_column)).strip():
         raise BadConversation("an answer is empty")
     system = [_text(row, name) for name in SYSTEM_COLUMNS if unnamed.get(name)]
     text = "\n\n".join([*system[:1], _prompt(row, unnamed, source)])
     further = {name: "" if row[name] is None else _text(row, name) for name in format_columns(source)}
-    return {
-        "prompt": format_prompt(source, text, further),
-        "completion": _text(row, source.completion_column),
-    }
+    return {"prompt": format_prompt(source, text, further), "completion": answer_text}
 
 
 def format_columns(source: SourceConfig) -> list[str]:
@@ -91,7 +88,7 @@ def _prompt(row: Json, unnamed: Json, source: SourceConfig) -> str:
     prompt = _text(row, source.prompt_column)
     inputs = [_text(row, name) for name in input_columns(source) if name in unnamed]
     added = [
-        each for each in inputs if each.strip() and (_is_instruction(source) or not _holds(prompt, each))
+        text for text in inputs if text.strip() and (_is_instruction(source) or not _holds(prompt, text))
     ]
     return "\n\n".join([prompt, *added])
 

@@ -20,21 +20,16 @@ _SPELT_IDS = re.compile(r"\s*\[\s*\d[\d\s,.]*\]\s*")
 
 def holds_ids(cell: Any) -> bool:
     """As a list, or as a CSV file spells one."""
-    return bool(
-        _SPELT_IDS.fullmatch(cell)
-        if isinstance(cell, str)
-        else isinstance(cell, list) and cell and isinstance(cell[0], int)
-    )
+    if isinstance(cell, str):
+        return bool(_SPELT_IDS.fullmatch(cell))
+    return isinstance(cell, list) and bool(cell) and isinstance(cell[0], int)
 
 
 def token_record(cell: Any, attention: Any = None, labels: Any = None, *masks: Any) -> dict[str, bytes] | Bad:
     """`ids` are uint32, less any padding. With labels or masks of targets, `targets` has a bool for each."""
     ids = _numbers(cell)
-    if (
-        ids is None
-        or not 0 <= ids.min(initial=0) <= ids.max(initial=0) < 1 << 31
-        or (ids.dtype.kind == "f" and (ids % 1).any())
-    ):
+    is_whole = ids is not None and not (ids.dtype.kind == "f" and (ids % 1).any())
+    if ids is None or not is_whole or ids.min(initial=0) < 0 or ids.max(initial=0) >= 1 << 31:
         return Bad("the record holds neither text nor a whole list of token ids")
     kept: Any = True
     targets = None

@@ -7,22 +7,23 @@ every split even where some split lacks a class. Whole numbers in a table are la
 from collections.abc import Collection, Iterator
 from contextlib import suppress
 from dataclasses import replace
+from itertools import chain
 
 from paceline.base.errors import InputError, suggest
 from paceline.base.values import Json
 from paceline.config.data import DataConfig, SourceConfig, Split
-from paceline.data.file_search import find_files, held_out_locations, may_overlap, resolved
+from paceline.data.file_search import find_files, held_out_locations, may_overlap, no_data, resolved
 from paceline.data.formats.base import File, Query
-from paceline.data.formats.detect import suffix_of
+from paceline.data.formats.detect import format_by_name, suffix_of
 from paceline.data.formats.dispatch import FILE_TYPES
-from paceline.data.formats.user_source import names_own_source
+from paceline.data.formats.user_source import names_user_source
 from paceline.data.formats.webdataset import is_packed_folder
-from paceline.data.image.containers import CONTAINERS, class_names_in, has_class_names, survey_containers
-from paceline.data.image.folder_classes import NoPictures, survey_folder
+from paceline.data.image.containers import CONTAINERS, class_names_in, has_class_names, scan_containers
+from paceline.data.image.folder_classes import NoPictures, scan_folder
 from paceline.data.image.folder_listing import is_table, list_folder
-from paceline.data.image.folders import FolderAlbum
-from paceline.data.image.image_set import album_file
-from paceline.data.image.lsun import find_databases, survey_databases
+from paceline.data.image.folders import FolderPictures
+from paceline.data.image.image_set import image_set_file
+from paceline.data.image.lsun import find_databases, scan_databases
 from paceline.storage.files import size_of
 from paceline.storage.urls import WITHIN
 
@@ -37,31 +38,31 @@ def class_names(config: DataConfig) -> list[str]:
     if config.classes or config.labels is False:
         return config.classes or []
     for query in _training_queries(config):
-        shelves = _shelves(query, "train", ())
-        names.update(class_names_in(query, "train") if shelves is None else _names(shelves))
+        groups = _groups(query, "train", ())
+        names.update(class_names_in(query, "train") if groups is None else _names(groups))
     return sorted(names)
 
 
-def survey_pictures(query: Query, split: Split) -> Iterator[File]:
+def scan_pictures(query: Query, split: Split) -> Iterator[File]:
     config, source = query.config, query.source
     is_training_data = split == "train" or bool(source.held_out(split))
     known = config.classes or ([] if is_training_data else class_names(config))
-    shelves = _shelves(query, split, known)
-    if shelves is None:
+    groups = _groups(query, split, known)
+    if groups is None:
         yield from _with_classes(query, split, known)
         return
     is_all = is_training_data and not config.mix
-    classes = known or (_names(shelves) if is_all else class_names(config) if is_training_data else [])
+    classes = known or (_names(groups) if is_all else class_names(config) if is_training_data else [])
     locations = source.locations(split)
-    shelves = _with_labels(config, shelves, classes, ", ".join(locations), must_hold_all=is_all)
+    groups = _with_labels(config, groups, classes, ", ".join(locations), must_hold_all=is_all)
     path = locations[0] + (f" and {len(locations) - 1} more" if len(locations) > 1 else "")
-    yield album_file(path, _format_of(source, split), shelves, _order(config, source, split), split)
+    yield image_set_file(path, _format_of(source, split), groups, _order(config, source, split), split)
 
 
 def _with_classes(query: Query, split: Split, classes: list[str]) -> Iterator[File]:
     """The containers. Where some have labels, one that has none would put its pictures in class 0."""
-    config, by_labelled = query.config, {}
-    for file in survey_containers(query, split):
+    config, by_labelled = query.config, dict[bool, str]()
+    for file in scan_containers(query, split):
         if file.units and config.labels is not False:
             is_labelled = file.layout["labelled"]
             if not (is_labelled or by_labelled) and (split != "train" or config.mix) and _has_labels(config):
@@ -81,35 +82,35 @@ def _with_classes(query: Query, split: Split, classes: list[str]) -> Iterator[Fi
 def _has_labels(config: DataConfig) -> bool:
     """Whether any of the training data has."""
     for query in _training_queries(config):
-        if (shelves := _shelves(query, "train", ())) is None:
-            if next(survey_containers(query, "train")).layout["labelled"]:
+        if (groups := _groups(query, "train", ())) is None:
+            if next(scan_containers(query, "train")).layout["labelled"]:
                 return True
-        elif len(shelves) > 1 or "metadata" in shelves[0]:
+        elif len(groups) > 1 or "metadata" in groups[0]:
             return True
     return False
 
 
 def _training_queries(config: DataConfig) -> list[Query]:
-    sources = (source for source in config.sources("train") if not names_own_source(source, "train"))
+    sources = (source for source in config.sources("train") if not names_user_source(source, "train"))
     return [Query(config, source, ["image"], ["label", "name"]) for source in sources]
 
 
-def _names(shelves: list[Json]) -> list[str]:
-    are_numbers = all("metadata" in shelf and shelf["class"].isdecimal() for shelf in shelves)
-    return [] if are_numbers else sorted({shelf["class"] for shelf in shelves})
+def _names(groups: list[Json]) -> list[str]:
+    are_numbers = all("metadata" in group and group["class"].isdecimal() for group in groups)
+    return [] if are_numbers else sorted({group["class"] for group in groups})
 
 
 def _with_labels(
-    config: DataConfig, shelves: list[Json], classes: list[str], where: str, *, must_hold_all: bool
+    config: DataConfig, groups: list[Json], classes: list[str], where: str, *, must_hold_all: bool
 ) -> list[Json]:
-    found = sorted({shelf["class"] for shelf in shelves})
-    is_flat = all(shelf.get("group") == "" for shelf in shelves)
+    found = sorted({group["class"] for group in groups})
+    is_flat = all(group.get("group") == "" for group in groups)
     if config.labels is False:
-        return [shelf | {"class": None, "label": 0} for shelf in shelves]
+        return [group | {"class": None, "label": 0} for group in groups]
     if not classes and all(map(str.isdecimal, found)):
-        return [shelf | {"class": None, "label": int(shelf["class"])} for shelf in shelves]
+        return [group | {"class": None, "label": int(group["class"])} for group in groups]
     if len(classes) == 1 and not config.classes and is_flat:  # No classes, whatever the folder is called.
-        return [shelf | {"class": classes[0], "label": 0} for shelf in shelves]
+        return [group | {"class": classes[0], "label": 0} for group in groups]
     if is_flat and not set(found) & set(classes):
         raise InputError(
             f"{where} has no class folders and no table of labels, though the training data has classes. "
@@ -124,7 +125,7 @@ def _with_labels(
             "give it the same class folders, or list the classes to read in `classes`"
         )
     labels = {name: label for label, name in enumerate(classes)}
-    return [shelf | {"label": labels[shelf["class"]]} for shelf in shelves if shelf["class"] in labels]
+    return [group | {"label": labels[group["class"]]} for group in groups if group["class"] in labels]
 
 
 def _order(config: DataConfig, source: SourceConfig, split: Split) -> str:
@@ -143,30 +144,27 @@ def _format_of(source: SourceConfig, split: Split) -> str:
     return name
 
 
-def _shelves(query: Query, split: Split, known: Collection[str]) -> list[Json] | None:
+def _groups(query: Query, split: Split, known: Collection[str]) -> list[Json] | None:
     """None if the pictures lie in containers."""
     source, locations = query.source, list(dict.fromkeys(query.source.locations(split)))
     stored: Split = "train" if source.held_out(split) else split
     if not locations and source.preset:
         raise InputError("the presets hold no pictures; name them in `path` or `dataset`")
     if not locations and not source.dataset:
-        raise InputError(f"there is no {split} data; set `{split}` to a folder, or to a fraction to hold out")
+        raise no_data(split)
     if (form := _format_of(source, split)) == "lsun":
-        return [shelf for location in locations for shelf in survey_databases(location, stored)]
+        return [group for location in locations for group in scan_databases(location, stored)]
     folders = [folder for location in locations if (folder := _as_folder(query, location))]
     if form in CONTAINERS or not folders:
         return None
     if len(folders) < len(locations):
-        raise InputError(
-            "folders of pictures cannot share a list with other files; make each an entry of `mix`"
-        )
+        raise InputError("folders of pictures cannot share a list with other files; use `mix`")
     held_out = _held_out_pictures(query, locations) if stored == "train" else None
     try:
-        return [
-            shelf for each in folders for shelf in survey_folder(query.config, source, each, known, held_out)
-        ]
+        found = [scan_folder(query.config, source, each, known, held_out) for each in folders]
+        return list(chain(*found))
     except NoPictures:
-        if any(FILE_TYPES.get(suffix_of(path)) in CONTAINERS for path in _other_files(query, split)):
+        if any(format_by_name(path) in CONTAINERS for path in _other_files(query, split)):
             return None
         raise
 
@@ -199,9 +197,8 @@ def _held_out_pictures(query: Query, training: list[str]) -> set[str]:
 
 def _picture_paths(query: Query, location: str) -> list[str]:
     if is_table(location):
-        return FolderAlbum(
-            survey_folder(query.config, query.source, location, (), None), query.cache_dir
-        ).paths()
+        groups = scan_folder(query.config, query.source, location, (), None)
+        return FolderPictures(groups, query.cache_dir).paths()
     if not (folder := _as_folder(query, location)):
         return []
     root, pictures, *_ = list_folder(folder, query.cache_dir)

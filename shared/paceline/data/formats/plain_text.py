@@ -27,7 +27,7 @@ _SPLIT_AT_BLANK_LINES = re.compile(rb"(\n(?:[ \t\r]*\n)+)").split
 
 
 class PlainText:
-    def survey(self, file: File, query: Query, unit_bytes: int) -> File:
+    def scan(self, file: File, query: Query, unit_bytes: int) -> File:
         if len(query.columns) > 1 or query.source.has_responses:
             raise InputError(f"{file.path} is plain text, which has no columns; if it is not, set file_type")
         if query.source.documents == "file":

@@ -11,12 +11,12 @@ from urllib.parse import unquote
 from paceline.base.values import Json
 from paceline.config.data import Split
 from paceline.data.file_search import find_files
-from paceline.data.fingerprints import take_mark
+from paceline.data.fingerprints import take_fingerprint
 from paceline.data.formats.base import File, MissingColumn, Query, find_column
 from paceline.data.formats.detect import detect
 from paceline.data.formats.dispatch import FORMATS
 from paceline.data.formats.generated_text import generated_file
-from paceline.data.formats.user_source import names_own_source, survey_own
+from paceline.data.formats.user_source import names_user_source, scan_user_source
 from paceline.storage.hub import is_hub_dataset
 from paceline.storage.urls import is_url
 
@@ -32,7 +32,7 @@ _PARTITION = re.compile(r"/([^/=?]+)=([^/]*)(?=/)")
 _NO_PARTITION = "__HIVE_DEFAULT_PARTITION__"
 
 
-def survey_files(
+def scan_files(
     query: Query, split: Split, instead: Callable[[Query, MissingColumn], tuple[Query, Json]] | None = None
 ) -> Iterator[File]:
     """Lazily, so that `max_samples` need not look at files that it leaves out.
@@ -43,35 +43,35 @@ def survey_files(
     if source.preset == "dummy" and not source.locations(split):
         yield generated_file("train" if source.held_out(split) else split)
         return
-    if names_own_source(source, split):
-        yield from survey_own(query, split)
+    if names_user_source(source, split):
+        yield from scan_user_source(query, split)
         return
     sizes = find_files(query, split)
     total = sum(size or 0 for size in sizes.values())
     unit_bytes = min(max(total // _UNITS_WANTED, _SMALLEST_UNIT), _LARGEST_UNIT)
     query = replace(query, download=False)
 
-    def survey(path: str) -> File:
+    def scan(path: str) -> File:
         size = sizes[path]
-        file = detect(File(path, size, "", take_mark(path, size, total, query.cache_dir)), query)
+        file = detect(File(path, size, "", take_fingerprint(path, size, total, query.cache_dir)), query)
         try:
-            return _survey_with_partitions(file, query, unit_bytes)
+            return _scan_with_partitions(file, query, unit_bytes)
         except MissingColumn as missing:
             if instead is None:
                 raise
             other, note = instead(query, missing)
-        file = _survey_with_partitions(file, other, unit_bytes)
+        file = _scan_with_partitions(file, other, unit_bytes)
         return replace(file, layout=file.layout | note)
 
     paths = list(sizes)[: query.most_hub_files if all(map(is_hub_dataset, sizes)) else None]
-    yield from map(survey, paths) if source.max_samples else for_each_file(survey, paths)
+    yield from map(scan, paths) if source.max_samples else for_each_file(scan, paths)
 
 
 def column_names(query: Query, split: Split) -> list[str]:
     """Those of the first file, if it has any."""
     source = query.source.model_copy(update={"max_samples": 1})
     try:
-        next(survey_files(replace(query, source=source, columns=["\0"], choose_optional=None), split), None)
+        next(scan_files(replace(query, source=source, columns=["\0"], choose_optional=None), split), None)
     except MissingColumn as missing:
         return list(missing.names)
     return []
@@ -85,10 +85,10 @@ def for_each_file(action: Callable[[F], T], files: list[F]) -> list[T]:
         return list(pool.map(action, files))
 
 
-def _survey_with_partitions(file: File, query: Query, unit_bytes: int) -> File:
+def _scan_with_partitions(file: File, query: Query, unit_bytes: int) -> File:
     """A column that the file lacks may be in the name of a folder, as in Hive's day=monday."""
     try:
-        return _survey(file, query, unit_bytes)
+        return _scan(file, query, unit_bytes)
     except MissingColumn as missing:
         folders = {unquote(name): unquote(value) for name, value in _PARTITION.findall(file.path)}
         found = {
@@ -102,22 +102,22 @@ def _survey_with_partitions(file: File, query: Query, unit_bytes: int) -> File:
             missing.names = [*missing.names, *(name for name in folders if name not in missing.names)]
             raise
     stored = [wanted for index, wanted in enumerate(query.columns) if index not in found]
-    file = _survey(file, replace(query, columns=stored), unit_bytes)
+    file = _scan(file, replace(query, columns=stored), unit_bytes)
     partitions = [[index, None if value == _NO_PARTITION else value] for index, value in found.items()]
     return replace(file, layout=file.layout | {"partitions": partitions})
 
 
-def _survey(file: File, query: Query, unit_bytes: int) -> File:
+def _scan(file: File, query: Query, unit_bytes: int) -> File:
     """A file that is not named as a table is one if the settings speak of its columns."""
     source = query.source
     if file.format == "text" and not (source.file_type or source.documents):
         needs_columns = query.config.kind != "text" or source.has_responses
         has_form = (source.delimiter, source.columns, source.quoting, source.escape) != (None,) * 4
         if needs_columns or (has_form and not query.config.mix):
-            return FORMATS["tsv"].survey(replace(file, format="tsv"), query, unit_bytes)
+            return FORMATS["tsv"].scan(replace(file, format="tsv"), query, unit_bytes)
         if has_form or source.text_column is not None or source.header is not None:
             with suppress(MissingColumn):
-                table = FORMATS["tsv"].survey(replace(file, format="tsv"), query, unit_bytes)
+                table = FORMATS["tsv"].scan(replace(file, format="tsv"), query, unit_bytes)
                 if table.layout.get("regular"):
                     return table
-    return FORMATS[file.format].survey(file, query, unit_bytes)
+    return FORMATS[file.format].scan(file, query, unit_bytes)

@@ -7,12 +7,12 @@ import pytest
 from paceline import InputError, JobError, key
 from paceline.data.listing import check_unchanged, list_files
 from paceline.data.order.cursor import counts_at
-from tests.data import own_sources
+from tests.data import user_sources
 from tests.data.image.samples import KEYS, labels_in, numbers_in, write_folders
 from tests.data.samples import plain, read, run, settings, texts_in
 from tests.data.table.samples import bags_in
 
-FILE = own_sources.__file__
+FILE = user_sources.__file__
 
 
 def batches(name, split="train", **data):
@@ -90,6 +90,6 @@ def test_changed_code_or_a_changed_length_is_refused(tmp_path):
     list_files(config, "train")  # Makes the source anew, as a restart would.
     with pytest.raises(InputError, match="had 9 records when this run started, and has 10"):
         run(config, listing=listing)
-    (tmp_path / "own_sources.py").write_text("import paceline")
-    with pytest.raises(InputError, match=r"own_sources\.py had \d+ bytes"):
+    (tmp_path / "user_sources.py").write_text("import paceline")
+    with pytest.raises(InputError, match=r"user_sources\.py had \d+ bytes"):
         check_unchanged(listing, config)
