@@ -110,13 +110,13 @@ def inspect(
     """
     from paceline.base.slow_wait_warning import warning_if_slow
     from paceline.config.load import load_data, load_recipe_name
-    from paceline_loader.inspection import draw_sheet, inspect_data
+    from paceline_loader.inspection import inspect_data, save_sheet
 
     seed, config = load_data(job)
     with warning_if_slow(f"the first chunks of the {split} data"):
         echo(inspect_data(config, seed, split, chunks or None, load_recipe_name(job)))
     if sheet:
-        echo(draw_sheet(config, seed, split, sheet, overwrite))
+        echo(save_sheet(config, seed, split, sheet, overwrite))
 
 
 def main() -> NoReturn:

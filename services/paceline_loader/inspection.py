@@ -9,7 +9,7 @@ from paceline.base.errors import InputError
 from paceline.base.values import Json
 from paceline.config.data import DataConfig, Split
 from paceline.data.formats.base import files_of
-from paceline.data.image.inspection import save_sheet
+from paceline.data.image.inspection import draw_sheet
 from paceline.data.kinds import kind_of
 from paceline.data.listing import list_files
 from paceline.data.order.lanes import Lanes
@@ -61,12 +61,15 @@ def _describe_source(source: Json) -> tuple[str, str]:
     return source["name"], f"{listed}; {size / 1e6:,.1f} MB in {units:,} units"
 
 
-def draw_sheet(config: DataConfig, seed: int, split: Split, path: Path, overwrite: bool) -> str:
+def save_sheet(config: DataConfig, seed: int, split: Split, path: Path, overwrite: bool) -> str:
     """Write the sheet, and say what it holds."""
     if config.kind != "image":
         raise InputError(f"--sheet draws images, and this job's data is of the kind {config.kind}")
     check_free(str(path), overwrite=overwrite)
     config = config.model_copy(update={"batch_size": _PICTURES, "drop_last": False})
     images = kind_of(config).collate(first_batch(config, seed, list_files(config, split))[1])["images"]
-    save_sheet(images, path)
+    try:
+        draw_sheet(images).save(path)  # The suffix picks the format.
+    except (OSError, ValueError) as error:
+        raise InputError(f"cannot write the sheet to {path}: {error}") from None
     return f"{path} shows the first {len(images)} pictures, row by row."

@@ -50,11 +50,10 @@ class LoaderService:
         self._queue = WorkQueue(self._bus, CHUNKS, CHUNKS_LIMIT)
         self._thread = WorkerThread("read")  # The only one that touches a `Lanes`.
         self._feeds: OrderedDict[str, Lanes] = OrderedDict()
-        self._pins: dict[str, Json | None] = {}
         self._recent: OrderedDict[tuple[str, int], tuple[bytes, Json | None]] = OrderedDict()
         """Reading a chunk again can mean decompressing its files from their starts."""
         self._outbox: asyncio.Queue[tuple[ReadChunk, bytes, Json | None]] = asyncio.Queue(1)
-        self._direct_readers: dict[Split, tuple[Json, Lanes]] = {}
+        self._direct_readers: dict[Split, Lanes] = {}
         self._listing_thread = WorkerThread("list")
         self._waiting: dict[bytes, dict[object, Envelope]] = {}
         """Who waits for each survey. A slow request is sent again, and many ranks send the same."""
@@ -100,8 +99,9 @@ class LoaderService:
             request, chunk, after = await self._outbox.get()
             store, number = FeedStore(self._bus, request.feed), request.number
             which = request.model_dump(include={"feed", "fingerprint", "number"})
+            pin = self._feeds[store.feed].listing["pin"] if store.feed in self._feeds else None
             try:
-                await self._queue.put(EncodeChunk(**which, chunk=chunk, pin=self._pins.get(store.feed)))
+                await self._queue.put(EncodeChunk(**which, chunk=chunk, pin=pin))
             except MessageError as error:
                 await store.report(chunk_failure(number, InputError(f"{error}; lower buffer_size")))
             else:
@@ -112,7 +112,6 @@ class LoaderService:
             if (listing := await store.listing()) is None:
                 return None
             self._feeds[store.feed] = await self._thread.run(Lanes, self._config, self._seed, listing)
-            self._pins[store.feed] = listing["pin"]
             log.debug("reading the %s data for %s", listing["split"], store.feed)
         self._feeds.move_to_end(store.feed)
         lanes = self._feeds[store.feed]
@@ -129,7 +128,6 @@ class LoaderService:
             self._recent.popitem(last=False)
 
     async def _forget(self, feed: str) -> None:
-        self._pins.pop(feed, None)
         self._recent = OrderedDict(item for item in self._recent.items() if item[0][0] != feed)
         if lanes := self._feeds.pop(feed, None):
             await self._thread.run(lanes.close)
@@ -166,11 +164,11 @@ class LoaderService:
     def _read_records(self, request: ReadRecords) -> Records:
         if request.split not in self._direct_readers:
             listing = list_files(self._config, request.split)
-            self._direct_readers[request.split] = listing, Lanes(self._config, self._seed, listing)
-        listing, lanes = self._direct_readers[request.split]
+            self._direct_readers[request.split] = Lanes(self._config, self._seed, listing)
+        lanes = self._direct_readers[request.split]
         chunk, after = lanes.read(request.epoch, request.lane, request.state)
         counts = chunk.counts.to_json()
-        return Records(records=chunk.records, after=after, lanes=listing["lanes"], tally=counts)
+        return Records(records=chunk.records, after=after, lanes=lanes.listing["lanes"], tally=counts)
 
 
 def _read_packed(lanes: Lanes, request: ReadChunk) -> tuple[bytes, Json | None]:

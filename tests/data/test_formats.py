@@ -89,6 +89,11 @@ def test_content_decides_the_form(tmp_path, name, data, keys):
     assert read(write(tmp_path / name, data), **keys) == TEXTS
 
 
+def test_an_array_may_hold_what_python_writes_and_strict_json_forbids(tmp_path):
+    data = b'[{"text": "a\tb", "x": NaN}, {"text": "\\udc00c", "x": 123456789012345678901234567890}]'
+    assert read(write(tmp_path / "a.json", data)) == ["a\tb", "\ufffdc"]
+
+
 def test_plain_text_by_paragraph_line_or_file(tmp_path):
     path = write(tmp_path / "a.txt", b" one\ntwo \n \t\n\nthree\n")
     assert read(path) == [" one\ntwo ", "three"]

@@ -1,6 +1,5 @@
 """The `[data]` section. With the seed and the files, it decides every batch."""
 
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
@@ -59,7 +58,9 @@ class DataConfig(TextKeys, TableKeys, ImageKeys, SourceConfig):
     def result_settings(self) -> Json:
         """The settings that can alter the batches, flat, under keys such as "mix.0.weight"."""
         settings = self.model_dump(mode="json", exclude_none=True, exclude=_NO_EFFECT_ON_BATCHES)
-        flat = _flatten({"tokenizer": "bytes", **settings})
+        mix = enumerate(settings.pop("mix", ()))
+        settings |= {f"mix.{index}.{key}": value for index, entry in mix for key, value in entry.items()}
+        flat = {"tokenizer": "bytes", **settings}.items()
         # That value only silences a check, so a run that the check has stopped can take it.
         return {key: value for key, value in flat if not (key.endswith("special_tokens") and value == "text")}
 
@@ -130,12 +131,3 @@ def _is_location(key: str, value: Any) -> bool:
     if key == "tokenizer":
         return Path(value).is_absolute()
     return key.rpartition(".")[2] in LOCATION_KEYS and not isinstance(value, float)
-
-
-def _flatten(settings: Json) -> Iterator[tuple[str, Any]]:
-    for key, value in settings.items():
-        if key == "mix":
-            for index, entry in enumerate(value):
-                yield from ((f"mix.{index}.{name}", item) for name, item in entry.items())
-        else:
-            yield key, value

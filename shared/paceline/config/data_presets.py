@@ -79,21 +79,13 @@ PRESETS = {
 }
 # fmt: on
 
-_OTHER_NAMES = {
-    "wikitext-2": "wikitext",
-    "wikitext2": "wikitext",
-    "wikitext103": "wikitext-103",
-    "slimpajama": "slim-pajama",
-    "the-pile": "pile",
-    "pile-uncopyrighted": "pile-unc",
-}
+_OTHER_NAMES = {"wikitext2": "wikitext", "thepile": "pile", "pileuncopyrighted": "pile-unc"}
 
 
 def preset_name(name: str) -> str:
     """The key in PRESETS for `name`, however it is spelt."""
-    plain = name.lower().replace("_", "-")
-    plain = _OTHER_NAMES.get(plain, plain)
-    if plain not in PRESETS:
+    names = {key.replace("-", ""): key for key in PRESETS} | _OTHER_NAMES
+    if (plain := names.get(name.lower().replace("_", "").replace("-", ""))) is None:
         raise ValueError(
             f"there is no preset {name!r}. {suggest(name, PRESETS)} For any other repository set `dataset`."
         )

@@ -9,15 +9,7 @@ import re
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import (
-    Field,
-    JsonValue,
-    PositiveFloat,
-    PositiveInt,
-    ValidationInfo,
-    field_validator,
-    model_validator,
-)
+from pydantic import Field, JsonValue, PositiveInt, ValidationInfo, field_validator, model_validator
 
 from paceline.config.data_presets import PRESETS, preset_name
 from paceline.config.data_text import TextSourceKeys
@@ -138,7 +130,7 @@ class SourceConfig(TextSourceKeys):
 
 
 class MixEntry(SourceConfig):
-    weight: PositiveFloat = 1.0
+    weight: Annotated[float, Field(gt=0)] = 1.0
     """This source's share of the records, relative to the other entries' weights."""
 
     @model_validator(mode="after")

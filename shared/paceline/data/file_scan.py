@@ -91,13 +91,9 @@ def _scan_with_partitions(file: File, query: Query, unit_bytes: int) -> File:
         return _scan(file, query, unit_bytes)
     except MissingColumn as missing:
         folders = {unquote(name): unquote(value) for name, value in _PARTITION.findall(file.path)}
-        found = {
-            index: folders[list(folders)[at]]
-            for index, wanted in enumerate(query.columns)
-            if isinstance(wanted, str)
-            and find_column(wanted, missing.names) is None
-            and (at := find_column(wanted, list(folders))) is not None
-        }
+        lacking = {at: c for at, c in enumerate(query.columns) if find_column(c, missing.names) is None}
+        places = {at: find_column(c, list(folders)) for at, c in lacking.items() if isinstance(c, str)}
+        found = {at: list(folders.values())[place] for at, place in places.items() if place is not None}
         if not found:
             missing.names = [*missing.names, *(name for name in folders if name not in missing.names)]
             raise

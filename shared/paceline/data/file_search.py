@@ -140,9 +140,9 @@ def _of_split(files: Sizes, location: str, split: Split, query: Query, *, is_fol
     named = plain_splits(list(below.values()))
     splits = {path: named.get(name) for path, name in below.items()}
     if split != "train":
-        own = [path for path in files if splits[path] == split]
-        own = own or [path for path in files if splits[path] != "train"]
-        return {path: files[path] for path in own or files}
+        chosen = [path for path in files if splits[path] == split]
+        chosen = chosen or [path for path in files if splits[path] != "train"]
+        return {path: files[path] for path in chosen or files}
 
     listed = query.source.locations(split)
     _check_not_hinted(location, {path: below[path] for path in files if not (splits[path] or path in listed)})

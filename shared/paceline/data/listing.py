@@ -21,6 +21,7 @@ from paceline.data.fingerprints import fingerprint_matches
 from paceline.data.formats.base import File, Query, all_files, files_of
 from paceline.data.image.image_set import image_set_change
 from paceline.data.kinds import kind_of
+from paceline.data.order.cursor import check_version
 from paceline.data.records import Bad
 from paceline.data.units import SourceUnits, read_unit
 from paceline.data.unused_settings import check_settings_used
@@ -49,7 +50,7 @@ def list_files(config: DataConfig, split: Split, most_hub_files: int | None = No
     if not entries:
         raise InputError(f"no entry of the mix has {split} data; set `{split}` to files or to a fraction")
     queries = (replace(kind.query(entry), most_hub_files=most_hub_files) for entry in entries)
-    found = [_list_source(kind, query, split) for query in queries]
+    found = [list(_list_source(kind, query, split)) for query in queries]
     if split == "train":
         check_settings_used(config, found)
     names = [source_name(entry, split) for entry in entries]
@@ -73,6 +74,7 @@ def list_files(config: DataConfig, split: Split, most_hub_files: int | None = No
 
 
 def open_sources(config: DataConfig, listing: Json) -> list[SourceUnits]:
+    check_version("the list of files", listing.get("version"), VERSION)
     kind, split = kind_of(config), listing["split"]
     queries = list(map(kind.query, config.sources(split)))
     return [SourceUnits(kind, queries[each["entry"]], split, files_of(each)) for each in listing["sources"]]
@@ -84,14 +86,6 @@ def class_labels(listing: Json) -> dict[str, int]:
     named = {name: label for layout in layouts for label, name in enumerate(layout.get("classes") or ())}
     groups = [group for layout in layouts for group in layout.get("shelves", ())]
     return named | {group["class"]: group["label"] for group in groups if group["class"] is not None}
-
-
-def check_version(listing: Json) -> None:
-    if listing.get("version") != VERSION:
-        raise InputError(
-            f"the list of files has version {listing.get('version')}, and this Paceline reads {VERSION}; "
-            "use the Paceline that wrote it"
-        )
 
 
 def listing_digest(listing: Json) -> str:
@@ -106,7 +100,7 @@ def listing_digest(listing: Json) -> str:
 
 def check_unchanged(listing: Json, config: DataConfig) -> None:
     """Raise an InputError that names the listed files that changed or vanished."""
-    check_version(listing)
+    check_version("the list of files", listing.get("version"), VERSION)
     listed = [file for file in all_files(listing) if file.fingerprint]
     found = for_each_file(lambda file: _change(file, config), listed)
     changes = [change for change in found if change]
@@ -146,16 +140,11 @@ def source_name(source: SourceConfig, split: Split) -> str:
     return "/".join(named.split("/")[-2:])
 
 
-def _list_source(kind: Kind, query: Query, split: Split) -> list[File]:
-    files = (replace(file, rules=RULES) for file in kind.scan(query, split))
-    return list(_first_records(files, kind, query, split) if query.source.max_samples else files)
-
-
-def _first_records(files: Iterator[File], kind: Kind, query: Query, split: Split) -> Iterator[File]:
-    """Read up to the last record that `max_samples` allows, and end the listing there."""
+def _list_source(kind: Kind, query: Query, split: Split) -> Iterator[File]:
+    """With `max_samples`, this reads up to the last record that it allows, and ends the listing there."""
     left = query.source.max_samples or 0
-    for index, file in enumerate(files):
-        for unit in range(file.units):
+    for index, file in enumerate(replace(file, rules=RULES) for file in kind.scan(query, split)):
+        for unit in range(file.units if left else 0):
             for block in read_unit(kind, replace(query, download=False), split, file, index, unit):
                 good = [at for at, record in enumerate(block.records) if not isinstance(record, Bad)]
                 if len(good) >= left:

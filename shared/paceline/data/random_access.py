@@ -16,16 +16,10 @@ import numpy as np
 from paceline.base.errors import InputError
 from paceline.base.values import Json
 from paceline.config.data import DataConfig
+from paceline.data import record_counts
 from paceline.data.formats.base import File
 from paceline.data.listing import open_sources
-from paceline.data.record_counts import (
-    FAULTS_KEPT,
-    RecordCounts,
-    check_mostly_good,
-    count_bad,
-    count_other_encoding,
-    report_faults,
-)
+from paceline.data.record_counts import FAULTS_KEPT, RecordCounts, count_bad, report_faults
 from paceline.data.records import Bad, Block
 from paceline.data.units import UnitReader
 
@@ -56,7 +50,7 @@ class RecordIndex:
             # Where a lookup reads from the start of its unit anyway, small pages would gain nothing.
             for part in _cut(block, _PAGE_BYTES if file.counts == "byte" else _NO_LIMIT):
                 self._add_page(unit, file, part)
-        check_mostly_good(self.counts, listing["split"], config)
+        record_counts.check_mostly_good(self.counts, listing["split"], config)
 
     def __len__(self) -> int:
         return self._firsts[-1]
@@ -83,7 +77,7 @@ class RecordIndex:
             skipped = count_bad(bad, self._config.cache_dir)
             if len(self.counts.faults) < FAULTS_KEPT:
                 report_faults(skipped, self._config.on_bad_record)
-            self.counts += skipped + count_other_encoding(block.records)
+            self.counts += skipped + record_counts.count_other_encoding(block.records)
         self.counts += RecordCounts(len(block))
         if len(bad) < len(block):
             self._pages.append(_Page(file.path, unit, int(block.places[0]), len(block)))

@@ -50,10 +50,8 @@ def check_rules(config: DataConfig, listing: Json) -> None:
 
 def _changes(query: Query, file: File) -> Iterator[str]:
     layout, source = file.layout, query.source
-    has_other_header = (
-        source.columns and "header_row" in layout and layout.get("header") != bool(source.header)
-    )
-    if layout.get("runs") or "separator" in layout or has_other_header:
+    has_other_header = "header_row" in layout and layout.get("header") != bool(source.header)
+    if layout.get("runs") or "separator" in layout or (source.columns and has_other_header):
         yield "its records or columns were cut at other places"
     if not source.has_responses:
         return

@@ -4,6 +4,7 @@ Every record has a *place* in its file: a byte offset, or the number of its line
 rise strictly within a file, so one place is all that is needed to resume a unit.
 """
 
+import math
 import re
 from dataclasses import dataclass
 from typing import Any, Self
@@ -36,6 +37,11 @@ MISSING_WORDS = ("", "na", "n/a", "#n/a", "nan", "null", "none", r"\n", "?")
 def is_missing_label(text: str) -> bool:
     """A class is often called "none", but "None" is Python's word for no value."""
     return text == "None" or (text.lower() in (*MISSING_WORDS, "<na>") and text.lower() != "none")
+
+
+def is_null(cell: Any) -> bool:
+    """NaN is how pandas spells null."""
+    return cell is None or (isinstance(cell, float) and not math.isfinite(cell))
 
 
 @dataclass(frozen=True, slots=True)

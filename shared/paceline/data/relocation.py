@@ -39,7 +39,8 @@ def relocate(listing: Json, before: DataConfig, after: DataConfig) -> Json | Non
         pairs = zip(old.locations(split), new.locations(split), strict=True)
         moves, files = [_PathMove.between(*pair) for pair in pairs], files_of(source)
         if changed := [move for move in moves if move.old != move.new]:
-            places = [place for file in files for place in _places(file)]
+            groups = [group for file in files for group in file.layout.get("shelves", ())]
+            places = [group["location"] for group in groups] or [file.path for file in files]
             if not all(any(map(move.covers, places)) for move in changed):
                 return None
             # A mix's shares are counted by name, so there the names stay.
@@ -50,10 +51,6 @@ def relocate(listing: Json, before: DataConfig, after: DataConfig) -> Json | Non
     return listing | {"sources": sources, "pin": pin, "cache_dir": after.cache_dir}
 
 
-def _places(file: File) -> list[str]:
-    return [group["location"] for group in file.layout.get("shelves", ())] or [file.path]
-
-
 def _moved(file: File, moves: list[_PathMove]) -> File:
     def move(path: str) -> str:
         fitting = [each for each in moves if each.covers(path)]
@@ -62,5 +59,5 @@ def _moved(file: File, moves: list[_PathMove]) -> File:
 
     if file.counts == "picture":
         file = moved_image_set(file, move)
-    own = {key: move(file.layout[key]) for key in ("spec", "part") if key in file.layout}
-    return replace(file, path=move(file.path), layout=file.layout | own)
+    paths = {key: move(file.layout[key]) for key in ("spec", "part") if key in file.layout}
+    return replace(file, path=move(file.path), layout=file.layout | paths)

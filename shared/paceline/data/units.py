@@ -50,7 +50,8 @@ def _share(query: Query, split: Split) -> tuple[float, float]:
 class UnitReader:
     def __init__(self, blocks: Generator[Block, None, None]) -> None:
         self._blocks = blocks
-        self._load()
+        self._block: Block | None = None
+        self._move_to(0)
 
     @property
     def place(self) -> int | None:
@@ -78,14 +79,9 @@ class UnitReader:
 
     def _move_to(self, index: int) -> None:
         self._at = index
-        if self._block is not None and index == len(self._block):
-            self._load()
-
-    def _load(self) -> None:
-        self._block = next(self._blocks, None)
-        self._at = 0
-        if self._block is not None:
-            self._ends = np.cumsum(self._block.sizes)
+        if self._block is None or index == len(self._block):
+            self._block, self._at = next(self._blocks, None), 0
+            self._ends = np.cumsum(self._block.sizes if self._block is not None else [])
 
 
 class SourceUnits:

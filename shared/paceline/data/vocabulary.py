@@ -165,8 +165,8 @@ class Vocabulary:
         tokenizer = Tokenizer.from_str(self.tokenizer.to_str())
         bos = {"id": "bos", "ids": [self.bos_id], "tokens": [tokenizer.id_to_token(self.bos_id)]}
         first = processors.TemplateProcessing("bos $A", "bos $A bos:1 $B:1", special_tokens=[bos])
-        own = tokenizer.post_processor
-        tokenizer.post_processor = first if own is None else processors.Sequence([own, first])
+        existing = tokenizer.post_processor
+        tokenizer.post_processor = first if existing is None else processors.Sequence([existing, first])
         return tokenizer
 
     def _frame(self) -> tuple[list[int], list[int]]:

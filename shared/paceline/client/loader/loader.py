@@ -15,13 +15,7 @@ from paceline.base.errors import InputError
 from paceline.base.url_secrets import add_secrets, known_secrets
 from paceline.base.values import Json
 from paceline.client.loader.frameworks import Framework, calling_framework
-from paceline.client.loader.state import (
-    check_contents,
-    describe_contents,
-    listing_for,
-    pack_state,
-    unpack_state,
-)
+from paceline.client.loader.state import check_contents, describe_contents, pack_state, unpack_state
 from paceline.client.loader.worker_pool import run_in_workers
 from paceline.config.data import DataConfig, Split
 from paceline.data.counting import count_records
@@ -29,6 +23,7 @@ from paceline.data.kinds import kind_of
 from paceline.data.listing import check_split, check_unchanged, list_files
 from paceline.data.order.batch_cutter import RankShare
 from paceline.data.order.cursor import counts_at, ends_epoch, start_of_epoch
+from paceline.data.order.lanes import Lanes
 from paceline.data.order.plan import Plan
 from paceline.data.pipeline import Stream, run_inline
 from paceline.data.reading_rules import check_rules
@@ -202,8 +197,7 @@ class Loader(IterableDataset[Tensors]):
 
     def load_state_dict(self, state: Json) -> None:
         """Go to a saved position. Workers, ranks and `batch_size` may differ from when it was saved."""
-        listing = listing_for(state, self._listing)
-        cursor = unpack_state(state, self.config, self.seed, listing)
+        listing, cursor = unpack_state(state, self.config, self.seed, self._listing)
         if not self._services:
             check_contents(state, self.config, listing)
             check_rules(self.config, listing)
@@ -292,7 +286,8 @@ class Loader(IterableDataset[Tensors]):
         if shard.ranks > 1 and self.config.kind == "image":
             from paceline.data.image.rank_pipeline import run_for_rank
 
-            return run_for_rank(*arguments, self._workers, self._prefetch, self._skipped)
+            lanes = Lanes(self.config, self.seed, self._listing)
+            return run_for_rank(self.config, lanes, plan, self._workers, self._prefetch, self._skipped)
         if self._workers:
             return run_in_workers(*arguments, self._workers, self._prefetch)
         return run_inline(*arguments)

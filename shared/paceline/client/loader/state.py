@@ -29,16 +29,12 @@ def pack_state(config: DataConfig, seed: int, listing: Json, cursor: Cursor) -> 
     }
 
 
-def listing_for(state: Json, listing: Json) -> Json:
-    """The listing under the rules that the state was saved under."""
-    is_earlier = isinstance(state, dict) and state.get("rules", 1) < rules_of(listing)
-    return under_first_rules(listing) if is_earlier else listing
-
-
-def unpack_state(state: Json, config: DataConfig, seed: int, listing: Json) -> Cursor:
-    """The cursor in `state`, or an InputError that shows why it does not fit."""
+def unpack_state(state: Json, config: DataConfig, seed: int, listing: Json) -> tuple[Json, Cursor]:
+    """The listing under the rules that `state` was saved under, and its cursor. Refuses other data."""
     if not isinstance(state, dict) or state.get("version") != VERSION or not state.keys() >= _KEYS:
         raise InputError(f"this is not a state that Loader.state_dict() wrote, in version {VERSION}")
+    if state.get("rules", 1) < rules_of(listing):
+        listing = under_first_rules(listing)
     then, now = state["settings"], _settings(config, seed, listing)
     changed = sorted(key for key in then.keys() | now.keys() if then.get(key) != now.get(key))
     if changed:
@@ -48,8 +44,7 @@ def unpack_state(state: Json, config: DataConfig, seed: int, listing: Json) -> C
         earlier = "" if "rules" in state else ", or an earlier Paceline misread them (see the changelog)"
         raise InputError(f"the state was saved for other data: files or the tokenizer have changed{earlier}")
     check_cursor(state["cursor"], listing["lanes"])
-    cursor: Cursor = copy.deepcopy(state["cursor"])
-    return cursor
+    return listing, copy.deepcopy(state["cursor"])
 
 
 def describe_contents(listing: Json) -> Json:

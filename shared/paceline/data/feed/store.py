@@ -72,9 +72,8 @@ class FeedStore:
 
     async def delete(self, chunks: Iterable[int]) -> None:
         """`chunks` are all that were asked for and not released."""
-        await self._run(
-            ("UNLINK", self._key, self._listing_key, self._inbox_key, *map(self.rows_key, chunks))
-        )
+        names = self._key, self._listing_key, self._inbox_key, *map(self.rows_key, chunks)
+        await self._run(("UNLINK", *names))
 
     async def wants(self, chunk: int | None = None) -> bool:
         """Whether the feed is open and, given a chunk, has not released it."""

@@ -32,7 +32,11 @@ class Arrow:
             stream.seek(0)
             reader = pyarrow.ipc.open_stream(stream) if is_stream else pyarrow.ipc.open_file(stream)
             layout = {"names": find_fields(file, query, reader.schema), "stream": is_stream}
-            cuts = _cut_stream(file, reader, unit_bytes) if is_stream else _cut_file(reader, unit_bytes)
+            if is_stream:
+                cuts = _cut_stream(file, reader, unit_bytes)
+            else:
+                batches = map(reader.get_batch, range(reader.num_record_batches))
+                cuts = _join(0, enumerate(batches, 1), unit_bytes)
         if not cuts:
             return replace(file, counts="item", layout=layout)
         layout["cuts"] = cuts
@@ -72,11 +76,6 @@ def cells_in(batches: Iterator[Any], file: File, place: int, start: int) -> Iter
         if place + len(batch) > start:
             yield Cells(place + np.arange(len(batch)), [_cells(batch, name) for name in file.layout["names"]])
         place += len(batch)
-
-
-def _cut_file(reader: Any, unit_bytes: int) -> list[list[int]]:
-    batches = map(reader.get_batch, range(reader.num_record_batches))
-    return _join(0, ((index + 1, batch) for index, batch in enumerate(batches)), unit_bytes)
 
 
 def _cut_stream(file: File, reader: Any, unit_bytes: int) -> list[list[int]] | None:

@@ -11,15 +11,8 @@ from itertools import starmap
 import numpy as np
 
 from paceline.base.errors import InputError
+from paceline.data.formats import spans
 from paceline.data.formats.base import File, Query
-from paceline.data.formats.spans import (
-    BLANK_LINE,
-    Boundary,
-    cut_into_ranges,
-    read_head,
-    read_lines,
-    read_spans,
-)
 from paceline.data.records import NOT_UTF8, Bad, Cells, Places
 
 _SEPARATORS = ("<|endoftext|>", "<|end_of_text|>", "</s>", "<eos>", "<EOS>", "[EOS]", "<|eos|>")
@@ -34,18 +27,20 @@ class PlainText:
             return file
         if separator := _find_separator(file, query):
             file = replace(file, layout={"separator": separator}, counts="item")
-        return cut_into_ranges(file, unit_bytes)
+        return spans.cut_into_ranges(file, unit_bytes)
 
     def read(self, file: File, query: Query, unit: int, start: int) -> Iterator[Cells]:
         match query.source.documents:
             case _ if "separator" in file.layout:
                 runs = _separated(file, query, unit, start)
             case "file":
-                runs = iter([(np.ones(1, np.int64), [read_head(file, query, query.record_limit + 1)])])
+                runs = iter([(np.ones(1, np.int64), [spans.read_head(file, query, query.record_limit + 1)])])
             case "line":
-                runs = read_lines(file, query, unit, start)
+                runs = spans.read_lines(file, query, unit, start)
             case _:
-                runs = starmap(partial(_paragraphs, file), read_spans(file, query, unit, start, BLANK_LINE))
+                runs = starmap(
+                    partial(_paragraphs, file), spans.read_spans(file, query, unit, start, spans.BLANK_LINE)
+                )
         return starmap(lambda places, records: Cells(places, [_decode_all(records, query)]), runs)
 
 
@@ -54,7 +49,7 @@ def _find_separator(file: File, query: Query) -> str | None:
     source = query.source
     if source.documents != "end_of_text" and (source.documents or source.special_tokens == "text"):
         return None
-    head = read_head(file, query)
+    head = spans.read_head(file, query)
     if source.documents:
         return max(_SEPARATORS, key=lambda marker: head.count(marker.encode()))
     for marker in (each for each in _SEPARATORS if each.encode() in head):
@@ -69,8 +64,8 @@ def _find_separator(file: File, query: Query) -> str | None:
 
 def _separated(file: File, query: Query, unit: int, start: int) -> Iterator[tuple[Places, list[bytes]]]:
     separator, is_by_byte, number = file.layout["separator"].encode(), file.counts == "byte", 1
-    boundary = Boundary(re.escape(separator), separator)
-    for place, span in read_spans(file, query, unit, start if is_by_byte else 0, boundary):
+    boundary = spans.Boundary(re.escape(separator), separator)
+    for place, span in spans.read_spans(file, query, unit, start if is_by_byte else 0, boundary):
         parts = span.split(separator)
         kept = [index for index, part in enumerate(parts) if part.strip()]
         if is_by_byte:

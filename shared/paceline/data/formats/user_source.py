@@ -49,7 +49,8 @@ def scan_user_source(query: Query, split: Split) -> Iterator[File]:
     layout = {"spec": spec, "split": split, "stored": "train" if query.source.held_out(split) else split}
     source = _instance(layout, query, fresh=True)
     with _translating_errors(spec):
-        files = _scan_indexed(source, layout) if _is_indexed(source) else _scan_parts(source, layout)
+        is_indexed = isinstance(source, Sized) and hasattr(source, "__getitem__")
+        files = _scan_indexed(source, layout) if is_indexed else _scan_parts(source, layout)
         head = _head(source, files[0].layout) if files else []
     if names := list({str(name): 0 for record in head if isinstance(record, Mapping) for name in record}):
         _check_columns(files[0], query, names)
@@ -61,9 +62,8 @@ def scan_user_source(query: Query, split: Split) -> Iterator[File]:
         files = [replace(files[0], size=files[0].records * sum(map(_size_of, head)) // len(head))]
     code = Path(spec.rpartition(":")[0])
     size = code.stat().st_size
-    yield File(
-        str(code), size, "python", take_fingerprint(str(code), size, size, None), counts="row", units=0
-    )
+    fingerprint = take_fingerprint(str(code), size, size, None)
+    yield File(str(code), size, "python", fingerprint, counts="row", units=0)
     yield from files
 
 
@@ -120,10 +120,6 @@ def _digest_of(value: Any) -> str:
     if isinstance(value, list):
         return digest(list(map(_digest_of, value)))
     return digest(repr(value) if isinstance(value, str | bytes | int | float) else type(value).__name__)
-
-
-def _is_indexed(source: Source) -> bool:
-    return isinstance(source, Sized) and hasattr(source, "__getitem__")
 
 
 def _scan_indexed(source: Any, layout: Json) -> list[File]:

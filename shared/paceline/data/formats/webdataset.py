@@ -20,7 +20,7 @@ from paceline.base.errors import InputError
 from paceline.base.values import Json
 from paceline.data.formats.base import File, Query
 from paceline.data.formats.spans import read_text
-from paceline.data.image.columns import LABEL_FILE, PICTURE_SUFFIXES, label_column
+from paceline.data.image.columns import LABEL_FILE, is_picture, label_column
 from paceline.data.records import Bad, Cells
 from paceline.storage.archives import StrictHeader
 from paceline.storage.urls import is_url
@@ -81,7 +81,7 @@ def is_packed_folder(file: File, query: Query) -> bool:
 def _holds_labels(sample: _ShardSample) -> bool:
     """Whether it is a file of labels, and no sample."""
     names = [f"{sample.key.rpartition('/')[2]}.{ending}" for ending in sample.members]
-    has_picture = any(name.endswith(PICTURE_SUFFIXES) for name in names)
+    has_picture = any(map(is_picture, names))
     is_table = any(LABEL_FILE.search(name) or name.endswith((".csv", ".jsonl")) for name in names)
     return is_table and not has_picture
 
@@ -114,9 +114,7 @@ def _label(sample: _ShardSample, way: list[str] | None) -> Any:
 
 def _pictures(sample: _ShardSample, query: Query) -> list[str]:
     named = query.config.image_column
-    return [
-        each for each in sample.members if (each == named if named else f".{each}".endswith(PICTURE_SUFFIXES))
-    ]
+    return [each for each in sample.members if (each == named if named else is_picture(f".{each}"))]
 
 
 def _picture(sample: _ShardSample, query: Query) -> Any:

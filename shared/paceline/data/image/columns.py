@@ -1,7 +1,8 @@
 """The usual names of pictures' files, and of the columns that hold pictures and their labels."""
 
 import re
-from collections.abc import Container, Sequence
+from collections.abc import Callable, Container, Sequence
+from typing import Any
 
 from paceline.base.errors import InputError
 from paceline.config.data import DataConfig
@@ -22,7 +23,7 @@ LABEL_COLUMNS = ("label", "cls", "class", "labels", "target", "category", "class
 
 MAY_BE_LABEL = re.compile("label|class|categor|target|annotation", re.IGNORECASE)
 LABEL_FILE = re.compile(rf"{MAY_BE_LABEL.pattern}|truth|metadata\.|\.cls$", re.IGNORECASE)
-ROW_NUMBERS = re.compile(r"|index|idx|unnamed: \d+|__index_level_\d+__", re.IGNORECASE)
+_ROW_NUMBERS = re.compile(r"|index|idx|unnamed: \d+|__index_level_\d+__", re.IGNORECASE)
 """The names of a column that only counts the rows."""
 _NO_LABEL = re.compile(
     r"(?<![a-z])(captions?|te?xt|prompts?|description|width|height|size|url|date|(file_?)?path|file(name)?"
@@ -39,6 +40,26 @@ def first_column(usual: Sequence[str], names: Sequence[str]) -> str | None:
     return next((names[index] for each in usual if (index := find_column(each, names)) is not None), None)
 
 
+def name_column(config: DataConfig, where: str, columns: dict[Any, Any], find: Callable[[Any], Any]) -> Any:
+    """The one whose cells `find` pictures. Any numbers name some of 0.png and 1.png, so they come last."""
+    spelt = [key for key, cells in columns.items() if any(is_picture(str(cell)) for cell in cells)]
+    counts = {key: len({find(cell) for cell in columns[key]} - {None}) for key in spelt or columns}
+    likely = [key for key, count in counts.items() if 2 * count > max(counts.values())]
+    if not likely or config.image_column is not None:
+        return next(iter(likely), None)
+    if named := [key for key in likely if not all(str(cell).isdecimal() for cell in columns[key])]:
+        usual = first_column(NAME_COLUMNS, list(map(str, named)))
+        chosen = [usual] if usual else named
+    else:
+        chosen = [key for key in likely if not _ROW_NUMBERS.fullmatch(str(key))]
+    if len(chosen) != 1:
+        raise InputError(
+            f"cannot tell which column of {where} names the pictures; choose among "
+            f"{', '.join(map(repr, likely))} in image_column, and set `label`"
+        )
+    return chosen[0]
+
+
 def label_column(
     config: DataConfig, where: str, others: Sequence[str], *, is_sure: bool = True
 ) -> str | int | None:
@@ -49,7 +70,7 @@ def label_column(
         return config.label
     if named := first_column(LABEL_COLUMNS, others):
         return named
-    unknown = [name for name in others if not (_NO_LABEL.search(name) or ROW_NUMBERS.fullmatch(name))]
+    unknown = [name for name in others if not (_NO_LABEL.search(name) or _ROW_NUMBERS.fullmatch(name))]
     likely = [name for name in others if MAY_BE_LABEL.search(name) or (is_sure and name in unknown)]
     if likely:
         raise InputError(

@@ -3,12 +3,10 @@
 import io
 import math
 from collections import Counter
-from pathlib import Path
 
 import numpy as np
 from PIL import Image
 
-from paceline.base.errors import InputError
 from paceline.config.data import DataConfig
 from paceline.data.chunk import Chunk
 from paceline.data.image.scan import class_names
@@ -57,14 +55,6 @@ def draw_sheet(images: Array) -> Image.Image:
         corner = column * (width + _GAP) + _GAP, row * (height + _GAP) + _GAP
         sheet.paste(Image.fromarray(np.broadcast_to(square, (height, width, 3))), corner)
     return sheet
-
-
-def save_sheet(images: Array, path: Path) -> None:
-    """The suffix picks the format."""
-    try:
-        draw_sheet(images).save(path)
-    except (OSError, ValueError) as error:
-        raise InputError(f"cannot write the sheet to {path}: {error}") from None
 
 
 def _short_side(data: bytes) -> int | None:

@@ -3,7 +3,7 @@
 import posixpath
 import re
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import replace
 from itertools import islice
 from typing import Any, NamedTuple
@@ -14,15 +14,7 @@ from paceline.config.data import DataConfig, SourceConfig
 from paceline.data.file_scan import column_names, scan_files
 from paceline.data.formats.base import Query
 from paceline.data.formats.dispatch import read_rows
-from paceline.data.image.columns import (
-    LABEL_COLUMNS,
-    NAME_COLUMNS,
-    ROW_NUMBERS,
-    class_of,
-    first_column,
-    is_picture,
-    label_column,
-)
+from paceline.data.image.columns import LABEL_COLUMNS, class_of, first_column, label_column, name_column
 from paceline.data.image.folder_listing import FolderContents, PictureFile, is_table
 from paceline.data.image.unread_labels import check_unread_labels
 from paceline.data.records import Bad
@@ -31,8 +23,6 @@ from paceline.data.split_names import hinted_split
 _KEYS = {"encoding", "delimiter", "quoting", "escape", "header", "columns", "sheet", "records_key"}
 _ROWS_JUDGED = 200
 _USUAL_TABLE = re.compile(r"(^|/)(metadata|labels)\.[^/]*$", re.IGNORECASE)
-_Columns = dict[Any, tuple[Any, ...]]
-_Find = Callable[[Any], PictureFile | None]
 
 
 class BadPictureFile(NamedTuple):
@@ -57,14 +47,12 @@ def find_tables(
     found = {name: columns for name, columns in found.items() if is_named or len(columns) > 1}
     if len(found) > 1 and not usual:
         raise InputError(f"several tables label {location}: {', '.join(found)}. Name one in its place.")
-    if not found and (is_named or config.label is not None):
-        raise InputError(
-            f"no table in {location} names its pictures; name their column in image_column, or remove `label`"
-        )
-    if not found:
-        check_unread_labels(config, source, contents._replace(others=others), has_classes)
-        return None
-    return {"tables": found, "settings": settings, "is_whole": not is_named, "classes": config.classes}
+    if found:
+        return {"tables": found, "settings": settings, "is_whole": not is_named, "classes": config.classes}
+    if is_named or config.label is not None:
+        raise InputError(f"no table in {location} names its pictures; set image_column, or remove `label`")
+    check_unread_labels(config, source, contents._replace(others=others), has_classes)
+    return None
 
 
 def group_by_label(contents: FolderContents, metadata: Json, cache_dir: str | None) -> dict[str, list[Any]]:
@@ -122,13 +110,12 @@ def _find_columns(
     where, finder = f"{contents.root}/{table}", _PictureFinder(contents.pictures)
     names = column_names(query := _query(contents, table, settings, config.cache_dir), "train")
     has_header = settings.get("header") is not False or "columns" in settings
-    if names and has_header and not first_column(NAME_COLUMNS, names) and finder.find(names[0], table):
+    if names and has_header and finder.find(names[0], table) and not first_column(LABEL_COLUMNS, names):
         raise InputError(f"{where} has no header; set header = false, image_column = 0 and label = 1")
     keys: list[Any] = [n for n in names if names.count(n) == 1] if has_header else list(range(len(names)))
     label = first_column(LABEL_COLUMNS, names) if config.label is None else config.label
-    candidates = (
-        [key for key in keys if key != label] if config.image_column is None else [config.image_column]
-    )
+    named = config.image_column
+    candidates = [key for key in keys if key != label] if named is None else [named]
     if not names or not candidates:
         return []
     # With no header, it takes the label's number to show what the delimiter is.
@@ -136,31 +123,11 @@ def _find_columns(
     rows = _rows(query, wanted)
     head = list(islice((row for row in rows if any(finder.find(cell, table) for cell in row)), _ROWS_JUDGED))
     columns = dict(zip(candidates, zip(*head, strict=True), strict=False))
-    if (pictures := _column_of_names(columns, lambda cell: finder.find(cell, table), where, config)) is None:
+    if (pictures := name_column(config, where, columns, lambda cell: finder.find(cell, table))) is None:
         return []
     others = [name for name in names if name != str(pictures)]
     label = label_column(config, where, others, is_sure=not has_classes)
     return [pictures] if label is None else [pictures, label]
-
-
-def _column_of_names(columns: _Columns, find: _Find, where: str, config: DataConfig) -> Any:
-    """Any column of numbers names some of 0.png, 1.png and so on, so such a column is the last choice."""
-    spelt = [key for key, cells in columns.items() if any(is_picture(str(cell)) for cell in cells)]
-    counts = {key: len({find(cell) for cell in columns[key]} - {None}) for key in spelt or columns}
-    likely = [key for key, count in counts.items() if 2 * count > max(counts.values())]
-    if not likely or config.image_column is not None:
-        return next(iter(likely), None)
-    if named := [key for key in likely if not all(str(cell).isdecimal() for cell in columns[key])]:
-        usual = first_column(NAME_COLUMNS, list(map(str, named)))
-        chosen = [usual] if usual else named
-    else:
-        chosen = [key for key in likely if not ROW_NUMBERS.fullmatch(str(key))]
-    if len(chosen) != 1:
-        raise InputError(
-            f"cannot tell which column of {where} names the pictures; choose among "
-            f"{', '.join(map(repr, likely))} in image_column, and name the classes' in `label`"
-        )
-    return chosen[0]
 
 
 def _query(contents: FolderContents, table: str, settings: Json, cache_dir: str | None) -> Query:

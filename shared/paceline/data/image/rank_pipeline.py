@@ -2,7 +2,7 @@
 
 Each record is one row, so the cutter can place the batches before anything is decoded. Decoding then runs
 a batch at a time, on threads, since Pillow works outside the GIL. The batches equal those of `run_inline`.
-So do the cursors, but for their counts: it lacks the pictures that fail only in decoding. One rank alone
+So do the cursors, but for their counts, which lack the pictures that fail only in decoding. One rank alone
 comes to know of each, and a cursor must be the same on all, so those are counted apart.
 """
 
@@ -12,7 +12,6 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import closing
 
 from paceline.base.errors import PacelineError
-from paceline.base.values import Json
 from paceline.config.data import DataConfig
 from paceline.data.chunk import Chunk
 from paceline.data.image.encoder import ImageEncoder
@@ -29,23 +28,14 @@ _Decoded = Generator[tuple[Cursor, tuple[Rows, RecordCounts]], None, None]
 
 
 def run_for_rank(
-    config: DataConfig,
-    seed: int,
-    listing: Json,
-    plan: Plan,
-    workers: int,
-    ahead: int,
-    refused: list[RecordCounts],
+    config: DataConfig, lanes: Lanes, plan: Plan, workers: int, ahead: int, skipped: list[RecordCounts]
 ) -> Stream:
     """With `workers`, that many threads decode, and keep up to `ahead` batches each in hand.
 
-    As a batch is given, the counts of any pictures of it that failed in decoding is added to `refused`.
+    As a batch is given, the counts of any pictures of it that failed in decoding are added to `skipped`.
     """
-    lanes = Lanes(config, seed, listing)
     with closing(cut_batches(lanes, plan, lambda chunk: (chunk, len(chunk.records), chunk.counts))) as cuts:
-        batches = (
-            (cut.cursor, [(chunks[at], start, stop) for at, start, stop in cut.parts]) for cut, chunks in cuts
-        )
+        batches = ((cut.cursor, [(chunks[n], a, b) for n, a, b in cut.parts]) for cut, chunks in cuts)
         if workers:
             decoded = _decode_ahead(config, batches, workers, workers * ahead)
         else:
@@ -54,7 +44,7 @@ def run_for_rank(
             for cursor, (rows, counts) in decoded:
                 if counts.skipped:
                     report_faults(counts, config.on_bad_record)
-                    refused.append(counts)
+                    skipped.append(counts)
                 yield cursor, rows
 
 

@@ -2,9 +2,11 @@
 
 Labels follow from the training data alone, over all entries of a mix, so a class has the same label in
 every split even where some split lacks a class. Whole numbers in a table are labels as they stand.
+
+Pictures lie in folders, in LSUN databases, or in containers: Parquet, Arrow and WebDataset files.
 """
 
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from itertools import chain
@@ -12,13 +14,14 @@ from itertools import chain
 from paceline.base.errors import InputError, suggest
 from paceline.base.values import Json
 from paceline.config.data import DataConfig, SourceConfig, Split
+from paceline.data.file_scan import column_names, scan_files
 from paceline.data.file_search import find_files, held_out_locations, may_overlap, no_data, resolved
-from paceline.data.formats.base import File, Query
+from paceline.data.formats.base import File, Query, find_column
 from paceline.data.formats.detect import format_by_name, suffix_of
-from paceline.data.formats.dispatch import FILE_TYPES
+from paceline.data.formats.dispatch import FILE_TYPES, read_rows
 from paceline.data.formats.user_source import names_user_source
 from paceline.data.formats.webdataset import is_packed_folder
-from paceline.data.image.containers import CONTAINERS, class_names_in, has_class_names, scan_containers
+from paceline.data.image.columns import PICTURE_COLUMNS, class_of, first_column, label_column
 from paceline.data.image.folder_classes import NoPictures, scan_folder
 from paceline.data.image.folder_listing import is_table, list_folder
 from paceline.data.image.folders import FolderPictures
@@ -27,8 +30,9 @@ from paceline.data.image.lsun import find_databases, scan_databases
 from paceline.storage.files import size_of
 from paceline.storage.urls import WITHIN
 
+_CONTAINERS = ("parquet", "arrow", "webdataset")
 _FILE_TYPES = {"folder": "folder", "imagenet": "folder", "lsun": "lsun"} | {
-    name: form for name, form in FILE_TYPES.items() if form in CONTAINERS
+    name: form for name, form in FILE_TYPES.items() if form in _CONTAINERS
 }
 
 
@@ -39,7 +43,7 @@ def class_names(config: DataConfig) -> list[str]:
         return config.classes or []
     for query in _training_queries(config):
         groups = _groups(query, "train", ())
-        names.update(class_names_in(query, "train") if groups is None else _names(groups))
+        names.update(_class_names_in(query, "train") if groups is None else _names(groups))
     return sorted(names)
 
 
@@ -62,7 +66,7 @@ def scan_pictures(query: Query, split: Split) -> Iterator[File]:
 def _with_classes(query: Query, split: Split, classes: list[str]) -> Iterator[File]:
     """The containers. Where some have labels, one that has none would put its pictures in class 0."""
     config, by_labelled = query.config, dict[bool, str]()
-    for file in scan_containers(query, split):
+    for file in _scan_containers(query, split):
         if file.units and config.labels is not False:
             is_labelled = file.layout["labelled"]
             if not (is_labelled or by_labelled) and (split != "train" or config.mix) and _has_labels(config):
@@ -73,7 +77,7 @@ def _with_classes(query: Query, split: Split, classes: list[str]) -> Iterator[Fi
                     f"{by_labelled[False]} has no labels, though {by_labelled[True]} has; "
                     "leave it out, or set labels = false"
                 )
-        if config.classes or (file.layout["labelled"] and has_class_names(query, file)):
+        if config.classes or (file.layout["labelled"] and _has_class_names(query, file)):
             classes = classes or class_names(config)
             file = replace(file, layout=file.layout | {"classes": classes})
         yield file
@@ -83,7 +87,7 @@ def _has_labels(config: DataConfig) -> bool:
     """Whether any of the training data has."""
     for query in _training_queries(config):
         if (groups := _groups(query, "train", ())) is None:
-            if next(scan_containers(query, "train")).layout["labelled"]:
+            if next(_scan_containers(query, "train")).layout["labelled"]:
                 return True
         elif len(groups) > 1 or "metadata" in groups[0]:
             return True
@@ -155,7 +159,7 @@ def _groups(query: Query, split: Split, known: Collection[str]) -> list[Json] | 
     if (form := _format_of(source, split)) == "lsun":
         return [group for location in locations for group in scan_databases(location, stored)]
     folders = [folder for location in locations if (folder := _as_folder(query, location))]
-    if form in CONTAINERS or not folders:
+    if form in _CONTAINERS or not folders:
         return None
     if len(folders) < len(locations):
         raise InputError("folders of pictures cannot share a list with other files; use `mix`")
@@ -164,15 +168,10 @@ def _groups(query: Query, split: Split, known: Collection[str]) -> list[Json] | 
         found = [scan_folder(query.config, source, each, known, held_out) for each in folders]
         return list(chain(*found))
     except NoPictures:
-        if any(format_by_name(path) in CONTAINERS for path in _other_files(query, split)):
-            return None
+        with suppress(InputError):
+            if any(format_by_name(path) in _CONTAINERS for path in find_files(query, split)):
+                return None
         raise
-
-
-def _other_files(query: Query, split: Split) -> Collection[str]:
-    with suppress(InputError):
-        return find_files(query, split)
-    return ()
 
 
 def _as_folder(query: Query, location: str) -> str | None:
@@ -182,7 +181,7 @@ def _as_folder(query: Query, location: str) -> str | None:
     if location.endswith(".tar") and not set(location) & set("*?[{"):
         file = File(location, size_of(location, query.cache_dir), "webdataset")
         return location + WITHIN if is_packed_folder(file, replace(query, download=False)) else None
-    return None if FILE_TYPES.get(suffix) in CONTAINERS and not is_table(location) else location
+    return None if FILE_TYPES.get(suffix) in _CONTAINERS and not is_table(location) else location
 
 
 def _held_out_pictures(query: Query, training: list[str]) -> set[str]:
@@ -203,3 +202,53 @@ def _picture_paths(query: Query, location: str) -> list[str]:
         return []
     root, pictures, *_ = list_folder(folder, query.cache_dir)
     return [f"{root}/{entry.name}" for entry in pictures]
+
+
+def _scan_containers(query: Query, split: Split) -> Iterator[File]:
+    config = query.config
+    if config.balance_classes:
+        raise InputError("balance_classes works on folders, zip files and LSUN, not on shards or tables")
+    names = column_names(query, split)
+    usual = first_column(PICTURE_COLUMNS, names) or "image"
+    pictures = usual if config.image_column is None else config.image_column
+    where = ", ".join(query.source.locations(split)) or str(query.source.dataset)
+
+    def find_label(where: str, names: Sequence[str]) -> str | int | None:
+        at = find_column(pictures, names)
+        return label_column(config, where, [name for index, name in enumerate(names) if index != at])
+
+    def check_unlabelled(file: File, names: Sequence[str]) -> Sequence[str]:
+        if find_label(file.path, names) is not None:
+            raise InputError(f"{file.path} has labels, and the first file has none; set labels = false")
+        return ()
+
+    if (label := find_label(where, names)) is None:
+        query = replace(query, columns=[pictures], optional=(), choose_optional=check_unlabelled)
+    else:
+        query = replace(query, columns=[pictures, label], optional=())
+    for file in scan_files(query, split):
+        if file.format not in _CONTAINERS:
+            raise InputError(f"{file.path} is not a picture, nor a Parquet, Arrow or tar file of pictures")
+        yield replace(file, layout={"labelled": label is not None, **file.layout, "split": split})
+
+
+def _has_class_names(query: Query, file: File) -> bool:
+    return not next(_labels(query, file), "0").isdecimal()
+
+
+def _class_names_in(query: Query, split: Split) -> set[str]:
+    """This reads every label, unless they are numbers."""
+    names = set()
+    for file in _scan_containers(query, split):
+        if not _has_class_names(query, file):
+            break
+        names |= set(_labels(query, file))
+    return names
+
+
+def _labels(query: Query, file: File) -> Iterator[str]:
+    if not file.layout["labelled"]:
+        return
+    if "names" in file.layout:  # Spares reading the pictures.
+        file = replace(file, layout=file.layout | {"names": [None, *file.layout["names"][1:]]})
+    yield from filter(None, (class_of(row[1], query.config.classes) for row in read_rows(query, file)))

@@ -31,11 +31,12 @@ def counts_at(cursor: Cursor) -> RecordCounts:
     return RecordCounts(**cursor["tally"])
 
 
+def check_version(what: str, found: object, known: int) -> None:
+    if found != known:
+        raise InputError(f"{what} has version {found}, not {known}; use the Paceline that wrote it")
+
+
 def check_cursor(cursor: Cursor, lanes: int) -> None:
-    if cursor.get("version") != VERSION:
-        raise InputError(
-            f"the saved position has version {cursor.get('version')}, and this Paceline reads {VERSION}; "
-            "use the Paceline that wrote it"
-        )
+    check_version("the saved position", cursor.get("version"), VERSION)
     if len(cursor["lanes"]) != lanes:
         raise InputError("the saved position belongs to other data; start a new run")

@@ -43,14 +43,8 @@ class Interleaver:
 
     def state(self) -> Json:
         """`open` holds [unit, place] pairs; `next` counts the units of this pass that were opened."""
-        slots = [list(slot) for slot in self._open]
-        return {
-            "passes": self.passes,
-            "next": self._next,
-            "draws": self._draws,
-            "found": self._found,
-            "open": slots,
-        }
+        progress = {"passes": self.passes, "next": self._next, "draws": self._draws, "found": self._found}
+        return progress | {"open": [list(slot) for slot in self._open]}
 
     @property
     def at_end(self) -> bool:

@@ -18,7 +18,7 @@ from paceline.base.values import Json
 from paceline.config.data import DataConfig
 from paceline.data.chunk import Chunk
 from paceline.data.kinds import kind_of
-from paceline.data.listing import LANE_WIDTH, check_version, open_sources
+from paceline.data.listing import LANE_WIDTH, open_sources
 from paceline.data.order.interleaving import Interleaver
 from paceline.data.order.shuffle import derive_seed, permutation
 from paceline.data.record_counts import RecordCounts, count_other_encoding
@@ -49,9 +49,8 @@ class Lanes:
     """Keeps the units of the lanes that it has read open, so that reading on is cheap. Not thread-safe."""
 
     def __init__(self, config: DataConfig, seed: int, listing: Json) -> None:
-        check_version(listing)
         kind, self.sources = kind_of(config), open_sources(config, listing)
-        self._config, self._seed, self._listing = config, seed, listing
+        self._config, self._seed, self.listing = config, seed, listing
         total = sum(source["weight"] for source in listing["sources"])
         self._weights = [source["weight"] / total for source in listing["sources"]]
         self._cycles = len(self.sources) > 1 and listing["split"] == "train"
@@ -61,8 +60,8 @@ class Lanes:
         self._interleavers: dict[int, tuple[int, list[Interleaver]]] = {}
 
     def read(self, epoch: int, lane: int, state: Json) -> tuple[Chunk, Json | None]:
-        if lane >= self._listing["lanes"]:
-            raise InputError(f"there is no lane {lane}; the data has {self._listing['lanes']}, from 0")
+        if lane >= self.listing["lanes"]:
+            raise InputError(f"there is no lane {lane}; the data has {self.listing['lanes']}, from 0")
         interleavers = self._interleavers_of(epoch, lane)
         states = state.get("strands") or [None] * len(interleavers)
         for interleaver, saved in zip(interleavers, states, strict=True):
@@ -83,7 +82,7 @@ class Lanes:
 
     def first_epoch(self) -> Iterator[tuple[Chunk, bool]]:
         """The chunks in their order, each with whether it is the last."""
-        states: dict[int, Json] = {lane: {} for lane in range(self._listing["lanes"])}
+        states: dict[int, Json] = {lane: {} for lane in range(self.listing["lanes"])}
         while states:
             lane = next(iter(states))
             chunk, after = self.read(0, lane, states.pop(lane))
@@ -111,7 +110,7 @@ class Lanes:
         if self._config.shuffle is not True:
             return Interleaver(source, list(range(len(source))), None, 1)
         seed = derive_seed(self._seed, "units", epoch, index)
-        share = permutation(seed, len(source))[lane :: self._listing["lanes"]]
+        share = permutation(seed, len(source))[lane :: self.listing["lanes"]]
         width = min(max(2 * LANE_WIDTH // len(self.sources), 2), LANE_WIDTH)  # Each open unit takes memory.
         return Interleaver(source, share.tolist(), derive_seed(seed, lane), width)
 
@@ -146,13 +145,13 @@ class Lanes:
     def _start_again(self, interleavers: list[Interleaver], index: int) -> bool:
         if not self._cycles:
             return False
-        if interleavers[index].is_empty and self._listing["lanes"] == 1:
-            name = self._listing["sources"][index]["name"]
+        if interleavers[index].is_empty and self.listing["lanes"] == 1:
+            name = self.listing["sources"][index]["name"]
             raise InputError(f"the mix's source {name} has no records; check its files and min_length")
         return not _finished(interleavers) and interleavers[index].start_again()
 
     def _assemble(self, gathered: _ChunkParts, seed: int) -> Chunk:
-        pin = self._listing["pin"] and self._listing["pin"]["digest"]
+        pin = self.listing["pin"] and self.listing["pin"]["digest"]
         if not gathered.blocks:
             return Chunk([], seed, pin=pin)
         records = [record for block in gathered.blocks for record in block.records]
@@ -180,7 +179,7 @@ class Lanes:
         if not self._cycles:
             return {}
         counts = np.bincount(sources, minlength=len(self.sources)).tolist()
-        return {f"mix:{source['name']}": counts[at] for at, source in enumerate(self._listing["sources"])}
+        return {f"mix:{source['name']}": counts[at] for at, source in enumerate(self.listing["sources"])}
 
 
 def _finished(interleavers: list[Interleaver]) -> bool:

@@ -53,7 +53,7 @@ class RecordMaker:
             *([] if config.label is None else [(config.label, self._labels)]),
             *((column, self._numbers) for column in config.numeric),
             *((column, self._categories) for column in config.single_valued),
-            *((column, self._bags) for column in config.multi_valued),
+            *((column, partial(_each, self._bag)) for column in config.multi_valued),
         ]
         self.columns = [column for column, _ in converters]
         self._converters: list[_Convert] = [partial(convert, column) for column, convert in converters]
@@ -140,7 +140,7 @@ class RecordMaker:
             number = cell  # type: ignore[assignment]
         else:
             raise _BadCell(f"holds {type(cell).__name__}, not a number")
-        if not _is_nan(number) and abs(number) > _LARGEST:
+        if number == number and abs(number) > _LARGEST:  # math.isnan fails on a large integer.
             raise _BadCell(f"holds {cell!r:.40}, which is beyond the range of float32")
         return float(number)
 
@@ -163,9 +163,6 @@ class RecordMaker:
 
     def _categories(self, column: str | int, cells: list[Any]) -> list[Any]:
         return cells if set(map(type, cells)) <= {str, type(None)} else _each(_single, column, cells)
-
-    def _bags(self, column: str | int, cells: list[Any]) -> list[Any]:
-        return _each(self._bag, column, cells)
 
     def _bag(self, cell: Any) -> list[Any] | dict[str, float]:
         if isinstance(cell, str | bytes):
@@ -218,10 +215,6 @@ def _has_long(values: Iterable[Any]) -> bool:
 
 def _long_bytes(values: Iterable[Any]) -> int:
     return sum(length for length in map(length_hint, values) if length > _LONG_VALUE)
-
-
-def _is_nan(number: Any) -> bool:
-    return bool(number != number)  # Unlike math.isnan, this takes integers of any size.
 
 
 def _single(cell: Any) -> str | bytes | None:

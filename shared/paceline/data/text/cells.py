@@ -9,7 +9,6 @@ a string                        a document
 Either of the last two has "special_tokens" too, if those that it spells out are ids.
 """
 
-import math
 from typing import Any
 
 import numpy as np
@@ -17,7 +16,7 @@ import orjson
 
 from paceline.base.values import Json
 from paceline.data.formats.base import File, Query
-from paceline.data.records import NOT_UTF8, Bad, Block, Cells
+from paceline.data.records import NOT_UTF8, Bad, Block, Cells, is_null
 from paceline.data.text.conversation import BadConversation, conversation_record, message_list
 from paceline.data.text.pairs import pair_record
 from paceline.data.text.token_cells import IDS_COLUMN, holds_ids, token_record
@@ -42,9 +41,8 @@ def document_records(cells: Cells, query: Query, file: File) -> Block:
         sizes = np.fromiter(map(len, map(str.strip, records)), np.int64, len(records))
         keep = sizes >= least
     else:
-        records = [
-            _document(row, query.columns[0], file, may_spell_ids) for row in zip(*cells.columns, strict=True)
-        ]
+        rows = zip(*cells.columns, strict=True)
+        records = [_document(row, query.columns[0], file, may_spell_ids) for row in rows]
         sizes = np.array(list(map(_size, records)), np.int64)
         keep = (sizes >= least) | (sizes < 0)
     if query.source.special_tokens == "ids":
@@ -106,8 +104,8 @@ def _decoded(cell: Any) -> Any:
 
 
 def _by_name(cells: tuple[Any, ...], query: Query) -> Json:
-    """NaN is how pandas spells null. An optional column goes by its own name, however it is nested."""
-    values = [None if isinstance(cell, float) and math.isnan(cell) else _decoded(cell) for cell in cells]
+    """An optional column goes by its own name, however it is nested."""
+    values = [None if is_null(cell) else _decoded(cell) for cell in cells]
     optional = zip(query.optional, values[len(query.columns) :], strict=True)
     row = {name.rpartition(".")[2]: value for name, value in optional if value is not None}
     return row | dict(zip(map(str, query.columns), values, strict=False))

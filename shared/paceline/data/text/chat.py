@@ -17,15 +17,8 @@ import orjson
 from paceline.base.errors import InputError
 from paceline.base.values import Json
 from paceline.data.rows import Array
-from paceline.data.text.chat_probes import (
-    MessagePart,
-    Span,
-    dropped_parts,
-    span_by_prefix,
-    span_by_probes,
-    tag_texts,
-    with_tags,
-)
+from paceline.data.text import chat_probes
+from paceline.data.text.chat_probes import MessagePart, Span, span_by_prefix, span_by_probes
 from paceline.data.text.chat_template import ChatTemplate, RenderError
 from paceline.data.text.conversation import is_target
 from paceline.data.vocabulary import Vocabulary
@@ -81,7 +74,7 @@ class Chat:
         answers = [index for index, role in enumerate(roles) if role == "assistant"]
         with suppress(RenderError):
             spans = (span_by_prefix(render, messages, index, render(messages)) for index in answers)
-            return not dropped_parts(render, messages) and all(spans)
+            return not chat_probes.dropped_parts(render, messages) and all(spans)
         return True  # It is a bad record in any case.
 
     def _renders(self, messages: list[Json]) -> bool:
@@ -115,18 +108,20 @@ class Chat:
 
     def _dropped(self, messages: list[Json], variables: Json) -> list[MessagePart]:
         """The answer depends only on a conversation's shape, which many share."""
-        return self._dropped_from_shape(orjson.dumps([list(map(with_tags, messages)), variables]))
+        return self._dropped_from_shape(orjson.dumps([list(map(chat_probes.with_tags, messages)), variables]))
 
     def _dropped_from_json(self, shape: bytes) -> list[MessagePart]:
         messages, variables = orjson.loads(shape)
         render = partial(self._template.render, variables)
-        dropped = dropped_parts(render, messages)
+        dropped = chat_probes.dropped_parts(render, messages)
         for tool in variables.get("tools") or ():
             name = tool.get("function", tool).get("name") or tool.get("type") or ""
             if orjson.dumps(name)[1:-1].decode() not in render(messages):
                 return [*dropped, MessagePart(0, "tool definitions")]
         if documents := variables.get("documents"):
-            text = self._template.render(variables | {"documents": tag_texts(documents, "^d^")}, messages)
+            text = self._template.render(
+                variables | {"documents": chat_probes.tag_texts(documents, "^d^")}, messages
+            )
             return dropped if "^d^" in text else [*dropped, MessagePart(0, "documents")]
         return dropped
 

@@ -43,7 +43,8 @@ def dropped_parts(render: Render, messages: list[Json]) -> list[MessagePart]:
 def with_tags(message: Json, tag: Callable[[str], str] = lambda _: "^^") -> Json:
     """The message with a tag for each part that is not empty. `tag` is told what the part is."""
     changed: Json = {}
-    if (content := message.get("content", "")) and (text := _text_of(content)).strip():
+    content = message.get("content") or ""
+    if (text := content if isinstance(content, str) else content[0]["text"]).strip():
         thought, has_thought, answer = text.rpartition("</think>")
         text = tag(f"the text of {message['role']} messages") if answer.strip() else ""
         if has_thought:
@@ -91,9 +92,9 @@ def span_by_probes(
     shared = _shared_start(ending, _ending(render, messages[: index + 1], prompt=True))
     shared = _shared_start(shared, text[stop : stop + len(ending) + 64])
     stop += len(shared)
-    if marker.match(ending, len(shared)) and (own := marker.match(text, stop)):
+    if marker.match(ending, len(shared)) and (last_token := marker.match(text, stop)):
         has_ended = any(each.end() == len(shared.rstrip()) for each in marker.finditer(shared))
-        stop = stop if has_ended else own.end()  # Some templates end the last turn with another token.
+        stop = stop if has_ended else last_token.end()  # Some templates end the last turn with another token.
     return start, stop
 
 
@@ -120,10 +121,6 @@ def _shared_start(one: str, other: str) -> str:
 def _shared_length(one: Sequence[str], other: Sequence[str]) -> int:
     unequal = compress(count(), map(ne, one, other))
     return next(unequal, min(len(one), len(other)))
-
-
-def _text_of(content: Any) -> str:
-    return content if isinstance(content, str) else str(content[0]["text"])
 
 
 def tag_texts(value: Any, tag: str) -> Any:

@@ -27,8 +27,8 @@ class ChatTemplate:
                 "instruction-tuned model's, or prompt_column and completion_column"
             )
         self._default = _compile(vocabulary, vocabulary.chat_template)
-        own = vocabulary.templates.get("tool_use")
-        self._for_tools = _compile(vocabulary, own) if own else self._default
+        for_tools = vocabulary.templates.get("tool_use")
+        self._for_tools = _compile(vocabulary, for_tools) if for_tools else self._default
 
     def render(self, variables: Json, messages: list[Json], prompt: bool = False) -> str:
         """With `prompt`, it ends where the next answer starts."""

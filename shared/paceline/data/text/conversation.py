@@ -4,7 +4,6 @@ A message that is no target has `"train": false`. Whatever cannot be kept raises
 """
 
 import ast
-import math
 import re
 from contextlib import suppress
 from typing import Any
@@ -12,6 +11,7 @@ from typing import Any
 import orjson
 
 from paceline.base.values import Json
+from paceline.data.records import is_null
 
 SYSTEM_COLUMNS = ("system", "system_prompt", "system_message", "system_instruction", "systemPrompt")
 TEMPLATE_COLUMNS = ("history", "tools", "functions", "documents")
@@ -95,7 +95,7 @@ def has_content(cell: Any) -> bool:
 
 
 def read_message(item: Json) -> Json:
-    message = {key: value for key, value in item.items() if not _is_null(value)}
+    message = {key: value for key, value in item.items() if not is_null(value)}
     spelt = _take(message, "role", "from", "speaker")
     if not (role := _ROLES.get(re.sub("[- ]", "_", str(spelt).strip().lower()))):
         raise BadConversation(
@@ -113,10 +113,6 @@ def read_message(item: Json) -> Json:
     if not texts and _is_empty(message):
         raise BadConversation("a message has no content")
     return {"role": role, **message} if _is_trained(message) else {"role": role, **message, "train": False}
-
-
-def _is_null(value: Any) -> bool:
-    return value is None or (isinstance(value, float) and not math.isfinite(value))
 
 
 def _is_empty(message: Json) -> bool:

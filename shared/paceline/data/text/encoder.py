@@ -96,9 +96,10 @@ class TextEncoder:
         overlong = 0
         for index, record in enumerate(chunk.records):
             result = self._tokenize_record(record, [next(parts) for _ in _plain_texts(record)])
+            is_conversation = isinstance(record, dict) and ("messages" in record or "prompt" in record)
             if isinstance(result, str):
                 refused[index] = result
-            elif _has_response(record) and any(len(ids) > self._config.max_length for ids, _ in result):
+            elif is_conversation and any(len(ids) > self._config.max_length for ids, _ in result):
                 overlong += 1
             else:
                 kept += result
@@ -139,10 +140,6 @@ class TextEncoder:
                 f"{self._vocabulary.size:,}. Set `tokenizer` to the one that made it."
             )
         return ids
-
-
-def _has_response(record: Any) -> bool:
-    return isinstance(record, dict) and ("messages" in record or "prompt" in record)
 
 
 def _plain_texts(record: Any) -> list[str]:

@@ -6,16 +6,8 @@ from typing import Any
 from paceline.base.values import Json
 from paceline.config.data import SourceConfig
 from paceline.config.data_text import PROMPT_FIELD
-from paceline.data.text.conversation import (
-    SYSTEM_COLUMNS,
-    TEMPLATE_COLUMNS,
-    BadConversation,
-    conversation_record,
-    has_content,
-    holds_messages,
-    message_list,
-    read_message,
-)
+from paceline.data.text import conversation
+from paceline.data.text.conversation import BadConversation, holds_messages, message_list, read_message
 
 _LONG_INPUT = 40
 
@@ -28,7 +20,8 @@ def input_columns(source: SourceConfig) -> list[str]:
 def pair_record(row: Json, source: SourceConfig, *, has_template: bool) -> dict[str, str]:
     """`row` holds the cells by column."""
     prompt, completion = (row[str(name)] for name in (source.prompt_column, source.completion_column))
-    unnamed = {name: cell for name, cell in row.items() if name not in _named(source)}
+    named = [source.prompt_column, source.completion_column, *format_columns(source)]
+    unnamed = {name: cell for name, cell in row.items() if name not in named}
     if has_template and source.prompt_format is None:
         if holds_messages(prompt):
             asked = [each | {"train": False} for each in message_list(prompt, str(source.prompt_column))]
@@ -38,15 +31,15 @@ def pair_record(row: Json, source: SourceConfig, *, has_template: bool) -> dict[
             answer = message_list(completion, str(source.completion_column))
         else:
             answer = [{"role": "assistant", "content": _text(row, source.completion_column)}]
-        return conversation_record(_join_turns(asked, answer), unnamed)
-    has_turns = any(has_content(unnamed.get(name)) for name in TEMPLATE_COLUMNS)
+        return conversation.conversation_record(_join_turns(asked, answer), unnamed)
+    has_turns = any(conversation.has_content(unnamed.get(name)) for name in conversation.TEMPLATE_COLUMNS)
     if has_turns or holds_messages(prompt) or holds_messages(completion):
         raise BadConversation(
             "it has messages or tools, which need a tokenizer with a chat template, and no prompt_format"
         )
     if not (answer_text := _text(row, source.completion_column)).strip():
         raise BadConversation("an answer is empty")
-    system = [_text(row, name) for name in SYSTEM_COLUMNS if unnamed.get(name)]
+    system = [_text(row, name) for name in conversation.SYSTEM_COLUMNS if unnamed.get(name)]
     text = "\n\n".join([*system[:1], _prompt(row, unnamed, source)])
     further = {name: "" if row[name] is None else _text(row, name) for name in format_columns(source)}
     return {"prompt": format_prompt(source, text, further), "completion": answer_text}
@@ -60,10 +53,6 @@ def format_columns(source: SourceConfig) -> list[str]:
 def format_prompt(source: SourceConfig, prompt: str, further: dict[str, str]) -> str:
     fields = further | {"prompt": prompt, source.prompt_column: prompt}
     return PROMPT_FIELD.sub(lambda field: fields.get(field[1], ""), source.prompt_format or "{prompt}")
-
-
-def _named(source: SourceConfig) -> list[str | None]:
-    return [source.prompt_column, source.completion_column, *format_columns(source)]
 
 
 def _is_instruction(source: SourceConfig) -> bool:
@@ -87,10 +76,8 @@ def _join_turns(asked: list[Json], answer: list[Json]) -> list[Json]:
 def _prompt(row: Json, unnamed: Json, source: SourceConfig) -> str:
     prompt = _text(row, source.prompt_column)
     inputs = [_text(row, name) for name in input_columns(source) if name in unnamed]
-    added = [
-        text for text in inputs if text.strip() and (_is_instruction(source) or not _holds(prompt, text))
-    ]
-    return "\n\n".join([prompt, *added])
+    added = (text for text in inputs if _is_instruction(source) or not _holds(prompt, text))
+    return "\n\n".join([prompt, *filter(str.strip, added)])
 
 
 def _holds(prompt: str, text: str) -> bool:

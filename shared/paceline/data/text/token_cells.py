@@ -31,7 +31,7 @@ def token_record(cell: Any, attention: Any = None, labels: Any = None, *masks: A
     is_whole = ids is not None and not (ids.dtype.kind == "f" and (ids % 1).any())
     if ids is None or not is_whole or ids.min(initial=0) < 0 or ids.max(initial=0) >= 1 << 31:
         return Bad("the record holds neither text nor a whole list of token ids")
-    kept: Any = True
+    kept: Any = slice(None)
     targets = None
     for name, given in zip(BESIDE_IDS, (attention, labels, *masks), strict=False):
         if not isinstance(given, list) and not (isinstance(given, str) and "[" in given):
@@ -40,7 +40,7 @@ def token_record(cell: Any, attention: Any = None, labels: Any = None, *masks: A
             return Bad(f"its {name} is not a list of as many numbers as its ids")
         if name == "labels":
             targets = (values != NO_LABEL) & ~np.isnan(values)
-            if ((values != ids) & targets & kept).any():
+            if ((values != ids) & targets)[kept].any():
                 return Bad(f"its labels are neither its ids nor {NO_LABEL}; they should not be shifted")
         elif name == "attention_mask":
             kept = values > 0
