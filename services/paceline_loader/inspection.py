@@ -3,16 +3,23 @@
 from collections import Counter
 from contextlib import closing
 from itertools import islice
+from pathlib import Path
 
+from paceline.base.errors import InputError
 from paceline.base.values import Json
 from paceline.config.data import DataConfig, Split
+from paceline.data.formats.base import files_of
+from paceline.data.image.inspection import draw_sheet
 from paceline.data.kinds import kind_of
-from paceline.data.listing import files_of, list_files
+from paceline.data.listing import list_files
 from paceline.data.order.lanes import Lanes
-from paceline.data.pipeline import encode_chunk
+from paceline.data.pipeline import encode_chunk, first_batch
 from paceline.data.record_counts import RecordCounts, describe_fault
 from paceline.data.rows import Rows
 from paceline.model.row_checks import check_rows_for
+from paceline.storage.outputs import check_free
+
+_PICTURES = 64
 
 
 def inspect_data(
@@ -20,7 +27,7 @@ def inspect_data(
 ) -> str:
     kind, listing = kind_of(config), list_files(config, split)
     encoder, measurer = kind.encoder(), kind.measurer()
-    tally, row_count, whole = RecordCounts(), 0, False
+    counts, row_count, whole = RecordCounts(), 0, False
     head: list[Rows] = []
     with closing(Lanes(config, seed, listing)) as lanes:
         for chunk, is_last in islice(lanes.first_epoch(), most_chunks):
@@ -29,27 +36,20 @@ def inspect_data(
             measurer.add(chunk, rows)
             if row_count < config.batch_size and len(rows):
                 head.append(rows)
-            tally, row_count, whole = tally + counted, row_count + len(rows), is_last
+            counts, row_count, whole = counts + counted, row_count + len(rows), is_last
     batches = row_count // config.batch_size if config.drop_last else -(-row_count // config.batch_size)
-    facts = {
-        **dict(map(_describe_source, listing["sources"])),
-        "read": "one whole epoch" if whole else f"the first {most_chunks} chunks (--chunks 0 reads all)",
-        "records": f"{tally.records - tally.skipped:,}",
-        "bad records": f"{tally.skipped:,}",
-        **measurer.facts(),
-        "rows": f"{row_count:,}, in {batches:,} batches of {config.batch_size}",
-        **{
-            key.replace("_", " "): str(value) for key, value in tally.report().items() if key != "bad_records"
-        },
-    }
+    facts = dict(map(_describe_source, listing["sources"]))
+    facts["read"] = "one whole epoch" if whole else f"the first {most_chunks} chunks (--chunks 0 reads all)"
+    facts |= {"records": f"{counts.records - counts.skipped:,}", "bad records": f"{counts.skipped:,}"}
+    facts |= measurer.facts() | {"rows": f"{row_count:,}, in {batches:,} batches of {config.batch_size}"}
+    facts |= {key.replace("_", " "): str(n) for key, n in counts.report().items() if key != "bad_records"}
     width = max(map(len, facts))
     sections = ["\n".join(f"{name:<{width}}  {value}" for name, value in facts.items())]
-    if tally.faults:
-        sections.append("\n".join(["The first bad records:", *map(describe_fault, tally.faults)]))
+    if counts.faults:
+        sections.append("\n".join(["The first bad records:", *map(describe_fault, counts.faults)]))
     if head:
-        sections.append(
-            "The first batch:\n" + kind.describe(kind.collate(Rows.join(head).between(0, config.batch_size)))
-        )
+        batch = kind.collate(Rows.join(head).between(0, config.batch_size))
+        sections.append(f"The first batch:\n{kind.describe(batch)}")
     return "\n\n".join(sections)
 
 
@@ -59,3 +59,17 @@ def _describe_source(source: Json) -> tuple[str, str]:
     listed = ", ".join(f"{count:,} {form} file{'s' * (count > 1)}" for form, count in forms.items())
     size, units = sum(file.size or 0 for file in files), sum(file.used_units for file in files)
     return source["name"], f"{listed}; {size / 1e6:,.1f} MB in {units:,} units"
+
+
+def save_sheet(config: DataConfig, seed: int, split: Split, path: Path, overwrite: bool) -> str:
+    """Write the sheet, and say what it holds."""
+    if config.kind != "image":
+        raise InputError(f"--sheet draws images, and this job's data is of the kind {config.kind}")
+    check_free(str(path), overwrite=overwrite)
+    config = config.model_copy(update={"batch_size": _PICTURES, "drop_last": False})
+    images = kind_of(config).collate(first_batch(config, seed, list_files(config, split))[1])["images"]
+    try:
+        draw_sheet(images).save(path)  # The suffix picks the format.
+    except (OSError, ValueError) as error:
+        raise InputError(f"cannot write the sheet to {path}: {error}") from None
+    return f"{path} shows the first {len(images)} pictures, row by row."

@@ -1,6 +1,5 @@
 """The `[data]` section. With the seed and the files, it decides every batch."""
 
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
@@ -37,9 +36,7 @@ class DataConfig(TextKeys, TableKeys, ImageKeys, SourceConfig):
 
     def sources(self, split: Split) -> list[MixEntry]:
         """The sources of `split`, each with the keys that it inherits from the top of the section."""
-        shared = {
-            key: value for key in SourceConfig.model_fields if (value := getattr(self, key)) is not None
-        }
+        shared = {key: value for key, value in self if key in SourceConfig.model_fields and value is not None}
         if self.mix is None or (split != "train" and isinstance(shared.get(split), str | list)):
             return [MixEntry.model_construct(**shared)]
         entries = [_inherit(entry, shared) for entry in self.mix]
@@ -61,7 +58,9 @@ class DataConfig(TextKeys, TableKeys, ImageKeys, SourceConfig):
     def result_settings(self) -> Json:
         """The settings that can alter the batches, flat, under keys such as "mix.0.weight"."""
         settings = self.model_dump(mode="json", exclude_none=True, exclude=_NO_EFFECT_ON_BATCHES)
-        flat = _flatten({"tokenizer": "bytes", **settings})
+        mix = enumerate(settings.pop("mix", ()))
+        settings |= {f"mix.{index}.{key}": value for index, entry in mix for key, value in entry.items()}
+        flat = {"tokenizer": "bytes", **settings}.items()
         # That value only silences a check, so a run that the check has stopped can take it.
         return {key: value for key, value in flat if not (key.endswith("special_tokens") and value == "text")}
 
@@ -116,11 +115,8 @@ class DataConfig(TextKeys, TableKeys, ImageKeys, SourceConfig):
 
 def _inherit(entry: MixEntry, shared: Json) -> MixEntry:
     chooses_columns = any(getattr(entry, key) is not None for key in COLUMN_KEYS)
-    inherited = {
-        key: value
-        for key, value in shared.items()
-        if getattr(entry, key) is None and not (chooses_columns and key in COLUMN_KEYS)
-    }
+    keys = shared.keys() - (COLUMN_KEYS if chooses_columns else ())
+    inherited = {key: shared[key] for key in keys if getattr(entry, key) is None}
     return entry.model_copy(update=inherited)
 
 
@@ -135,12 +131,3 @@ def _is_location(key: str, value: Any) -> bool:
     if key == "tokenizer":
         return Path(value).is_absolute()
     return key.rpartition(".")[2] in LOCATION_KEYS and not isinstance(value, float)
-
-
-def _flatten(settings: Json) -> Iterator[tuple[str, Any]]:
-    for key, value in settings.items():
-        if key == "mix":
-            for index, entry in enumerate(value):
-                yield from ((f"mix.{index}.{name}", item) for name, item in entry.items())
-        else:
-            yield key, value

@@ -9,11 +9,10 @@ import re
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field, PositiveFloat, PositiveInt, ValidationInfo, field_validator, model_validator
+from pydantic import Field, JsonValue, PositiveInt, ValidationInfo, field_validator, model_validator
 
 from paceline.config.data_presets import PRESETS, preset_name
 from paceline.config.data_text import TextSourceKeys
-from paceline.config.data_user_source import OwnSourceKeys
 from paceline.storage.urls import anchor, is_url
 
 Split = Literal["train", "validation", "test"]
@@ -25,7 +24,7 @@ LOCATION_KEYS = ("path", "validation", "test")
 ORIGIN_KEYS = ("path", "preset", "dataset")
 
 
-class SourceConfig(TextSourceKeys, OwnSourceKeys):
+class SourceConfig(TextSourceKeys):
     path: Locations | None = None
     """Files, folders, globs or URLs: one, a list, or a comma list."""
     validation: Locations | Fraction | None = None
@@ -42,6 +41,8 @@ class SourceConfig(TextSourceKeys, OwnSourceKeys):
     validation_split: str | None = None
     test_split: str | None = None
 
+    source_options: dict[str, JsonValue] | None = None
+    """What a `Source` class that `path` names gets as `self.options`."""
     file_type: str | None = None
     encoding: str | None = None
     delimiter: Annotated[str, Field(min_length=1, pattern=r'^[^\r\n"]+$')] | None = None
@@ -76,11 +77,8 @@ class SourceConfig(TextSourceKeys, OwnSourceKeys):
     def anchored(self, folder: Path) -> Self:
         """These settings with relative paths made absolute, starting at `folder`."""
         named = {key: getattr(self, key) for key in LOCATION_KEYS}
-        return self.model_copy(
-            update={
-                key: _anchor(value, folder) for key, value in named.items() if isinstance(value, str | list)
-            }
-        )
+        update = {key: _anchor(each, folder) for key, each in named.items() if isinstance(each, str | list)}
+        return self.model_copy(update=update)
 
     @field_validator(*LOCATION_KEYS, mode="before")
     @classmethod
@@ -114,6 +112,7 @@ class SourceConfig(TextSourceKeys, OwnSourceKeys):
     @classmethod
     def _check_encoding(cls, name: str | None) -> str | None:
         try:
+            "a".encode(name or "utf-8")  # Unlike `lookup`, this refuses codecs such as hex.
             return name and codecs.lookup(name).name
         except LookupError:
             raise ValueError(f'{name!r} is not an encoding; try "utf-8" or "cp1252"') from None
@@ -131,7 +130,7 @@ class SourceConfig(TextSourceKeys, OwnSourceKeys):
 
 
 class MixEntry(SourceConfig):
-    weight: PositiveFloat = 1.0
+    weight: Annotated[float, Field(gt=0)] = 1.0
     """This source's share of the records, relative to the other entries' weights."""
 
     @model_validator(mode="after")

@@ -14,15 +14,17 @@ from paceline.base.digest import digest
 from paceline.base.errors import InputError
 from paceline.base.values import Json
 from paceline.config.data import DataConfig, SourceConfig, Split
+from paceline.data.base_kind import Kind
 from paceline.data.change_detection import hidden_change
-from paceline.data.file_survey import for_each_file
-from paceline.data.fingerprints import mark_holds
-from paceline.data.formats.base import File, Query
-from paceline.data.image.image_set import album_change
-from paceline.data.kinds import Kind, kind_of
+from paceline.data.file_scan import for_each_file
+from paceline.data.fingerprints import fingerprint_matches
+from paceline.data.formats.base import File, Query, all_files, files_of
+from paceline.data.image.image_set import image_set_change
+from paceline.data.kinds import kind_of
+from paceline.data.order.cursor import check_version
 from paceline.data.records import Bad
-from paceline.data.units import read_unit
-from paceline.data.unused_settings import check_heeded
+from paceline.data.units import SourceUnits, read_unit
+from paceline.data.unused_settings import check_settings_used
 from paceline.storage.files import size_of
 from paceline.storage.hub import is_hub_dataset
 
@@ -48,16 +50,16 @@ def list_files(config: DataConfig, split: Split, most_hub_files: int | None = No
     if not entries:
         raise InputError(f"no entry of the mix has {split} data; set `{split}` to files or to a fraction")
     queries = (replace(kind.query(entry), most_hub_files=most_hub_files) for entry in entries)
-    found = [_list_source(kind, query, split) for query in queries]
+    found = [list(_list_source(kind, query, split)) for query in queries]
     if split == "train":
-        check_heeded(config, found)
+        check_settings_used(config, found)
     names = [source_name(entry, split) for entry in entries]
     sources = [
         {
             "entry": index,
             "name": name if names.count(name) == 1 else f"{name} ({index})",
             "weight": entry.weight,
-            "files": [dict(vars(file)) for file in files],
+            "files": [file.to_json() for file in files],
         }
         for index, (entry, name, files) in enumerate(zip(entries, names, found, strict=True))
     ]
@@ -71,24 +73,19 @@ def list_files(config: DataConfig, split: Split, most_hub_files: int | None = No
     }
 
 
-def files_of(listed_source: Json) -> list[File]:
-    return [File(**fields) for fields in listed_source["files"]]
+def open_sources(config: DataConfig, listing: Json) -> list[SourceUnits]:
+    check_version("the list of files", listing.get("version"), VERSION)
+    kind, split = kind_of(config), listing["split"]
+    queries = list(map(kind.query, config.sources(split)))
+    return [SourceUnits(kind, queries[each["entry"]], split, files_of(each)) for each in listing["sources"]]
 
 
 def class_labels(listing: Json) -> dict[str, int]:
     """Of pictures, by the class's name."""
-    layouts = [file["layout"] for source in listing["sources"] for file in source["files"]]
+    layouts = [file.layout for file in all_files(listing)]
     named = {name: label for layout in layouts for label, name in enumerate(layout.get("classes") or ())}
-    shelves = [shelf for layout in layouts for shelf in layout.get("shelves", ())]
-    return named | {shelf["class"]: shelf["label"] for shelf in shelves if shelf["class"] is not None}
-
-
-def check_version(listing: Json) -> None:
-    if listing.get("version") != VERSION:
-        raise InputError(
-            f"the list of files has version {listing.get('version')}, and this Paceline reads {VERSION}; "
-            "use the Paceline that wrote it"
-        )
+    groups = [group for layout in layouts for group in layout.get("shelves", ())]
+    return named | {group["class"]: group["label"] for group in groups if group["class"] is not None}
 
 
 def listing_digest(listing: Json) -> str:
@@ -103,9 +100,9 @@ def listing_digest(listing: Json) -> str:
 
 def check_unchanged(listing: Json, config: DataConfig) -> None:
     """Raise an InputError that names the listed files that changed or vanished."""
-    check_version(listing)
-    listed = [file for source in listing["sources"] for file in files_of(source) if file.mark]
-    found = for_each_file(lambda file: _change(file, config), listed, lambda file: file.path)
+    check_version("the list of files", listing.get("version"), VERSION)
+    listed = [file for file in all_files(listing) if file.fingerprint]
+    found = for_each_file(lambda file: _change(file, config), listed)
     changes = [change for change in found if change]
     if pin := listing["pin"]:
         from paceline.data.vocabulary import fits_pin, load_vocabulary
@@ -127,11 +124,11 @@ def _change(file: File, config: DataConfig) -> str | None:
         return None
     try:
         if file.counts == "picture":
-            if change := album_change(file, cache_dir):
+            if change := image_set_change(file, cache_dir):
                 return change
         elif (size := size_of(file.path, cache_dir)) != file.size:
             return f"{file.path} had {file.size} bytes and now has {size}"
-        elif not mark_holds(file.mark, file.path, size, cache_dir):
+        elif not fingerprint_matches(file.fingerprint, file.path, size, cache_dir):
             return f"{file.path} has other contents"
         return hidden_change(file, cache_dir, trust_samples=config.trust_samples)
     except InputError as error:
@@ -143,16 +140,11 @@ def source_name(source: SourceConfig, split: Split) -> str:
     return "/".join(named.split("/")[-2:])
 
 
-def _list_source(kind: Kind, query: Query, split: Split) -> list[File]:
-    files = (replace(file, rules=RULES) for file in kind.survey(query, split))
-    return list(_first_records(files, kind, query, split) if query.source.max_samples else files)
-
-
-def _first_records(files: Iterator[File], kind: Kind, query: Query, split: Split) -> Iterator[File]:
-    """Read up to the last record that `max_samples` allows, and end the listing there."""
+def _list_source(kind: Kind, query: Query, split: Split) -> Iterator[File]:
+    """With `max_samples`, this reads up to the last record that it allows, and ends the listing there."""
     left = query.source.max_samples or 0
-    for index, file in enumerate(files):
-        for unit in range(file.units):
+    for index, file in enumerate(replace(file, rules=RULES) for file in kind.scan(query, split)):
+        for unit in range(file.units if left else 0):
             for block in read_unit(kind, replace(query, download=False), split, file, index, unit):
                 good = [at for at, record in enumerate(block.records) if not isinstance(record, Bad)]
                 if len(good) >= left:
@@ -170,10 +162,7 @@ def _count_lanes(config: DataConfig, kind: Kind, sources: list[list[File]]) -> i
     files = [file for source in sources for file in source]
     units = [sum(file.used_units for file in source) for source in sources]
     size = sum((file.size or 0) * file.used_units // max(file.units, 1) for file in files)
-    streaming = (
-        sum(file.counts not in ("byte", "row", "token") for file in files)
-        > LANE_WIDTH * _MOST_STREAMING_LANES
-    )
-    most = _MOST_STREAMING_LANES if streaming else _MOST_LANES
+    streams = sum(file.counts not in ("byte", "row", "token") for file in files)
+    most = _MOST_STREAMING_LANES if streams > LANE_WIDTH * _MOST_STREAMING_LANES else _MOST_LANES
     lanes = min(sum(units) // LANE_WIDTH, min(units), size // kind.chunk_bytes, most)
     return 1 << (max(lanes, 1).bit_length() - 1)  # A power of two shares out evenly most often.

@@ -1,16 +1,19 @@
 """What the data held: how many records, which were bad, and what else a kind counts."""
 
+import copy
 import logging
 import re
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Self
+from typing import Any, Self
 
 from paceline.base.errors import InputError
 from paceline.base.terminal import printable
 from paceline.base.values import Json
 from paceline.config.data import DataConfig
+from paceline.data.line_numbers import Origin
+from paceline.data.records import NOT_UTF8, Bad
 
 log = logging.getLogger(__name__)
 
@@ -19,10 +22,13 @@ FAULTS_KEPT = 10
 _USUAL_BAD_SHARE = 0.05
 _BAD_SHARE_BY_ENCODING = 0.001
 
+_MANY = 10
+_OTHER_ENCODING = "encoding:other"
+
 
 @dataclass(frozen=True)
 class RecordCounts:
-    """A record is tallied only the first time that it is read."""
+    """A record is counted only the first time that it is read."""
 
     records: int = 0
     """Bad ones included."""
@@ -34,34 +40,25 @@ class RecordCounts:
     """The bad records by `cause_of` their reasons."""
 
     def __add__(self, other: Self) -> "RecordCounts":
-        counts = Counter(self.counts)
+        counts, causes = Counter(self.counts), Counter(self.causes)
         counts.update(other.counts)
-        causes = (
-            dict((Counter(self.causes) + Counter(other.causes)).most_common(FAULTS_KEPT))
-            if other.causes
-            else self.causes
-        )
-        faults = (self.faults + other.faults)[:FAULTS_KEPT]
-        return RecordCounts(
-            self.records + other.records, self.skipped + other.skipped, faults, dict(counts), causes
-        )
+        causes.update(other.causes)
+        faults, commonest = (self.faults + other.faults)[:FAULTS_KEPT], dict(causes.most_common(FAULTS_KEPT))
+        records, skipped = self.records + other.records, self.skipped + other.skipped
+        return RecordCounts(records, skipped, faults, dict(counts), commonest)
 
     @staticmethod
     def fits(fields: Json) -> bool:
         """Whether `RecordCounts(**fields)` is sound, for fields that came in a message."""
-        return all(
-            type(value) is type(vars(RecordCounts()).get(key)) and value is not None
-            for key, value in fields.items()
-        )
+        empty = vars(RecordCounts())
+        return all(key in empty and type(value) is type(empty[key]) for key, value in fields.items())
 
     def to_json(self) -> Json:
         return dict(vars(self))
 
     def report(self) -> Json:
         """The parts worth a reader's time, for summary.json."""
-        drawn = {
-            key.removeprefix("mix:"): count for key, count in self.counts.items() if key.startswith("mix:")
-        }
+        drawn = {key.removeprefix("mix:"): n for key, n in self.counts.items() if key.startswith("mix:")}
         report: Json = {key: count for key, count in self.counts.items() if count and ":" not in key}
         if total := sum(drawn.values()):
             report["mix_shares"] = {name: round(count / total, 4) for name, count in drawn.items()}
@@ -69,20 +66,27 @@ class RecordCounts:
             report["bad_records"] = self.faults
         return report
 
+    def full_report(self) -> Json:
+        """For `Loader.report` and `Dataset.report`."""
+        return copy.deepcopy({"records": self.records, "skipped_records": self.skipped, **self.report()})
 
-def report_faults(tally: RecordCounts, on_bad_record: str) -> None:
+
+def report_faults(counts: RecordCounts, on_bad_record: str) -> None:
     """Log the bad records, or stop at the first."""
-    if tally.faults and on_bad_record == "stop":
+    if counts.faults and on_bad_record == "stop":
         fix = 'Mend it, or set on_bad_record = "skip".'
-        raise InputError(f"bad record in {describe_fault(tally.faults[0])}. {fix}")
-    for fault in tally.faults:
+        raise InputError(f"bad record in {describe_fault(counts.faults[0])}. {fix}")
+    for fault in counts.faults:
         log.warning("skipping a bad record in %s", describe_fault(fault))
-    if more := tally.skipped - len(tally.faults):
+    if more := counts.skipped - len(counts.faults):
         log.warning("skipping %d more bad records", more)
 
 
-def count_causes(reasons: Iterable[str]) -> dict[str, int]:
-    return dict(Counter(map(cause_of, reasons)).most_common(FAULTS_KEPT))
+def count_bad(bad: Sequence[tuple[Origin, int, str]], cache_dir: str | None) -> RecordCounts:
+    """Of bad records, each with its file, its place and its reason."""
+    faults = [origin.fault(place, reason, cache_dir) for origin, place, reason in bad[:FAULTS_KEPT]]
+    causes = Counter(cause_of(reason) for _, _, reason in bad).most_common(FAULTS_KEPT)
+    return RecordCounts(skipped=len(bad), faults=faults, causes=dict(causes))
 
 
 def cause_of(reason: str) -> str:
@@ -91,25 +95,38 @@ def cause_of(reason: str) -> str:
     return re.sub(r"(?<= )[\d,]+", "N", general)[:80]
 
 
-def check_mostly_good(tally: RecordCounts, split: str, config: DataConfig) -> None:
+def count_other_encoding(records: list[Any]) -> RecordCounts:
+    """Of records of one file, those that are not UTF-8 where nothing else shows that the file is."""
+    count = sum(record is NOT_UTF8 for record in records)
+    is_suspect = count and repr([each for each in records if type(each) is not Bad]).isascii()
+    return RecordCounts(counts={_OTHER_ENCODING: count} if is_suspect else {})
+
+
+def check_mostly_good(counts: RecordCounts, split: str, config: DataConfig) -> None:
     """Damage is rare and various. Many records that are bad for one reason show a wrong setting."""
-    if 2 * tally.skipped > tally.records:
+    if 2 * counts.skipped > counts.records:
         raise InputError(
-            f"most of the {split} records are bad ({tally.skipped:,} of {tally.records:,}), so the "
-            f"files or the settings are wrong. The first is in {describe_fault(tally.faults[0])}"
+            f"most of the {split} records are bad ({counts.skipped:,} of {counts.records:,}), so the "
+            f"files or the settings are wrong. The first is in {describe_fault(counts.faults[0])}"
         )
-    for cause, count in tally.causes.items():
+    is_assumed = config.max_bad_share is None and not all(each.encoding for each in config.sources("train"))
+    if is_assumed and (count := counts.counts.get(_OTHER_ENCODING, 0)) >= _MANY:
+        raise InputError(
+            f"{count:,} {split} records are not UTF-8, and those around them are plain ASCII. Set the "
+            'encoding that they were saved in, such as encoding = "cp1252". If they are only damaged, set '
+            f"max_bad_share = 0.01. The first bad record is in {describe_fault(counts.faults[0])}"
+        )
+    for cause, count in counts.causes.items():
         # In most languages that have accents, few records have one.
         usual = _BAD_SHARE_BY_ENCODING if "not UTF-8" in cause else _USUAL_BAD_SHARE
-        share = count / tally.records
-        is_many = count >= 10 or (count >= 3 and share > 0.25)
+        share = count / counts.records
+        is_many = count >= _MANY or (count >= 3 and share > 0.25)
         if is_many and share > (usual if config.max_bad_share is None else config.max_bad_share):
-            example = next(
-                (describe_fault(each) for each in tally.faults if cause_of(each["reason"]) == cause), cause
-            )
+            examples = (describe_fault(each) for each in counts.faults if cause_of(each["reason"]) == cause)
             raise InputError(
-                f"{count:,} of {tally.records:,} {split} records are bad for one reason, so a setting is "
-                f"likely wrong. If they are only damaged, set max_bad_share = 0.5. The first: {example}"
+                f"{count:,} of {counts.records:,} {split} records are bad for one reason, so a setting is "
+                "likely wrong. If they are only damaged, set max_bad_share = 0.5. "
+                f"The first: {next(examples, cause)}"
             )
 
 

@@ -4,6 +4,7 @@ Every record has a *place* in its file: a byte offset, or the number of its line
 rise strictly within a file, so one place is all that is needed to resume a unit.
 """
 
+import math
 import re
 from dataclasses import dataclass
 from typing import Any, Self
@@ -16,7 +17,7 @@ Places = NDArray[np.int64]
 _SURROGATE = re.compile("[\ud800-\udfff]")
 
 
-def mend_text(text: str) -> str:
+def replace_surrogates(text: str) -> str:
     """Replace lone surrogates, which no encoding can carry."""
     return text if text.isascii() else _SURROGATE.sub("\ufffd", text)
 
@@ -26,6 +27,21 @@ class Bad:
     """Stands where a record, or a cell, could not be read."""
 
     reason: str
+
+
+NOT_UTF8 = Bad('the record is not UTF-8; if the file is in another encoding, set it (encoding = "cp1252")')
+MISSING_WORDS = ("", "na", "n/a", "#n/a", "nan", "null", "none", r"\n", "?")
+"""How tables spell a missing value, in lower case."""
+
+
+def is_missing_label(text: str) -> bool:
+    """A class is often called "none", but "None" is Python's word for no value."""
+    return text == "None" or (text.lower() in (*MISSING_WORDS, "<na>") and text.lower() != "none")
+
+
+def is_null(cell: Any) -> bool:
+    """NaN is how pandas spells null."""
+    return cell is None or (isinstance(cell, float) and not math.isfinite(cell))
 
 
 @dataclass(frozen=True, slots=True)

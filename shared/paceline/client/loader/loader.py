@@ -4,7 +4,7 @@ import copy
 import weakref
 from collections.abc import Callable, Iterator, Sequence
 from functools import cached_property
-from itertools import chain, count
+from itertools import count
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self, get_args
 
@@ -15,19 +15,15 @@ from paceline.base.errors import InputError
 from paceline.base.url_secrets import add_secrets, known_secrets
 from paceline.base.values import Json
 from paceline.client.loader.frameworks import Framework, calling_framework
-from paceline.client.loader.state import (
-    check_contents,
-    describe_contents,
-    listing_for,
-    pack_state,
-    unpack_state,
-)
+from paceline.client.loader.state import check_contents, describe_contents, pack_state, unpack_state
+from paceline.client.loader.worker_pool import run_in_workers
 from paceline.config.data import DataConfig, Split
 from paceline.data.counting import count_records
 from paceline.data.kinds import kind_of
 from paceline.data.listing import check_split, check_unchanged, list_files
 from paceline.data.order.batch_cutter import RankShare
 from paceline.data.order.cursor import counts_at, ends_epoch, start_of_epoch
+from paceline.data.order.lanes import Lanes
 from paceline.data.order.plan import Plan
 from paceline.data.pipeline import Stream, run_inline
 from paceline.data.reading_rules import check_rules
@@ -36,7 +32,7 @@ from paceline.data.rows import Rows
 from paceline.wire.cursor import Cursor
 
 if TYPE_CHECKING:
-    from paceline.client.loader.remote import Services
+    from paceline.client.loader.remote import RemoteServices
 
 Tensors = dict[str, torch.Tensor]
 
@@ -104,13 +100,13 @@ class Loader(IterableDataset[Tensors]):
         This machine needs the job file, but neither the data nor the tokenizer. It waits for the services.
         """
         from paceline.bus.access import Access
-        from paceline.client.loader.remote import Services
+        from paceline.client.loader.remote import RemoteServices
         from paceline.config.load import load_data
 
         seed, config = load_data(Path(job))
-        services = Services(Access(url, job_id), config, seed)
+        services = RemoteServices(Access(url, job_id), config, seed)
         loader = cls.__new__(cls)
-        loader._set_up(config, seed, split, services.survey(check_split(split)), **options)
+        loader._set_up(config, seed, split, services.request_listing(check_split(split)), **options)
         loader._services = services
         return loader
 
@@ -142,12 +138,10 @@ class Loader(IterableDataset[Tensors]):
         self._kind = kind_of(config)
         self._cursor = start_of_epoch(0, self._listing["lanes"])
         self._stream: Stream | None = None
-        self._services: Services | None = None
+        self._services: RemoteServices | None = None
         self._ahead: tuple[Cursor, Rows] | None = None
-        self._refused: list[
-            RecordCounts
-        ] = []  # Bad records that this rank alone knows of, so not the cursor.
-        self._close_stream: Callable[[], object] = _nothing
+        self._skipped: list[RecordCounts] = []  # Bad records that only this rank knows of.
+        self._close_stream: Callable[[], object] | None = None
 
     @property
     def epoch(self) -> int:
@@ -158,12 +152,12 @@ class Loader(IterableDataset[Tensors]):
         if epoch < self.epoch and calling_framework().divides:
             return  # accelerate counts from 0 again after a resume.
         if epoch != self.epoch:
-            self._refused = self._refused if epoch else []
-            self._move_to(
-                start_of_epoch(epoch, self._listing["lanes"], counts_at(self._cursor) if epoch else None)
-            )
+            self._skipped = self._skipped if epoch else []
+            counts = counts_at(self._cursor) if epoch else None
+            self._move_to(start_of_epoch(epoch, self._listing["lanes"], counts))
 
     def __iter__(self) -> Iterator[Tensors]:
+        # As a generator this runs at the first batch. Lightning calls it before it has settled on the epoch.
         framework = calling_framework()
         if get_worker_info() is not None:
             # This is a copy in a DataLoader's worker.
@@ -173,12 +167,11 @@ class Loader(IterableDataset[Tensors]):
         if loader._taken or framework.divides != loader._framework.divides:
             loader._move_to(loader._taken or loader._cursor)
         loader._framework = framework
+        loader._check_fits(framework)
         loader.set_epoch(max(loader.epoch, framework.epoch))
-        epochs = (loader._rest_of_epoch() for _ in (count() if framework.counts_steps else [0]))
-        batches = map(loader._to_tensors, chain.from_iterable(epochs))
-        return (
-            row for batch in batches for row in (self._rows_of(batch) if framework.wants_rows else [batch])
-        )
+        for _ in count() if framework.counts_steps else [0]:
+            for batch in map(loader._to_tensors, loader._rest_of_epoch()):
+                yield from self._rows_of(batch) if framework.wants_rows else [batch]
 
     def get_batch(self) -> Tensors:
         """The next batch, going on into the next epoch when this one ends."""
@@ -196,8 +189,7 @@ class Loader(IterableDataset[Tensors]):
 
     def report(self) -> Json:
         """What the first epoch has held so far: `records`, `skipped_records`, `bad_records` and more."""
-        tally = sum(self._refused, counts_at(self._cursor))
-        return copy.deepcopy({"records": tally.records, "skipped_records": tally.skipped, **tally.report()})
+        return sum(self._skipped, counts_at(self._cursor)).full_report()
 
     def state_dict(self) -> Json:
         """The position after the last batch given. It is the same on every rank, and fit for JSON."""
@@ -205,18 +197,18 @@ class Loader(IterableDataset[Tensors]):
 
     def load_state_dict(self, state: Json) -> None:
         """Go to a saved position. Workers, ranks and `batch_size` may differ from when it was saved."""
-        listing = listing_for(state, self._listing)
-        cursor = unpack_state(state, self.config, self.seed, listing)
+        listing, cursor = unpack_state(state, self.config, self.seed, self._listing)
         if not self._services:
             check_contents(state, self.config, listing)
             check_rules(self.config, listing)
         self._listing = listing
         self._move_to(cursor)
-        self._refused, self._is_restored = [], True
+        self._skipped, self._is_restored = [], True
 
     def close(self) -> None:
         """Stop any workers and close files. The position stays, and reading on starts them again."""
-        self._close_stream()
+        if self._close_stream:
+            self._close_stream()
         self._stream = self._ahead = None
 
     def __enter__(self) -> Self:
@@ -226,14 +218,9 @@ class Loader(IterableDataset[Tensors]):
         self.close()
 
     def __getstate__(self) -> Json:
-        return {
-            **vars(self),
-            "_stream": None,
-            "_ahead": None,
-            "_close_stream": _nothing,
-            "_urls": known_secrets(),
-            "_framework": calling_framework(),  # A spawned worker of a DataLoader cannot see who asks.
-        }
+        # A spawned worker of a DataLoader cannot see which framework asks.
+        context = {"_urls": known_secrets(), "_framework": calling_framework()}
+        return vars(self) | dict.fromkeys(("_stream", "_ahead", "_close_stream")) | context
 
     def __setstate__(self, state: Json) -> None:
         add_secrets(state.pop("_urls"))  # A fork server may be older than this Loader.
@@ -251,9 +238,7 @@ class Loader(IterableDataset[Tensors]):
         if framework.divides and (self._named_shard[1] or 1) > 1:
             raise InputError("accelerate divides the batches among its processes itself; remove num_shards")
         if self.config.multi_valued and (framework.wants_rows or framework.batches_per_step > 1):
-            raise InputError(
-                "accelerate cannot divide bags of keys; iterate over the Loader itself, unprepared"
-            )
+            raise InputError("accelerate cannot divide bags of keys; iterate over the Loader, unprepared")
         if framework.lost_position and not self._is_restored:
             raise InputError(
                 "Lightning saves no position of a Loader within a DataLoader, so this resume would get other "
@@ -262,7 +247,6 @@ class Loader(IterableDataset[Tensors]):
 
     def _rest_of_epoch(self) -> Iterator[Rows]:
         """A DataLoader asks its workers in turn, so each gives its share and the order is kept."""
-        self._check_fits(self._framework)  # Not in `__iter__`, where Lightning would hide the error.
         worker, per_step = get_worker_info(), self._framework.batches_per_step
         epoch, number = self._cursor["epoch"], 0
 
@@ -285,15 +269,9 @@ class Loader(IterableDataset[Tensors]):
 
     def _rows_of(self, batch: Tensors) -> Iterator[Tensors]:
         """transformers keeps packed documents apart only where there is no mask."""
-        is_packed = self.config.packing == "best_fit"
-        names = [
-            name
-            for name in batch
-            if not name.startswith("bag_") and (name != "attention_mask" or not is_packed)
-        ]
-        return (
-            dict(zip(names, row, strict=True)) for row in zip(*map(batch.__getitem__, names), strict=True)
-        )
+        left_out = ("bag_", "attention_mask") if self.config.packing == "best_fit" else "bag_"
+        kept = {name: tensor for name, tensor in batch.items() if not name.startswith(left_out)}
+        return (dict(zip(kept, row, strict=True)) for row in zip(*kept.values(), strict=True))
 
     def _open(self) -> Stream:
         # Frameworks start torch.distributed after their data has been made.
@@ -303,15 +281,16 @@ class Loader(IterableDataset[Tensors]):
         if self._services is not None:
             return self._services.stream(self._listing, self._cursor, shard)
         plan = Plan(self.config, self._listing, self._cursor, shard=shard)
-        if shard.ranks > 1 and (run_own_rows := self._kind.rank_pipeline()):
-            return run_own_rows(
-                self.config, self.seed, self._listing, plan, self._workers, self._prefetch, self._refused
-            )
-        if not self._workers:
-            return run_inline(self.config, self.seed, self._listing, plan)
-        from paceline.client.loader.worker_pool import run_in_workers
+        arguments = self.config, self.seed, self._listing, plan
+        # Only a picture is sure to be one row. Other records must be encoded to find a rank's rows.
+        if shard.ranks > 1 and self.config.kind == "image":
+            from paceline.data.image.rank_pipeline import run_for_rank
 
-        return run_in_workers(self.config, self.seed, self._listing, plan, self._workers, self._prefetch)
+            lanes = Lanes(self.config, self.seed, self._listing)
+            return run_for_rank(self.config, lanes, plan, self._workers, self._prefetch, self._skipped)
+        if self._workers:
+            return run_in_workers(*arguments, self._workers, self._prefetch)
+        return run_inline(*arguments)
 
     def _peek(self) -> tuple[Cursor, Rows]:
         if self._stream is None:
@@ -332,13 +311,7 @@ class Loader(IterableDataset[Tensors]):
 
     def _to_tensors(self, rows: Rows) -> Tensors:
         tensors = {name: torch.from_numpy(array) for name, array in self._kind.collate(rows).items()}
-        return (
-            {name: tensor.pin_memory() for name, tensor in tensors.items()} if self._pin_memory else tensors
-        )
-
-
-def _nothing() -> None:
-    pass
+        return {name: each.pin_memory() for name, each in tensors.items()} if self._pin_memory else tensors
 
 
 def _find_shard(rank: int | None, ranks: int | None) -> RankShare:

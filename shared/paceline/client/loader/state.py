@@ -7,6 +7,7 @@ from paceline.base.errors import InputError
 from paceline.base.values import Json
 from paceline.config.data import DataConfig
 from paceline.data.change_detection import CANNOT_COMPARE, stamps_in, with_contents
+from paceline.data.formats.base import all_files
 from paceline.data.listing import listing_digest
 from paceline.data.order.cursor import check_cursor
 from paceline.data.reading_rules import rules_of, under_first_rules
@@ -28,16 +29,12 @@ def pack_state(config: DataConfig, seed: int, listing: Json, cursor: Cursor) -> 
     }
 
 
-def listing_for(state: Json, listing: Json) -> Json:
-    """The listing under the rules that the state was saved under."""
-    is_earlier = isinstance(state, dict) and state.get("rules", 1) < rules_of(listing)
-    return under_first_rules(listing) if is_earlier else listing
-
-
-def unpack_state(state: Json, config: DataConfig, seed: int, listing: Json) -> Cursor:
-    """The cursor in `state`, or an InputError that shows why it does not fit."""
+def unpack_state(state: Json, config: DataConfig, seed: int, listing: Json) -> tuple[Json, Cursor]:
+    """The listing under the rules that `state` was saved under, and its cursor. Refuses other data."""
     if not isinstance(state, dict) or state.get("version") != VERSION or not state.keys() >= _KEYS:
         raise InputError(f"this is not a state that Loader.state_dict() wrote, in version {VERSION}")
+    if state.get("rules", 1) < rules_of(listing):
+        listing = under_first_rules(listing)
     then, now = state["settings"], _settings(config, seed, listing)
     changed = sorted(key for key in then.keys() | now.keys() if then.get(key) != now.get(key))
     if changed:
@@ -45,24 +42,17 @@ def unpack_state(state: Json, config: DataConfig, seed: int, listing: Json) -> C
         raise InputError(f"the state was saved under other settings: {changes}")
     if state["files"] != listing_digest(listing):
         earlier = "" if "rules" in state else ", or an earlier Paceline misread them (see the changelog)"
-        raise InputError(
-            f"the state was saved for other data: files, or the tokenizer, have changed since{earlier}"
-        )
+        raise InputError(f"the state was saved for other data: files or the tokenizer have changed{earlier}")
     check_cursor(state["cursor"], listing["lanes"])
-    cursor: Cursor = copy.deepcopy(state["cursor"])
-    return cursor
+    return listing, copy.deepcopy(state["cursor"])
 
 
 def describe_contents(listing: Json) -> Json:
-    """The part of a state that shows a change which the files' marks miss."""
-    files = [file for source in with_contents(listing)["sources"] for file in source["files"]]
-    digests = [file["digest"] for file in files if file["stamp"]]
-    if not digests:
-        return {}
-    return {
-        "stamps": digest([file["stamp"] for file in files]),
-        "contents": digest(digests) if all(digests) else None,
-    }
+    """The part of a state that shows a change which the files' fingerprints miss."""
+    files = all_files(with_contents(listing))
+    digests = [file.digest for file in files if file.stamp]
+    contents = digest(digests) if all(digests) else None
+    return {"stamps": digest([file.stamp for file in files]), "contents": contents} if digests else {}
 
 
 def check_contents(state: Json, config: DataConfig, listing: Json) -> None:

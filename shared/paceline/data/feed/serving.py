@@ -1,11 +1,8 @@
 """What the loader and the tokenizer share when they serve a feed."""
 
-import asyncio
 import traceback
-from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Awaitable
 from dataclasses import dataclass
-from typing import TypeVar
 
 from paceline.base.errors import InputError, JobError, MessageError, PacelineError
 from paceline.bus.bus import Bus, Envelope
@@ -14,11 +11,9 @@ from paceline.wire.message import Message
 from paceline.wire.messages.data import ChunkFailed, EncodeChunk, ReadChunk
 from paceline.wire.messages.errors import Failed
 
-T = TypeVar("T")
-
 
 @dataclass(frozen=True)
-class Gate:
+class SettingsCheck:
     """Keeps a service from working under other settings than its asker's.
 
     Where they differ, the job is right and the service must exit, which the raised error makes it do.
@@ -50,21 +45,12 @@ class Gate:
         return refusal is None
 
 
-class WorkThread(ThreadPoolExecutor):
-    """One thread, for work that must stay off the event loop and is not thread-safe."""
-
-    def __init__(self, name: str) -> None:
-        super().__init__(1, name)
-
-    async def run(self, work: Callable[..., T], *arguments: object) -> T:
-        return await asyncio.wrap_future(self.submit(work, *arguments))
-
-    async def answer(self, work: Callable[[T], Message], request: T) -> Message:
-        """What `work` makes of a request, or its failure."""
-        try:
-            return await self.run(work, request)
-        except Exception as error:
-            return failure(error)
+async def outcome(work: Awaitable[Message]) -> Message:
+    """The answer that `work` gives, or its failure."""
+    try:
+        return await work
+    except Exception as error:
+        return failure(error)
 
 
 async def reply(bus: Bus, delivery: Envelope, answer: Message) -> None:

@@ -1,7 +1,7 @@
 """What a file format is given, and what it must do."""
 
 import io
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import lru_cache
 from typing import BinaryIO, Protocol
@@ -25,8 +25,8 @@ class File:
     path: str
     size: int | None
     format: str
-    mark: str = ""
-    """A digest of its contents, or of samples of them; see `marks`."""
+    fingerprint: str = ""
+    """A digest of its contents, or of samples of them; see `fingerprints`."""
     compression: str | None = None
     encoding: str = "utf-8"
     newline: str = "\n"
@@ -42,23 +42,40 @@ class File:
     """Where `max_samples` ends it."""
     stamp: str | None = None
     digest: str | None = None
-    """Where the mark does not cover every byte; see `contents`."""
+    """Where the fingerprint does not cover every byte; see `change_detection`."""
     rules: int = 1
-    """The version of the rules that it was listed under, and is read by; see `data.rules`."""
+    """The version of the rules that it was listed under, and is read by; see `reading_rules`."""
 
     @property
     def used_units(self) -> int:
         return self.units if self.last_unit is None else self.last_unit + 1
 
     @property
-    def enterable(self) -> bool:
+    def seekable(self) -> bool:
         """Whether its bytes are UTF-8 text as they lie, so that reading can start at any of them."""
         plain = self.compression is None and self.encoding in ("utf-8", "utf-8-sig") and self.newline == "\n"
         return plain and self.size is not None and WITHIN not in self.path
 
     @property
     def origin(self) -> Origin:
-        return Origin(self.path, self.counts, self.mark)
+        return Origin(self.path, self.counts, self.fingerprint)
+
+    def to_json(self) -> Json:
+        return {"mark" if key == "fingerprint" else key: value for key, value in vars(self).items()}
+
+
+def files_of(listed_source: Json) -> list[File]:
+    stored = listed_source["files"]
+    return [File(**{"fingerprint" if key == "mark" else key: each[key] for key in each}) for each in stored]
+
+
+def all_files(listing: Json) -> list[File]:
+    return [file for source in listing["sources"] for file in files_of(source)]
+
+
+def with_files(listing: Json, change: Callable[[File], File]) -> Json:
+    sources = [each | {"files": [change(f).to_json() for f in files_of(each)]} for each in listing["sources"]]
+    return listing | {"sources": sources}
 
 
 @dataclass(frozen=True)
@@ -71,6 +88,8 @@ class Query:
     """By name, or by number from 0."""
     optional: Sequence[str] = ()
     """Further columns, which read as nulls where a file lacks them."""
+    choose_optional: Callable[[File, Sequence[str]], Sequence[str]] | None = None
+    """Picks those in place of `optional`, or refuses a file, once its columns are known."""
     download: bool = True
     most_hub_files: int | None = None
     """For a first look, which should leave the hub's allowance of requests to the run."""
@@ -87,6 +106,12 @@ class Query:
     def too_large(self) -> Bad:
         return Bad(f"the record is over {self.record_limit:,} bytes; split it, or raise max_record_bytes")
 
+    def fits(self, names: Sequence[str]) -> bool:
+        return all(find_column(wanted, names) is not None for wanted in self.columns)
+
+    def optional_among(self, file: File, names: Sequence[str]) -> Sequence[str]:
+        return self.choose_optional(file, names) if self.choose_optional else self.optional
+
     def open(self, file: File) -> BinaryIO:
         small = file.units > 1 and (file.size or 0) <= _SMALL_REMOTE_FILE
         if small and is_url(file.path) and not self.cache_dir:
@@ -100,8 +125,9 @@ class MissingColumn(InputError):
 
 
 class Format(Protocol):
-    def survey(self, file: File, query: Query, unit_bytes: int) -> File:
+    def scan(self, file: File, query: Query, unit_bytes: int) -> File:
         """`file` with its units and layout. Raises MissingColumn if it lacks a wanted column."""
+        return file
 
     def read(self, file: File, query: Query, unit: int, start: int) -> Iterator[Cells]:
         """The rows of a unit. Those before the place `start` may be left out; 0 is the unit's start."""
@@ -131,7 +157,7 @@ def find_columns(file: File, query: Query, names: Sequence[str], advice: str = "
         if isinstance(wanted, str) and names.count(wanted) > 1:
             raise InputError(f"{file.path} has two columns named {wanted!r}; rename one, or set `columns`")
         found.append(index)
-    further = (find_column(name, names) for name in query.optional)
+    further = (find_column(name, names) for name in query.optional_among(file, names))
     return [*found, *(None if index in found else index for index in further)]
 
 

@@ -6,6 +6,7 @@ entered midway only at the cuts that `quotes.find_cuts` has proved.
 """
 
 import csv
+import re
 from collections import Counter, deque
 from collections.abc import Callable, Iterator
 from dataclasses import replace
@@ -16,17 +17,19 @@ import numpy as np
 
 from paceline.base.errors import InputError
 from paceline.base.values import Json
-from paceline.data.formats.base import File, Query, find_column, find_columns
+from paceline.data.formats.base import File, Query, find_columns
 from paceline.data.formats.header import ADVICE, HEAD_ROWS, HeaderFilter, find_header
 from paceline.data.formats.quotes import find_cuts, is_well_quoted
-from paceline.data.formats.spans import NOT_UTF8, cut_into_ranges, read_lines
-from paceline.data.records import Bad, Cells
+from paceline.data.formats.spans import cut_into_ranges, read_lines
+from paceline.data.records import NOT_UTF8, Bad, Cells
 
 _Line = tuple[int, bytes]
 _Row = tuple[int, list[str] | Bad]
 
 _DELIMITERS = (",", "\t", ";", "|", "::")
 _RUN_BYTES = 1 << 16
+
+_COUNTER_NAME = re.compile(r"id$|(?<![a-z])(idx|index|no|nr|num|number|key|row|rank|day|step|epoch|time|t)$")
 _STAND_IN = "\x1f"
 """For a delimiter of several characters, since the csv module takes only one."""
 _BACKSLASH_ADVICE = 'if a backslash escapes quotes here, set escape = "\\\\"'
@@ -36,13 +39,18 @@ class Delimited:
     def __init__(self, delimiter: str) -> None:
         self._usual = delimiter
 
-    def survey(self, file: File, query: Query, unit_bytes: int) -> File:
-        file = replace(file, counts="byte" if file.enterable else "line")
+    def scan(self, file: File, query: Query, unit_bytes: int) -> File:
+        file = replace(file, counts="byte" if file.seekable else "line")
         head = list(islice(_lines(file, query, 0, 0), HEAD_ROWS))
         if not any(line.strip() for _, line in head):
             return replace(file, units=0)
         layout = self._choose_layout(head, query)
         _check_escapes(file, head, layout, query)
+        if layout.pop("may_be_shifted", False):
+            raise InputError(
+                f"the rows of {file.path} have one more field than its header, which may lack the first "
+                "name, as R writes it, or the last. Name them all in `columns`, and set header = true."
+            )
         layout["indices"] = find_columns(file, query, layout["names"], ADVICE if layout["header"] else "")
         file = replace(file, layout=layout)
         if layout["escape"]:  # An escaped quote or newline hides where records start.
@@ -57,7 +65,7 @@ class Delimited:
         layout = file.layout
         first = max(start, layout["header_place"])
         lines = (line for line in _lines(file, query, unit, start) if line[0] >= first)
-        parser, is_header = _Parser(lines, layout, query), _header_test(file)
+        parser, is_header = _CsvParser(lines, layout, query), _header_test(file)
         run: list[_Row] = []
         for place, row in parser.rows(file.path):
             if place != layout["header_place"] and (isinstance(row, Bad) or not is_header(row)):
@@ -75,19 +83,13 @@ class Delimited:
         if named == " " or not (named or any(fit.has_columns for fit, _ in guesses)):
             aligned = _guess_layout(head, query, " ", runs=True)
             if named or aligned[0].share_regular == 1:  # Any prose has spaces.
-                guesses.insert(0, aligned)
-        return max(
-            guesses,
-            key=lambda guess: (
-                guess[0].has_columns,
-                guess[1]["regular"],
-                guess[0].share_regular * (named == " "),
-            ),
-        )[1]
+                guesses.insert(0 if named else len(guesses), aligned)
+        return max(guesses, key=lambda guess: guess[0] if named == " " else guess[0][:2])[1]
 
 
-class _Fit(NamedTuple):
+class _LayoutScore(NamedTuple):
     has_columns: bool
+    is_regular: bool
     share_regular: float
     """Of the first rows, those that have as many fields as there are columns."""
 
@@ -106,32 +108,27 @@ def _lines(file: File, query: Query, unit: int, start: int) -> Iterator[_Line]:
 
 def _guess_layout(
     head: list[_Line], query: Query, delimiter: str, *, runs: bool = False
-) -> tuple[_Fit, Json]:
+) -> tuple[_LayoutScore, Json]:
     """With `runs`, any run of spaces and tabs is one delimiter."""
     source, quoting = query.source, query.source.quoting
     if quoting is None:  # Some files are often written raw, with quotes as ordinary characters.
         may_be_raw = (delimiter == "\t" or len(delimiter) > 1) and not source.escape
         quoting = not may_be_raw or is_well_quoted(b"\n".join(line for _, line in head), delimiter)
-    layout: Json = {
-        "delimiter": delimiter,
-        "quoting": quoting,
-        "escape": source.escape,
-        "runs": runs,
-        "spaced": runs,
-    }
-    rows = [(place, row) for place, row in _Parser(iter(head), layout, query).rows() if isinstance(row, list)]
+    layout: Json = {"delimiter": delimiter, "quoting": quoting, "escape": source.escape}
+    layout |= {"runs": runs, "spaced": runs}
+    rows = [(at, row) for at, row in _CsvParser(iter(head), layout, query).rows() if isinstance(row, list)]
     place, header = find_header(rows, query)
     body = [row for row_place, row in rows if row_place > place]
     layout["spaced"] |= len(header) > 1 and all(name.startswith(" ") for name in header[1:])
     names = source.columns or header or list(map(str, range(_usual_width(body))))
-    if header and not source.columns and _has_row_names(header, body, delimiter, dict(head)[place]):
+    if header and not source.columns and _has_unnamed_column(header, body, delimiter, dict(head)[place]):
         names = ["", *header]
-
+        layout["may_be_shifted"] = not _has_row_numbers(header, body, dict(head)[rows[-1][0]])
     widths = [len(names)] * bool(header) + list(map(len, body))
     share = widths.count(len(names)) / max(len(widths), 1)
-    fit = _Fit(all(find_column(wanted, names) is not None for wanted in query.columns), share)
+    fit = _LayoutScore(query.fits(names), share > 0.5 and len(names) > 1, share)
     layout |= {"names": names, "header": bool(header), "header_place": place, "header_row": header}
-    return fit, layout | {"regular": share > 0.5 and len(names) > 1}
+    return fit, layout | {"regular": fit.is_regular}
 
 
 def _usual_width(rows: list[list[str]]) -> int:
@@ -140,12 +137,19 @@ def _usual_width(rows: list[list[str]]) -> int:
     return max(widths, key=lambda width: (widths[width], widths[1] and width), default=0)
 
 
-def _has_row_names(header: list[str], body: list[list[str]], delimiter: str, line: bytes) -> bool:
-    """R gives them no name. After a header that R would have quoted, a comma within the text is likelier."""
+def _has_unnamed_column(header: list[str], body: list[list[str]], delimiter: str, line: bytes) -> bool:
+    """Under a header with commas and no quotes, a comma within the text is likelier."""
     wider = [row for row in body if len(row) == len(header) + 1]
     is_like_r = delimiter in ("\t", " ") or line.startswith(b'"')
-    are_distinct = len({row[0] for row in wider}) == len(wider)
-    return is_like_r and are_distinct and len(wider) > 0.9 * len(body) and any(row[-1] for row in wider)
+    return is_like_r and len(wider) > 0.9 * len(body) and any(row[-1] for row in wider)
+
+
+def _has_row_numbers(header: list[str], body: list[list[str]], line: bytes) -> bool:
+    """R's usual row names: numbers that are quoted, or that count from 1, and that no column is named for."""
+    firsts = [row[0] for row in body]
+    are_quoted = line.startswith(b'"') and all(map(str.isdecimal, firsts)) and len(set(firsts)) == len(body)
+    do_count = len(body) > 1 and firsts == list(map(str, range(1, len(body) + 1)))
+    return (are_quoted or do_count) and not _COUNTER_NAME.search(header[0].lower())
 
 
 def _check_escapes(file: File, head: list[_Line], layout: Json, query: Query) -> None:
@@ -153,7 +157,7 @@ def _check_escapes(file: File, head: list[_Line], layout: Json, query: Query) ->
         return
 
     def count_sound(layout: Json) -> int:
-        rows = _Parser(iter(head), layout, query).rows()
+        rows = _CsvParser(iter(head), layout, query).rows()
         return sum(not isinstance(_fit(row, layout), Bad) for _, row in rows)
 
     if count_sound(layout | {"escape": "\\"}) > count_sound(layout):
@@ -167,9 +171,8 @@ def _fit(row: list[str] | Bad, layout: Json) -> list[str] | Bad:
         return row
     if not any(row[len(names) :]) and not any(names[len(row) :]):
         return row + [""] * (len(names) - len(row))
-    return Bad(
-        f"the row has {len(row)} fields, not {len(names)}; quote a field that holds {layout['delimiter']!r}"
-    )
+    advice = f"quote a field that holds {layout['delimiter']!r}"
+    return Bad(f"the row has {len(row)} fields, not {len(names)}; {advice}")
 
 
 def _cells(rows: list[_Row], indices: list[int | None]) -> Cells:
@@ -182,7 +185,7 @@ def _cells(rows: list[_Row], indices: list[int | None]) -> Cells:
     return Cells(np.array([place for place, _ in rows], np.int64), columns)
 
 
-class _Parser:
+class _CsvParser:
     """Feeds lines to the csv module. After a bad row it goes on from that row's second line."""
 
     def __init__(self, lines: Iterator[_Line], layout: Json, query: Query) -> None:
@@ -221,9 +224,7 @@ class _Parser:
                     if path is None:
                         return
                     start = self._taken[0][1][:60].decode(errors="replace")
-                    raise InputError(
-                        f"{path} is cut short, or a quote never closes in the row {start!r}"
-                    ) from None
+                    raise InputError(f"{path} is cut short, or a quote never closes in {start!r}") from None
                 self._again.extendleft(reversed(self._taken[1:]))
                 advice = "if quotes are ordinary characters here, set quoting = false"
                 advice = _BACKSLASH_ADVICE if b'\\"' in self._taken[0][1] else advice

@@ -16,21 +16,22 @@ import numpy as np
 import orjson
 
 from paceline.base.errors import InputError
-from paceline.data.formats.base import File, Query, find_column, find_columns
-from paceline.data.formats.json_stream import LENIENT, Items, mend
-from paceline.data.formats.spans import NOT_UTF8, cut_into_ranges, read_head, read_lines, read_text
-from paceline.data.records import Bad, Cells, Places
+from paceline.data.formats.base import File, Query, find_columns
+from paceline.data.formats.json_stream import LENIENT, JsonStream, replace_surrogates_in
+from paceline.data.formats.spans import cut_into_ranges, read_head, read_lines
+from paceline.data.records import NOT_UTF8, Bad, Cells, Places
 
 _Runs = Iterator[tuple[Places, list[Any]]]
 
-_RECORDS_SURVEYED = 1000
+_RECORDS_SCANNED = 1000
 _Key = str | list[str | int]
 """A key, or the way to a value within one."""
 
 
 class JsonFormat:
-    def survey(self, file: File, query: Query, unit_bytes: int) -> File:
-        if key := query.source.records_key or _find_records_key(file, query):
+    def scan(self, file: File, query: Query, unit_bytes: int) -> File:
+        named = query.source.records_key
+        if key := _find_records_key(file, query) if named is None else named:
             file = replace(file, counts="item", layout={"records_key": key})
         elif _holds_lines(file, query):
             file = replace(file, layout={"lines": True})
@@ -40,10 +41,13 @@ class JsonFormat:
         return cut_into_ranges(file, unit_bytes) if file.layout.get("lines") else file
 
     def read(self, file: File, query: Query, unit: int, start: int) -> Iterator[Cells]:
-        keys = file.layout["keys"]
+        keys, required = file.layout["keys"], len(query.columns) - len(file.layout.get("partitions", ()))
 
         def cells(places: Places, values: list[Any]) -> Cells:
-            return Cells(places, [values] if keys is None else [_column(values, key) for key in keys])
+            if keys is None:
+                return Cells(places, [values])
+            columns = [_column(values, key) for key in keys[:required]]
+            return Cells(places, columns + _optional_columns(values, keys[required:]))
 
         return starmap(cells, _read_values(file, query, unit, start))
 
@@ -56,11 +60,7 @@ def _read_values(file: File, query: Query, unit: int, start: int) -> _Runs:
 
 def _holds_lines(file: File, query: Query) -> bool:
     """Lines, unless the file opens an array or an object that goes on in the next line."""
-    head = b""
-    for piece in read_text(file, query):
-        head = (head + piece).lstrip()
-        if len(head) >= 1 << 14:
-            break
+    head = read_head(file, query, 1 << 15).lstrip()
     first, _, rest = head.partition(b"\n")
     if head.startswith(b"["):
         left_open = re.match(rb"\[\s*(\{|$)", first) and isinstance(_parse_line(first, query), Bad)
@@ -71,33 +71,31 @@ def _holds_lines(file: File, query: Query) -> bool:
 
 
 def _find_records_key(file: File, query: Query) -> str | None:
-    """If the file is one object that lacks the wanted keys, and holds a list of records that have them."""
+    """If the file is one object that holds a list of records with the wanted keys."""
     head = read_head(file, query).lstrip()
     if not head.startswith(b"{") or b"[" not in head or re.search(rb"\}\s*\n\{", head):
         return None
-    with suppress(InputError, StopIteration):
-        if _has_columns(next(Items(file, query).read())[0], query):
-            return None
-    items = Items(file, query)
+
+    def is_wanted(value: Any) -> bool:
+        return query.fits(list(_keys_in(value, query)))
+
+    items = JsonStream(file, query)
     try:
         items.peek()
-        keys = [
-            key
-            for key, values in items.lists()
-            if any(_has_columns(each, query) for each in islice(values, 9))
-        ]
+        keys = [key for key, values in items.lists() if any(map(is_wanted, islice(values, 9)))]
+        if items.peek() or not keys:
+            return None
     except InputError:
         return None  # Reading it as it stands says what is wrong.
-    if len(keys) > 1 and not items.peek():
+    is_record = False
+    with suppress(InputError):  # It is too large to be one.
+        is_record = is_wanted(next(JsonStream(file, query).read())[0])
+    if len(keys) + is_record > 1:
+        what = "is a record, and holds a list of them" if is_record else "has several lists of records"
         raise InputError(
-            f"{file.path} has several lists of records: {', '.join(keys)}. Name one in `records_key`."
+            f'{file.path} {what}: {", ".join(keys)}. Name one in `records_key`, or "" for the object itself.'
         )
-    return keys[0] if keys and not items.peek() else None
-
-
-def _has_columns(value: Any, query: Query) -> bool:
-    names = list(_keys_in(value, query))
-    return all(find_column(wanted, names) is not None for wanted in query.columns)
+    return keys[0]
 
 
 def _keys_in(value: Any, query: Query) -> dict[str, _Key]:
@@ -107,9 +105,12 @@ def _keys_in(value: Any, query: Query) -> dict[str, _Key]:
     keys: dict[str, _Key] = {key: key for key in value}
     for wanted in query.columns:
         if isinstance(wanted, str) and "." in wanted and wanted not in value:
-            way = [int(part) if part.isdecimal() else part for part in wanted.split(".")]
-            keys |= {wanted: way} if _cell(value, way) is not None else {}
+            keys |= {wanted: _key(wanted)} if _cell(value, _key(wanted)) is not None else {}
     return keys
+
+
+def _key(name: str) -> _Key:
+    return [int(part) if part.isdecimal() else part for part in name.split(".")] if "." in name else name
 
 
 def _find_keys(file: File, query: Query) -> list[_Key] | None:
@@ -117,14 +118,14 @@ def _find_keys(file: File, query: Query) -> list[_Key] | None:
     keys: dict[str, _Key] = {}
     types: set[type] = set()
     values = (value for _, run in _read_values(file, query, 0, 0) for value in run)
-    for value in islice(values, _RECORDS_SURVEYED):
+    for value in islice(values, _RECORDS_SCANNED):
         types.add(type(value))
         keys |= _keys_in(value, query)
-        if keys and all(find_column(wanted, list(keys)) is not None for wanted in query.columns):
+        if keys and query.fits(list(keys)):
             break
     if not types and query.source.records_key:
         raise InputError(f"{file.path} has no list of records under {query.source.records_key!r}")
-    names = [*map(str, query.columns), *query.optional]
+    names = [*map(str, query.columns), *map(_key, query.optional_among(file, list(keys)))]
     if dict not in types:
         return None if types == {str} and len(query.columns) == 1 else list(names)
     found, spelt = find_columns(file, query, list(keys)), list(keys.values())
@@ -137,6 +138,18 @@ def _column(values: list[Any], key: _Key) -> list[Any]:
         return [value[key] for value in values]
     except (KeyError, TypeError):
         return [_cell(value, key) for value in values]
+
+
+def _optional_columns(values: list[Any], keys: list[_Key]) -> list[list[Any]]:
+    """Each record may spell these in its own letter case."""
+    if not keys:
+        return []
+    records = [value if isinstance(value, dict) else {} for value in values]
+    folded = [{name.casefold(): cell for name, cell in each.items() if cell is not None} for each in records]
+    return [
+        [each.get(key.casefold()) for each in folded] if isinstance(key, str) else _column(values, key)
+        for key in keys
+    ]
 
 
 def _cell(value: Any, key: _Key) -> Any:
@@ -169,7 +182,7 @@ def _parse_line(line: bytes, query: Query) -> Any:
     except orjson.JSONDecodeError:
         pass
     try:
-        return mend(LENIENT.decode(line.decode("utf-8-sig")))
+        return replace_surrogates_in(LENIENT.decode(line.decode("utf-8-sig")))
     except UnicodeDecodeError:
         return NOT_UTF8
     except (ValueError, RecursionError) as error:
@@ -177,7 +190,7 @@ def _parse_line(line: bytes, query: Query) -> Any:
 
 
 def _item_values(file: File, query: Query) -> _Runs:
-    items, first = Items(file, query).read(), 1
+    items, first = JsonStream(file, query).read(), 1
     while run := next(items, None):
         yield first + np.arange(len(run)), run
         first += len(run)

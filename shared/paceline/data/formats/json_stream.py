@@ -1,4 +1,8 @@
-"""Streams JSON that is not in lines: arrays, values in a row, and a list within an object."""
+"""Streams JSON that is not in lines: arrays, values in a row, and a list within an object.
+
+The standard library parses each value. ijson would refuse the NaN that Python and pandas write, as well as
+raw control characters and long integers, and it cannot limit the size of a record.
+"""
 
 import codecs
 import json
@@ -9,25 +13,26 @@ from typing import Any
 
 from paceline.base.errors import InputError
 from paceline.data.formats.base import File, Query
-from paceline.data.formats.spans import NOT_UTF8, read_text
-from paceline.data.records import mend_text
+from paceline.data.formats.spans import read_text
+from paceline.data.records import NOT_UTF8, replace_surrogates
 
 LENIENT = json.JSONDecoder(strict=False)
 """It also takes NaN, raw control characters and lone surrogates."""
 
 _SKIP_SPACE = re.compile(r"[\s\ufeff]*").match
+_SURROGATE = re.compile(r"\\u[dD][89a-fA-F]").search
 _DEEPEST_LIST = 3
 
 
-def mend(value: Any) -> Any:
+def replace_surrogates_in(value: Any) -> Any:
     if isinstance(value, str):
-        return mend_text(value)
+        return replace_surrogates(value)
     if isinstance(value, dict):
-        return {mend(key): mend(item) for key, item in value.items()}
-    return list(map(mend, value)) if isinstance(value, list) else value
+        return {replace_surrogates_in(key): replace_surrogates_in(item) for key, item in value.items()}
+    return list(map(replace_surrogates_in, value)) if isinstance(value, list) else value
 
 
-class Items:
+class JsonStream:
     """Parses the values of arrays, or bare values in a row, holding only a few at a time."""
 
     def __init__(self, file: File, query: Query) -> None:
@@ -82,12 +87,7 @@ class Items:
         while self.peek() != closing:
             yield
             if self.peek() not in (",", closing):
-                raise self._error(
-                    f"Expecting ',' or '{closing}'"
-                    if self.peek()
-                    else f"the {'array' if closing == ']' else 'object'} never ends",
-                    self._at,
-                )
+                raise self._error(f"Expecting ',' or '{closing}'", self._at)
             self._at += self.peek() == ","
         self._at += 1
 
@@ -113,8 +113,10 @@ class Items:
                     raise self._error(error.msg, error.pos) from None
             except (ValueError, RecursionError) as error:
                 raise self._error(str(error), self._at) from None
-        length, self._at = end - self._at, end
-        return self._too_large if length > self._limit else mend(value)
+        start, self._at = self._at, end
+        if end - start > self._limit:
+            return self._too_large
+        return replace_surrogates_in(value) if _SURROGATE(self._text, start, end) else value
 
     def _read_more(self) -> bool:
         """Double what is held, so that a long value is parsed only a few times."""

@@ -7,14 +7,14 @@ from pathlib import Path
 from typing import NamedTuple
 
 from paceline.base.errors import InputError
-from paceline.data.image.columns import PICTURE_SUFFIXES
+from paceline.data.image.columns import is_picture
 from paceline.storage.files import expand, is_loop, natural_order
 from paceline.storage.urls import WITHIN, is_url
 
 TABLE_SUFFIXES = (".csv", ".tsv", ".jsonl", ".xlsx", "metadata.parquet", "metadata.json", "labels.json")
 
 
-class Entry(NamedTuple):
+class PictureFile(NamedTuple):
     name: str
     """Its path from the root."""
     size: int
@@ -22,8 +22,10 @@ class Entry(NamedTuple):
 
 class FolderContents(NamedTuple):
     root: str
-    pictures: list[Entry]
+    pictures: list[PictureFile]
     tables: list[str]
+    others: list[str]
+    """The names of all files that are no pictures."""
 
 
 def list_folder(location: str, cache_dir: str | None) -> FolderContents:
@@ -37,13 +39,16 @@ def list_folder(location: str, cache_dir: str | None) -> FolderContents:
     else:
         sizes = expand(location, cache_dir)
         root = _root_of(root, next(iter(sizes)))
-        entries = [Entry(path[len(root) + 1 :], size or 0) for path, size in sizes.items()]
-    pictures = [entry for entry in entries if entry.name.lower().endswith(PICTURE_SUFFIXES)]
-    return FolderContents(root, pictures, [entry.name for entry in entries if is_table(entry.name)])
+        entries = [PictureFile(path[len(root) + 1 :], size or 0) for path, size in sizes.items()]
+    pictures = [entry for entry in entries if is_picture(entry.name)]
+    others = [entry.name for entry in entries if not is_picture(entry.name)]
+    tables = [name for name in others if name.lower().endswith(TABLE_SUFFIXES)]
+    return FolderContents(root, pictures, tables, others)
 
 
 def is_table(location: str) -> bool:
-    return location.lower().endswith(TABLE_SUFFIXES)
+    """For a location that is named. Among pictures, a .txt or .json file is seldom a table."""
+    return location.lower().endswith((*TABLE_SUFFIXES, ".txt", ".json"))
 
 
 def _root_of(location: str, match: str) -> str:
@@ -60,14 +65,14 @@ def _root_of(location: str, match: str) -> str:
     return location
 
 
-def _walk(root: str, below: str) -> Iterator[Entry]:
+def _walk(root: str, below: str) -> Iterator[PictureFile]:
     try:
         with os.scandir(f"{root}/{below}") as found:
             children = [child for child in found if not child.name.startswith((".", "__MACOSX"))]
         for child in children:
             if child.is_dir():
                 yield from () if is_loop(Path(child)) else _walk(root, f"{below}{child.name}/")
-            elif child.name.lower().endswith(PICTURE_SUFFIXES + TABLE_SUFFIXES):
-                yield Entry(below + child.name, child.stat().st_size)
+            else:
+                yield PictureFile(below + child.name, child.stat().st_size if is_picture(child.name) else 0)
     except OSError as error:
         raise InputError(f"cannot read {error.filename}: {error.strerror}") from None

@@ -3,15 +3,13 @@
 import io
 import math
 from collections import Counter
-from pathlib import Path
 
 import numpy as np
 from PIL import Image
 
-from paceline.base.errors import InputError
 from paceline.config.data import DataConfig
 from paceline.data.chunk import Chunk
-from paceline.data.image.survey import class_names
+from paceline.data.image.scan import class_names
 from paceline.data.rows import Array, Rows
 
 _GAP = 2
@@ -33,9 +31,7 @@ class ImageMeasurer:
     def facts(self) -> dict[str, str]:
         names = dict(enumerate(class_names(self._config)))
         labels = sorted(names.keys() | self._labels.keys())
-        shown = [
-            f"{label} {names.get(label, '')}".strip() + f" ({self._labels[label]:,})" for label in labels
-        ]
+        shown = [f"{each} {names.get(each, '')}".strip() + f" ({self._labels[each]:,})" for each in labels]
         more = f", and {len(shown) - _CLASSES_SHOWN:,} more" if len(shown) > _CLASSES_SHOWN else ""
         facts = {"classes": ", ".join(shown[:_CLASSES_SHOWN]) + more}
         if sides := sorted(self._short_sides):
@@ -59,14 +55,6 @@ def draw_sheet(images: Array) -> Image.Image:
         corner = column * (width + _GAP) + _GAP, row * (height + _GAP) + _GAP
         sheet.paste(Image.fromarray(np.broadcast_to(square, (height, width, 3))), corner)
     return sheet
-
-
-def save_sheet(images: Array, path: Path) -> None:
-    """The suffix picks the format."""
-    try:
-        draw_sheet(images).save(path)
-    except (OSError, ValueError) as error:
-        raise InputError(f"cannot write the sheet to {path}: {error}") from None
 
 
 def _short_side(data: bytes) -> int | None:

@@ -1,148 +1,141 @@
 """Pictures whose labels are in a table beside them, such as metadata.csv."""
 
 import posixpath
-from collections import Counter, defaultdict
+import re
+from collections import defaultdict
 from collections.abc import Iterator
+from dataclasses import replace
+from itertools import islice
 from typing import Any, NamedTuple
 
 from paceline.base.errors import InputError
 from paceline.base.values import Json
 from paceline.config.data import DataConfig, SourceConfig
-from paceline.data.file_survey import column_names, survey_files
+from paceline.data.file_scan import column_names, scan_files
 from paceline.data.formats.base import Query
-from paceline.data.image.columns import NAME_COLUMNS, class_of, first_column, label_column
-from paceline.data.image.folder_listing import Entry, FolderContents, is_table
+from paceline.data.formats.dispatch import read_rows
+from paceline.data.image.columns import LABEL_COLUMNS, class_of, first_column, label_column, name_column
+from paceline.data.image.folder_listing import FolderContents, PictureFile, is_table
+from paceline.data.image.unread_labels import check_unread_labels
 from paceline.data.records import Bad
-from paceline.data.units import read_cells
+from paceline.data.split_names import hinted_split
 
 _KEYS = {"encoding", "delimiter", "quoting", "escape", "header", "columns", "sheet", "records_key"}
+_ROWS_JUDGED = 200
+_USUAL_TABLE = re.compile(r"(^|/)(metadata|labels)\.[^/]*$", re.IGNORECASE)
 
 
-class BadEntry(NamedTuple):
+class BadPictureFile(NamedTuple):
     name: str
     size: int
     reason: str
 
 
 def find_tables(
-    config: DataConfig, source: SourceConfig, location: str, contents: FolderContents, *, has_classes: bool
+    config: DataConfig, source: SourceConfig, location: str, contents: FolderContents, has_classes: bool
 ) -> Json | None:
     """What `group_by_label` needs, if a table names the pictures. Beside class folders, few tables count."""
     is_named = is_table(location)
-    usual = [
-        name
-        for name in contents.tables
-        if posixpath.basename(name).lower().startswith(("metadata.", "labels."))
-    ]
-    others = (
-        [] if has_classes and config.label is None else [name for name in contents.tables if "/" not in name]
-    )
+    usual = [name for name in contents.tables if _USUAL_TABLE.search(name)]
+    at_top = [] if has_classes and config.label is None else [n for n in contents.tables if "/" not in n]
     settings = source.model_dump(include=_KEYS, exclude_none=True)
     found = {}
-    for name in usual or (contents.tables if is_named else others):
-        if columns := _find_columns(
-            config, contents, name, settings, is_named=is_named, has_classes=has_classes
-        ):
+    for name in usual or (contents.tables if is_named else at_top):
+        if columns := _find_columns(config, contents, name, settings, has_classes):
             found[name] = columns
+    others = [name for name in contents.others if name not in found]
+    found = {name: columns for name, columns in found.items() if is_named or len(columns) > 1}
     if len(found) > 1 and not usual:
-        raise InputError(
-            f"several tables label the pictures of {location}: {', '.join(found)}. Name one in its place."
-        )
-    if not found and (is_named or config.label is not None):
-        raise InputError(
-            f"no table in {location} names its pictures; name their column in image_column, or remove `label`"
-        )
-    return {"tables": found, "settings": settings, "is_whole": not is_named} if found else None
+        raise InputError(f"several tables label {location}: {', '.join(found)}. Name one in its place.")
+    if found:
+        return {"tables": found, "settings": settings, "is_whole": not is_named, "classes": config.classes}
+    if is_named or config.label is not None:
+        raise InputError(f"no table in {location} names its pictures; set image_column, or remove `label`")
+    check_unread_labels(config, source, contents._replace(others=others), has_classes)
+    return None
 
 
 def group_by_label(contents: FolderContents, metadata: Json, cache_dir: str | None) -> dict[str, list[Any]]:
     """Rows and pictures that lack their other half are bad records, at the end of the first class."""
-    find, labels, bad = _Finder(contents.pictures).find, dict[Entry, str | None](), []
+    finder, labels, bad = _PictureFinder(contents.pictures), dict[PictureFile, str | None](), []
     for table, columns in metadata["tables"].items():
-        for name, *label in _rows(_query(contents, table, metadata["settings"], columns, cache_dir)):
+        for name, *label in _rows(_query(contents, table, metadata["settings"], cache_dir), columns):
+            named = class_of(label[0] if label else 0, metadata.get("classes"))
             if isinstance(name, Bad):
-                bad.append(BadEntry(table, 0, name.reason))
-            elif not (entry := find(name, table)):
-                bad.append(
-                    BadEntry(str(name), 0, f"{table} names it, and there is not just one such picture")
-                )
-            elif labels.setdefault(entry, named := class_of(label[0] if label else 0)) != named:
+                bad.append(BadPictureFile(table, 0, name.reason))
+            elif not (entry := finder.find(name, table)):
+                bad.append(BadPictureFile(str(name), 0, f"{table} names it, and it is missing or not unique"))
+            elif labels.setdefault(entry, named) != named:
                 raise InputError(f"{contents.root}/{table} gives {entry.name} two labels; keep one")
     groups = defaultdict[str, list[Any]](list)
     for entry in contents.pictures:
         if label_name := labels.get(entry):
             groups[label_name].append(entry)
         elif entry in labels or metadata["is_whole"]:
-            bad.append(BadEntry(entry.name, 0, f"it has no label in {next(iter(metadata['tables']))}"))
+            bad.append(BadPictureFile(entry.name, 0, f"it has no label in {next(iter(metadata['tables']))}"))
     if not groups:
-        raise InputError(
-            f"no picture of {contents.root} has a label in its table; check `label`, or set labels = false"
-        )
+        raise InputError(f"no picture of {contents.root} has a label; check `label`, or set labels = false")
     groups[min(groups)] += bad
     return dict(groups)
 
 
-class _Finder:
+class _PictureFinder:
     """A table names a picture by its path from the table, or else by its file's name, ending or not."""
 
-    def __init__(self, pictures: list[Entry]) -> None:
+    def __init__(self, pictures: list[PictureFile]) -> None:
         self._by_path = {entry.name: entry for entry in pictures}
-        short = [
-            (key, entry)
-            for entry in pictures
-            for key in (posixpath.basename(entry.name), posixpath.splitext(posixpath.basename(entry.name))[0])
-        ]
-        counts = Counter(key for key, _ in short)
-        self._by_name = {key: entry for key, entry in short if counts[key] == 1}
+        self._by_name = defaultdict(list)
+        for entry in pictures:
+            name = posixpath.basename(entry.name)
+            for key in (name, name.rpartition(".")[0]):
+                self._by_name[key].append(entry)
 
-    def find(self, cell: Any, table: str) -> Entry | None:
+    def find(self, cell: Any, table: str) -> PictureFile | None:
         name = str(cell).strip().replace("\\", "/")
         path = posixpath.normpath(posixpath.join(posixpath.dirname(table), name))
         if entry := self._by_path.get(path):
             return entry
-        entry = self._by_name.get(posixpath.basename(name))
-        # test/1.png is not train/1.png.
-        return entry if entry and ("/" not in name or f"/{name}".endswith(f"/{entry.name}")) else None
+        found = self._by_name.get(posixpath.basename(name), [])
+        if "/" in name:  # test/1.png is not train/1.png.
+            found = [each for each in found if f"/{name}".endswith(f"/{each.name}")]
+        elif len(found) > 1 and (split := hinted_split(table)):  # As trainLabels.csv beside train/ and test/.
+            found = [each for each in found if hinted_split(each.name) == split]
+        return found[0] if len(found) == 1 else None
 
 
 def _find_columns(
-    config: DataConfig,
-    contents: FolderContents,
-    table: str,
-    settings: Json,
-    *,
-    is_named: bool,
-    has_classes: bool,
-) -> list[str | int] | None:
-    """That of the pictures' names, and that of their labels. Only a table that is named needs no labels."""
-    where, find = f"{contents.root}/{table}", _Finder(contents.pictures).find
-    names = column_names(_query(contents, table, settings, [], config.cache_dir), "train")
-    if not names:
-        return None
-    pictures = (
-        first_column(NAME_COLUMNS, names) or names[0] if config.image_column is None else config.image_column
-    )
-    if settings.get("header") is not False and find(pictures, table):
+    config: DataConfig, contents: FolderContents, table: str, settings: Json, has_classes: bool
+) -> list[str | int]:
+    """That of the pictures' names, if there is one, and then that of their labels, if there is one."""
+    where, finder = f"{contents.root}/{table}", _PictureFinder(contents.pictures)
+    names = column_names(query := _query(contents, table, settings, config.cache_dir), "train")
+    has_header = settings.get("header") is not False or "columns" in settings
+    if names and has_header and finder.find(names[0], table) and not first_column(LABEL_COLUMNS, names):
         raise InputError(f"{where} has no header; set header = false, image_column = 0 and label = 1")
-    rows = _rows(_query(contents, table, settings, [pictures], config.cache_dir))
-    if not any(find(name, table) for name, *_ in rows):
-        return None
+    keys: list[Any] = [n for n in names if names.count(n) == 1] if has_header else list(range(len(names)))
+    label = first_column(LABEL_COLUMNS, names) if config.label is None else config.label
+    named = config.image_column
+    candidates = [key for key in keys if key != label] if named is None else [named]
+    if not names or not candidates:
+        return []
+    # With no header, it takes the label's number to show what the delimiter is.
+    wanted = candidates if has_header or label is None else [*candidates, label]
+    rows = _rows(query, wanted)
+    head = list(islice((row for row in rows if any(finder.find(cell, table) for cell in row)), _ROWS_JUDGED))
+    columns = dict(zip(candidates, zip(*head, strict=True), strict=False))
+    if (pictures := name_column(config, where, columns, lambda cell: finder.find(cell, table))) is None:
+        return []
     others = [name for name in names if name != str(pictures)]
-    label = None if config.labels is False else label_column(config, where, others, is_sure=not has_classes)
-    return [pictures, label] if label is not None else [pictures] if is_named else None
+    label = label_column(config, where, others, is_sure=not has_classes)
+    return [pictures] if label is None else [pictures, label]
 
 
-def _query(
-    contents: FolderContents, table: str, settings: Json, columns: list[Any], cache_dir: str | None
-) -> Query:
-    config = DataConfig.parse(
-        {"kind": "image", "path": [f"{contents.root}/{table}"], "cache_dir": cache_dir, **settings}
-    )
-    return Query(config, config, columns)
+def _query(contents: FolderContents, table: str, settings: Json, cache_dir: str | None) -> Query:
+    keys = {"kind": "image", "path": [f"{contents.root}/{table}"], "cache_dir": cache_dir}
+    config = DataConfig.parse(keys | settings)
+    return Query(config, config, [])
 
 
-def _rows(query: Query) -> Iterator[tuple[Any, ...]]:
-    for file in survey_files(query, "train"):
-        for unit in range(file.units):
-            for cells in read_cells(query, file, unit):
-                yield from zip(*cells.columns, strict=True)
+def _rows(query: Query, columns: list[Any]) -> Iterator[tuple[Any, ...]]:
+    query = replace(query, columns=columns)
+    return (row for file in scan_files(query, "train") for row in read_rows(query, file))

@@ -8,19 +8,19 @@ from paceline.wire.cursor import Cursor
 VERSION = 1
 
 
-def make_cursor(epoch: int, lanes: list[Json | None], lane: int, row: int, tally: RecordCounts) -> Cursor:
+def make_cursor(epoch: int, lanes: list[Json | None], lane: int, row: int, counts: RecordCounts) -> Cursor:
     return {
         "version": VERSION,
         "epoch": epoch,
         "lanes": lanes,
         "lane": lane,
         "row": row,
-        "tally": tally.to_json(),
+        "tally": counts.to_json(),
     }
 
 
-def start_of_epoch(epoch: int, lanes: int, tally: RecordCounts | None = None) -> Cursor:
-    return make_cursor(epoch, [{} for _ in range(lanes)], 0, 0, tally or RecordCounts())
+def start_of_epoch(epoch: int, lanes: int, counts: RecordCounts | None = None) -> Cursor:
+    return make_cursor(epoch, [{} for _ in range(lanes)], 0, 0, counts or RecordCounts())
 
 
 def ends_epoch(cursor: Cursor) -> bool:
@@ -31,11 +31,12 @@ def counts_at(cursor: Cursor) -> RecordCounts:
     return RecordCounts(**cursor["tally"])
 
 
+def check_version(what: str, found: object, known: int) -> None:
+    if found != known:
+        raise InputError(f"{what} has version {found}, not {known}; use the Paceline that wrote it")
+
+
 def check_cursor(cursor: Cursor, lanes: int) -> None:
-    if cursor.get("version") != VERSION:
-        raise InputError(
-            f"the saved position has version {cursor.get('version')}, and this Paceline reads {VERSION}; "
-            "use the Paceline that wrote it"
-        )
+    check_version("the saved position", cursor.get("version"), VERSION)
     if len(cursor["lanes"]) != lanes:
         raise InputError("the saved position belongs to other data; start a new run")

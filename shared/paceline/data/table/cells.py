@@ -22,14 +22,14 @@ from numpy.typing import NDArray
 
 from paceline.config.data import DataConfig
 from paceline.data.formats.base import Query
-from paceline.data.records import Bad, Block, Cells
+from paceline.data.records import MISSING_WORDS, Bad, Block, Cells, is_missing_label
 from paceline.data.table.keys import spell
 
 _LARGEST = float(np.finfo(np.float32).max)
-_MISSING = ("", "na", "n/a", "#n/a", "nan", "null", "none", r"\n")
-_NO_LABEL = {text.encode() for text in (*_MISSING, "?") if text != "none"}
 _TRUTHS = {"true": 1.0, "yes": 1.0, "false": 0.0, "no": 0.0}
 _DIGITS = re.compile(r"[-+0-9.,e]+").fullmatch
+
+_FRACTION = re.compile(rb"-?(\d+\.\d*|\.\d+|\d+(?=e))(e[-+]?\d+)?").fullmatch
 _NUMPY_NUMBERS = re.compile(r"\s*\[([-+0-9.e\s]+)\]\s*").fullmatch
 _CELL_BYTES = 8
 _LONG_VALUE = 128
@@ -37,22 +37,23 @@ _LONG_VALUE = 128
 _Convert = Callable[[list[Any]], list[Any]]
 
 
-class _Unfit(Exception):
+class _BadCell(Exception):
     """Its message goes on from "column 'x' "."""
 
 
 class RecordMaker:
     def __init__(self, config: DataConfig, rules: int) -> None:
         self._config = config
-        self._missing = _MISSING + ("?",) * (rules > 1)
-        self._negative = config.negative and set(map(spell_label, config.negative))
-        self._is_wary = rules > 1
-        self._positive = None if config.positive is None else set(map(spell_label, config.positive))
+        self._is_strict = rules > 1
+        self._missing = {word for word in MISSING_WORDS if self._is_strict or word != "?"}
+        self._spell = partial(spell_label, decimal=config.decimal if self._is_strict else None)
+        self._negative = set(map(self._spell, config.negative or ()))
+        self._positive = None if config.positive is None else set(map(self._spell, config.positive))
         converters: list[tuple[str | int, Callable[[str | int, list[Any]], list[Any]]]] = [
             *([] if config.label is None else [(config.label, self._labels)]),
             *((column, self._numbers) for column in config.numeric),
             *((column, self._categories) for column in config.single_valued),
-            *((column, self._bags) for column in config.multi_valued),
+            *((column, partial(_each, self._bag)) for column in config.multi_valued),
         ]
         self.columns = [column for column, _ in converters]
         self._converters: list[_Convert] = [partial(convert, column) for column, convert in converters]
@@ -86,32 +87,31 @@ class RecordMaker:
         numbers = None if self._positive is not None else self._clean_numbers(cells)
         if numbers is not None and not math.isnan(sum(numbers)):
             return numbers
-        return _each(self._label, column, cells)
+        if set(map(type, cells)) != {str}:
+            return _each(self._label, column, cells)
+        distinct = list(set(cells))
+        return list(map(dict(zip(distinct, _each(self._label, column, distinct), strict=True)).get, cells))
 
     def _label(self, cell: Any) -> float:
         if self._positive is not None:
             return self._class_of(_single(cell), self._positive)
         try:
             number = self._number(cell)
-        except _Unfit as error:
-            raise _Unfit(
-                f"{error}; for a label that is a word, list those that mean 1 in `positive`"
-            ) from None
+        except _BadCell as error:
+            raise _BadCell(f"{error}; if it is a word, list those that mean 1 in `positive`") from None
         if math.isnan(number):
-            raise _Unfit("is empty, and it is the label")
+            raise _BadCell("is empty, and it is the label")
         return number
 
     def _class_of(self, cell: str | bytes | None, positive: Container[bytes]) -> float:
-        text = spell_label(cell)
-        if text in positive or text in (self._negative or ()):
+        text = self._spell(cell)
+        if text in positive or text in self._negative:
             return float(text in positive)
-        # "none" is a usual name for a class, and "None" is Python's word for no value.
-        if not text or (self._is_wary and (text in _NO_LABEL or cell == "None")):
-            raise _Unfit(
-                "is empty, and it is the label" + "; if that is a class, list it in `negative`" * bool(text)
-            )
-        if self._negative or (self._is_wary and text.strip(b".'\"") in positive):
-            raise _Unfit(f"holds {cell!r:.40}; list that label in `positive` or in `negative`")
+        if not text or (self._is_strict and is_missing_label(spell(cell).decode(errors="replace"))):
+            advice = "; if that is a class, list it in `negative`" if text else ""
+            raise _BadCell(f"is empty, and it is the label{advice}")
+        if self._negative or (self._is_strict and spell_label(text.strip(b".'\""), ",") in positive):
+            raise _BadCell(f"holds {cell!r:.40}; list that label in `positive` or in `negative`")
         return 0.0
 
     def _numbers(self, column: str | int, cells: list[Any]) -> list[Any]:
@@ -139,9 +139,9 @@ class RecordMaker:
         elif isinstance(cell, int | float | Decimal):
             number = cell  # type: ignore[assignment]
         else:
-            raise _Unfit(f"holds {type(cell).__name__}, not a number")
-        if not _is_nan(number) and abs(number) > _LARGEST:
-            raise _Unfit(f"holds {cell!r:.40}, which is beyond the range of float32")
+            raise _BadCell(f"holds {type(cell).__name__}, not a number")
+        if number == number and abs(number) > _LARGEST:  # math.isnan fails on a large integer.
+            raise _BadCell(f"holds {cell!r:.40}, which is beyond the range of float32")
         return float(number)
 
     def _parse(self, cell: str) -> float:
@@ -152,20 +152,17 @@ class RecordMaker:
             return _TRUTHS[text]
         decimal, other = (",", ".") if self._config.decimal == "," else (".", ",")
         if other in text and _DIGITS(text):
-            raise _Unfit(
+            raise _BadCell(
                 f'holds {cell!r:.40}; if "{other}" starts its fraction, set decimal = "{other}", and if it '
                 "groups digits, save the file without it"
             )
         try:
             return float(text.replace(decimal, ".").replace("_", "?"))
         except ValueError:
-            raise _Unfit(f"holds {cell!r:.40}, not a number") from None
+            raise _BadCell(f"holds {cell!r:.40}, not a number") from None
 
     def _categories(self, column: str | int, cells: list[Any]) -> list[Any]:
         return cells if set(map(type, cells)) <= {str, type(None)} else _each(_single, column, cells)
-
-    def _bags(self, column: str | int, cells: list[Any]) -> list[Any]:
-        return _each(self._bag, column, cells)
 
     def _bag(self, cell: Any) -> list[Any] | dict[str, float]:
         if isinstance(cell, str | bytes):
@@ -192,20 +189,24 @@ def _each(convert: Callable[[Any], Any], column: str | int, cells: list[Any]) ->
     for cell in cells:
         try:
             converted.append(cell if type(cell) is Bad else convert(cell))
-        except _Unfit as error:
+        except _BadCell as error:
             converted.append(Bad(f"column {column!r} {error}"))
     return converted
 
 
-def spell_label(label: Any) -> bytes:
-    return spell(spell(label).lower().removeprefix(b"+"))
+def spell_label(label: Any, decimal: str | None) -> bytes:
+    """With a `decimal` sign, a number has one spelling, so that 1e0 is 1."""
+    text = spell(spell(label).lower().removeprefix(b"+"))
+    if decimal and _FRACTION(number := text.replace(decimal.encode(), b".")):
+        return spell(float(number))
+    return text
 
 
 def _as_text(cell: str | bytes) -> str:
     try:
         return cell if isinstance(cell, str) else cell.decode()
     except UnicodeDecodeError:
-        raise _Unfit("is not UTF-8") from None
+        raise _BadCell("is not UTF-8") from None
 
 
 def _has_long(values: Iterable[Any]) -> bool:
@@ -214,10 +215,6 @@ def _has_long(values: Iterable[Any]) -> bool:
 
 def _long_bytes(values: Iterable[Any]) -> int:
     return sum(length for length in map(length_hint, values) if length > _LONG_VALUE)
-
-
-def _is_nan(number: Any) -> bool:
-    return bool(number != number)  # Unlike math.isnan, this takes integers of any size.
 
 
 def _single(cell: Any) -> str | bytes | None:
@@ -230,7 +227,7 @@ def _single(cell: Any) -> str | bytes | None:
         return spell(cell).decode()
     except TypeError:
         advice = "; if it has several values, list it in multi_valued" * isinstance(cell, list | dict)
-        raise _Unfit(f"holds {type(cell).__name__}, not a single value{advice}") from None
+        raise _BadCell(f"holds {type(cell).__name__}, not a single value{advice}") from None
 
 
 def _embedded(cell: str) -> Any:

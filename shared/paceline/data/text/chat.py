@@ -17,13 +17,8 @@ import orjson
 from paceline.base.errors import InputError
 from paceline.base.values import Json
 from paceline.data.rows import Array
-from paceline.data.text.chat_probes import (
-    MessagePart,
-    dropped_parts,
-    span_by_prefix,
-    span_by_probes,
-    with_tags,
-)
+from paceline.data.text import chat_probes
+from paceline.data.text.chat_probes import MessagePart, Span, span_by_prefix, span_by_probes
 from paceline.data.text.chat_template import ChatTemplate, RenderError
 from paceline.data.text.conversation import is_target
 from paceline.data.vocabulary import Vocabulary
@@ -41,6 +36,8 @@ class Chat:
         self._dropped_from_shape = lru_cache(1024)(self._dropped_from_json)
         plain = [{"role": role, "content": "a"} for role in ("user", "assistant")]
         self._needs_parts = not self._renders(plain) and self._renders(_in_parts(plain))
+        self._stops_at_next_role = self._lacks_end_token()
+        """Whether a turn has no end token, so that the next role's marker ends it, as in GLM."""
 
     def encode(self, record: dict[str, str]) -> list[Labelled] | str:
         """The whole conversation, or why it is bad.
@@ -54,7 +51,7 @@ class Chat:
         reasons = []
         for messages, variables in _forms(**fields):
             try:
-                return self._encode(_in_parts(messages) if self._needs_parts else messages, variables)
+                return self._encode(self._in_form(messages), variables)
             except RenderError as error:
                 reasons.append(str(error))
         return next((reason for reason in reasons if reason.startswith(_DROPS)), reasons[0])
@@ -63,16 +60,39 @@ class Chat:
         """The ids of a conversation up to where the answer to its first message starts."""
         messages = self._hide_markers([{"role": "user", "content": question}])
         try:
-            text = self._template.render(
-                {}, _in_parts(messages) if self._needs_parts else messages, prompt=True
-            )
+            text = self._template.render({}, self._in_form(messages), prompt=True)
         except RenderError as error:
             raise InputError(f"cannot ask {question!r}: {error}") from None
         return list(self._tokenize(text)[0].tolist())
 
+    def keeps_turns(self, roles: tuple[str, ...]) -> bool:
+        """Whether the template renders every message, and leaves each answer as it is when more follows."""
+        if self._stops_at_next_role and "assistant" in roles[:-1]:
+            return False
+        render = partial(self._template.render, {})
+        messages = [{"role": role, "content": "text"} for role in roles]
+        answers = [index for index, role in enumerate(roles) if role == "assistant"]
+        with suppress(RenderError):
+            spans = (span_by_prefix(render, messages, index, render(messages)) for index in answers)
+            return not chat_probes.dropped_parts(render, messages) and all(spans)
+        return True  # It is a bad record in any case.
+
     def _renders(self, messages: list[Json]) -> bool:
         with suppress(RenderError):
             return not self._dropped(messages, {})
+        return False
+
+    def _in_form(self, messages: list[Json]) -> list[Json]:
+        return _in_parts(messages) if self._needs_parts else messages
+
+    def _lacks_end_token(self) -> bool:
+        messages = [{"role": role, "content": f"^{at}^"} for at, role in enumerate(("user", "assistant") * 2)]
+        messages = self._in_form(messages)
+        with suppress(RenderError):
+            text = self._template.render({}, messages)
+            ((_, stop),) = self._spans(messages, [1], {}, text)
+            end = self._vocabulary.marker.search(text, text.find("^1^"))
+            return end is not None and stop <= end.start() < text.find("^2^")
         return False
 
     def _encode(self, messages: list[Json], variables: Json) -> list[Labelled]:
@@ -88,27 +108,38 @@ class Chat:
 
     def _dropped(self, messages: list[Json], variables: Json) -> list[MessagePart]:
         """The answer depends only on a conversation's shape, which many share."""
-        return self._dropped_from_shape(orjson.dumps([list(map(with_tags, messages)), variables]))
+        return self._dropped_from_shape(orjson.dumps([list(map(chat_probes.with_tags, messages)), variables]))
 
     def _dropped_from_json(self, shape: bytes) -> list[MessagePart]:
         messages, variables = orjson.loads(shape)
         render = partial(self._template.render, variables)
-        dropped = dropped_parts(render, messages)
+        dropped = chat_probes.dropped_parts(render, messages)
         for tool in variables.get("tools") or ():
             name = tool.get("function", tool).get("name") or tool.get("type") or ""
             if orjson.dumps(name)[1:-1].decode() not in render(messages):
                 return [*dropped, MessagePart(0, "tool definitions")]
+        if documents := variables.get("documents"):
+            text = self._template.render(
+                variables | {"documents": chat_probes.tag_texts(documents, "^d^")}, messages
+            )
+            return dropped if "^d^" in text else [*dropped, MessagePart(0, "documents")]
         return dropped
 
-    def _label(self, messages: list[Json], targets: list[int], variables: Json) -> Labelled:
+    def _spans(self, messages: list[Json], targets: list[int], variables: Json, text: str) -> list[Span]:
         render = partial(self._template.render, variables)
-        text = render(messages)
+        spans = [span for index in targets if (span := span_by_prefix(render, messages, index, text))]
+        if len(spans) == len(targets):
+            return spans
+        return [span_by_probes(render, messages, at, text, self._vocabulary.marker) for at in targets]
+
+    def _label(self, messages: list[Json], targets: list[int], variables: Json) -> Labelled:
+        text = self._template.render(variables, messages)
         ids, ends = self._tokenize(text)
         labelled = np.zeros(len(ids), np.bool_)
-        spans = [span_by_prefix(render, messages, index, text) for index in targets]
-        if None in spans:
-            spans = [span_by_probes(render, messages, at, text, self._vocabulary.marker) for at in targets]
-        for start, stop in filter(None, spans):
+        for start, stop in self._spans(messages, targets, variables, text):
+            role = self._stops_at_next_role and self._vocabulary.marker.search(text, stop)
+            if role and not text[stop : role.start()].strip():
+                stop = role.end()
             labelled |= (start < ends) & (ends <= stop)
         if not labelled.any():
             raise RenderError("the chat template renders no response for it")
@@ -132,9 +163,8 @@ class Chat:
         start = 0
         for marker in [*self._vocabulary.marker.finditer(text), None]:
             kept = [at for at in range(start, marker.start() if marker else len(text)) if text[at] != _HIDDEN]
-            encoding = self._vocabulary.text_tokenizer.encode(
-                "".join(text[at] for at in kept), add_special_tokens=False
-            )
+            plain = "".join(text[at] for at in kept)
+            encoding = self._vocabulary.text_tokenizer.encode(plain, add_special_tokens=False)
             ids += encoding.ids
             ends += [kept[max(end - 1, 0)] + 1 for _, end in encoding.offsets]
             if marker:

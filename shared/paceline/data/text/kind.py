@@ -4,9 +4,9 @@ A batch has four int64 arrays of [rows, max_length]. `labels` are not shifted. W
 label follows from where it is, never from its id, since the padding id is often the end of text.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from functools import cache, cached_property
+from functools import cache, cached_property, partial
 
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
@@ -15,25 +15,29 @@ from paceline.base.errors import InputError
 from paceline.base.values import Json
 from paceline.config.data import DataConfig, SourceConfig, Split
 from paceline.config.data_presets import PRESETS
+from paceline.data.base_kind import Encoder, Kind, Measurer
+from paceline.data.file_scan import scan_files
 from paceline.data.formats.base import File, MissingColumn, Query
-from paceline.data.kinds import Encoder, Measurer
 from paceline.data.records import Block, Cells
 from paceline.data.rows import Array, Batch, Rows
 from paceline.data.text.cells import document_records, response_records
 from paceline.data.text.conversation import BESIDE_MESSAGES
+from paceline.data.text.encoder import TextEncoder
+from paceline.data.text.inspection import TextMeasurer, describe_rows
+from paceline.data.text.markers import check_markers
 from paceline.data.text.pairs import format_columns, input_columns
 from paceline.data.text.token_cells import BESIDE_IDS, IDS_COLUMN, NO_LABEL
+from paceline.data.vocabulary import load_vocabulary
 
 
-class TextKind:
+class TextKind(Kind):
     def __init__(self, config: DataConfig) -> None:
         self._config = config
         # Enough for some sixty rows at least, since only a chunk's last few are poorly filled.
         self.chunk_bytes = max(1 << 20, 256 * config.max_length)
         # Under `pad` even the shortest record takes a whole row.
-        self.chunk_records = (
-            min(1 << 14, (4 << 20) // config.max_length + 1) if config.packing == "pad" else 1 << 14
-        )
+        most_rows = (4 << 20) // config.max_length + 1
+        self.chunk_records = min(1 << 14, most_rows) if config.packing == "pad" else 1 << 14
 
     def query(self, source: SourceConfig) -> Query:
         if source.messages_column:
@@ -42,25 +46,22 @@ class TextKind:
             columns = [source.prompt_column, source.completion_column, *format_columns(source)]
             beside = [*BESIDE_MESSAGES, *input_columns(source)]
         else:
-            column = _text_column(source)
-            return Query(self._config, source, [column], BESIDE_IDS if column == IDS_COLUMN else ())
+            if (column := _text_column(source)) == IDS_COLUMN:
+                return Query(self._config, source, [column], BESIDE_IDS)
+            return Query(self._config, source, [column], choose_optional=partial(_masks_beside, source))
+        if parent := columns[0].rpartition(".")[0]:
+            beside += [f"{parent}.{name}" for name in beside]
         named = {name.casefold() for name in columns}
-        return Query(self._config, source, columns, [name for name in beside if name not in named])
+        return Query(self._config, source, columns, [name for name in beside if name.casefold() not in named])
 
-    def survey(self, query: Query, split: Split) -> Iterator[File]:
-        from paceline.data.file_survey import survey_files
-        from paceline.data.text.markers import check_markers
-        from paceline.data.vocabulary import load_vocabulary
-
-        files = survey_files(query, split, _other_column)
+    def scan(self, query: Query, split: Split) -> Iterator[File]:
+        files = scan_files(query, split, _other_column)
         for group in ([file] for file in files) if query.source.max_samples else [list(files)]:
             if query.source.special_tokens is None:
-                check_markers(load_vocabulary(self._config.tokenizer), query, group, self.records)
+                check_markers(self, query, group)
             yield from group
 
     def pin(self) -> Json:
-        from paceline.data.vocabulary import load_vocabulary
-
         return {"tokenizer": self._config.tokenizer, "digest": load_vocabulary(self._config.tokenizer).digest}
 
     def records(self, cells: Cells, query: Query, file: File) -> Block:
@@ -70,17 +71,10 @@ class TextKind:
 
     @cached_property
     def _has_template(self) -> bool:
-        from paceline.data.vocabulary import load_vocabulary
-
         return bool(load_vocabulary(self._config.tokenizer).chat_template)
 
     def encoder(self) -> Encoder:
-        from paceline.data.text.encoder import TextEncoder
-
         return TextEncoder(self._config)
-
-    def rank_pipeline(self) -> None:
-        """Where a row starts is known only once all the text before it has been tokenized."""
 
     def collate(self, rows: Rows) -> Batch:
         input_ids = rows.dense["ids"].astype(np.int64)
@@ -106,13 +100,9 @@ class TextKind:
         }
 
     def measurer(self) -> Measurer:
-        from paceline.data.text.inspection import TextMeasurer
-
         return TextMeasurer(self._config)
 
     def describe(self, batch: Batch) -> str:
-        from paceline.data.text.inspection import describe_rows
-
         return describe_rows(self._config, batch)
 
 
@@ -124,13 +114,27 @@ def _text_column(source: SourceConfig) -> str | int:
     return 0 if source.header is False and not source.columns else "text"
 
 
+def _masks_beside(source: SourceConfig, file: File, names: Sequence[str]) -> Sequence[str]:
+    """A column that is named may hold ids, and then its masks count."""
+    masks = [name for name in BESIDE_IDS if name in names]
+    if source.text_column is not None:
+        return BESIDE_IDS if masks else ()
+    if {"text", IDS_COLUMN} <= set(names) and masks and masks[-1] != "attention_mask":
+        raise InputError(
+            f"{file.path} has text, and also {IDS_COLUMN} with {masks[-1]}. Set text_column = "
+            f'"{IDS_COLUMN}" to train on those, or "text" to train on all of the text.'
+        )
+    return ()
+
+
 def _other_column(query: Query, missing: MissingColumn) -> tuple[Query, Json]:
     """A file with no text may hold ids. For other columns, the message names their keys."""
     names = list(missing.names)
     if query.source.has_responses or query.source.text_column is not None:
         raise missing
     if IDS_COLUMN in names:
-        return replace(query, columns=[IDS_COLUMN], optional=BESIDE_IDS), {"token_ids": True}
+        query = replace(query, columns=[IDS_COLUMN], optional=BESIDE_IDS, choose_optional=None)
+        return query, {"token_ids": True}
     if name := next((each for each in ("messages", "conversations", "conversation") if each in names), None):
         raise InputError(f'{missing} For conversations, set messages_column = "{name}".') from None
     if {"prompt", "instruction", "question"} & set(names):

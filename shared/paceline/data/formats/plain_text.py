@@ -11,80 +11,61 @@ from itertools import starmap
 import numpy as np
 
 from paceline.base.errors import InputError
+from paceline.data.formats import spans
 from paceline.data.formats.base import File, Query
-from paceline.data.formats.spans import (
-    BLANK_LINE,
-    NOT_UTF8,
-    Boundary,
-    cut_into_ranges,
-    read_head,
-    read_lines,
-    read_spans,
-    read_text,
-)
-from paceline.data.records import Bad, Cells, Places
+from paceline.data.records import NOT_UTF8, Bad, Cells, Places
 
 _SEPARATORS = ("<|endoftext|>", "<|end_of_text|>", "</s>", "<eos>", "<EOS>", "[EOS]", "<|eos|>")
 _SPLIT_AT_BLANK_LINES = re.compile(rb"(\n(?:[ \t\r]*\n)+)").split
 
 
 class PlainText:
-    def survey(self, file: File, query: Query, unit_bytes: int) -> File:
+    def scan(self, file: File, query: Query, unit_bytes: int) -> File:
         if len(query.columns) > 1 or query.source.has_responses:
             raise InputError(f"{file.path} is plain text, which has no columns; if it is not, set file_type")
         if query.source.documents == "file":
             return file
         if separator := _find_separator(file, query):
             file = replace(file, layout={"separator": separator}, counts="item")
-        return cut_into_ranges(file, unit_bytes)
+        return spans.cut_into_ranges(file, unit_bytes)
 
     def read(self, file: File, query: Query, unit: int, start: int) -> Iterator[Cells]:
         match query.source.documents:
             case _ if "separator" in file.layout:
                 runs = _separated(file, query, unit, start)
             case "file":
-                runs = _whole_file(file, query)
+                runs = iter([(np.ones(1, np.int64), [spans.read_head(file, query, query.record_limit + 1)])])
             case "line":
-                runs = read_lines(file, query, unit, start)
+                runs = spans.read_lines(file, query, unit, start)
             case _:
-                runs = starmap(partial(_paragraphs, file), read_spans(file, query, unit, start, BLANK_LINE))
+                runs = starmap(
+                    partial(_paragraphs, file), spans.read_spans(file, query, unit, start, spans.BLANK_LINE)
+                )
         return starmap(lambda places, records: Cells(places, [_decode_all(records, query)]), runs)
-
-
-def _whole_file(file: File, query: Query) -> Iterator[tuple[Places, list[bytes]]]:
-    text = bytearray()
-    for piece in read_text(file, query):
-        text += piece
-        if len(text) > query.record_limit:
-            break
-    yield np.ones(1, np.int64), [bytes(text)]
 
 
 def _find_separator(file: File, query: Query) -> str | None:
     """The end-of-text marker between documents. One that is mentioned once, or within lines, is none."""
     source = query.source
-    if source.documents not in (None, "end_of_text") or (
-        source.special_tokens == "text" and not source.documents
-    ):
+    if source.documents != "end_of_text" and (source.documents or source.special_tokens == "text"):
         return None
-    head = read_head(file, query)
+    head = spans.read_head(file, query)
     if source.documents:
         return max(_SEPARATORS, key=lambda marker: head.count(marker.encode()))
     for marker in (each for each in _SEPARATORS if each.encode() in head):
         spelt = re.escape(marker.encode())
         # Templates end their turns with the shorter markers, so those must stand alone.
         between = rb"%b *\r?$|^%b" % (spelt, spelt) if "|" in marker else rb"^%b *\r?$" % spelt
-        if len(re.findall(between, head, re.MULTILINE)) > 1 or (
-            "|" in marker and head.count(marker.encode()) > 9
-        ):
+        is_frequent = "|" in marker and head.count(marker.encode()) > 9
+        if is_frequent or len(re.findall(between, head, re.MULTILINE)) > 1:
             return marker
     return None
 
 
 def _separated(file: File, query: Query, unit: int, start: int) -> Iterator[tuple[Places, list[bytes]]]:
     separator, is_by_byte, number = file.layout["separator"].encode(), file.counts == "byte", 1
-    boundary = Boundary(re.escape(separator), separator)
-    for place, span in read_spans(file, query, unit, start if is_by_byte else 0, boundary):
+    boundary = spans.Boundary(re.escape(separator), separator)
+    for place, span in spans.read_spans(file, query, unit, start if is_by_byte else 0, boundary):
         parts = span.split(separator)
         kept = [index for index, part in enumerate(parts) if part.strip()]
         if is_by_byte:
@@ -121,6 +102,6 @@ def _decode(record: bytes, query: Query) -> str | Bad:
 
 
 def _unix(text: str) -> str:
-    return (
-        re.sub(r"\r+(?=\n|\Z)", "", text) if "\r\r" in text else text.replace("\r\n", "\n").removesuffix("\r")
-    )
+    if "\r\r" in text:
+        return re.sub(r"\r+(?=\n|\Z)", "", text)
+    return text.replace("\r\n", "\n").removesuffix("\r")
