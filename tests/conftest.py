@@ -11,6 +11,7 @@ import pytest
 
 from paceline.bus.access import Access
 from paceline.launch.redis_server import PrivateRedis, private_folder
+from tests.private_redis import running_redis
 from tests.warm.starts import COLD, Template
 
 collect_ignore = ["deploy/real"]  # They are for `make test-deploy`, which names them.
@@ -72,7 +73,7 @@ def redis_url():
     """A real server, shared by the tests that never kill it."""
     folder = private_folder()
     redis = PrivateRedis(folder)
-    with redis.running():
+    with running_redis(redis):
         yield redis.url
     shutil.rmtree(folder)
 

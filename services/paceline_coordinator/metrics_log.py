@@ -18,7 +18,7 @@ import orjson
 
 from paceline.base.values import Json
 from paceline.checkpoint.run_folder import METRICS
-from paceline.storage.folder import Folder, draft_of
+from paceline.storage.folder import Folder, temporary_path_for
 
 
 class MetricsLog:
@@ -50,7 +50,7 @@ class MetricsLog:
                 self._path.exists() and os.path.samestat(self._path.stat(), os.fstat(self._file.fileno()))
             ):
                 self._file.flush()
-                draft = draft_of(self._path)
+                draft = temporary_path_for(self._path)
                 successor = draft.open("w+b")
                 self._copy_to(successor, self._file.tell())
                 successor.flush()

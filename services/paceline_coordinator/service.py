@@ -29,7 +29,7 @@ from paceline_coordinator.protocol.recovery import RecoveryHistory
 
 log = logging.getLogger(__name__)
 
-_FAREWELL_SECONDS = 5.0
+_FINISH_SECONDS = 5.0
 
 
 class Coordinator:
@@ -60,7 +60,7 @@ class Coordinator:
         await self._members.membership.catch_up(self._service.bus)
         self._service.ready()
         await first(
-            self._take_turns(),
+            self._lead_or_stand_by(),
             self._read_inbox(),
             self._halt_when_leaving(),
             self._log_forwarder.forward(),
@@ -92,7 +92,7 @@ class Coordinator:
         self._controls.halting.set()
         await asyncio.Future()
 
-    async def _take_turns(self) -> None:
+    async def _lead_or_stand_by(self) -> None:
         service = self._service
         while True:
             service.grace = 0.0
@@ -167,7 +167,7 @@ class Coordinator:
             raise error_for(summary.exit_status, summary.error)
 
     async def _dismiss(self, finish: Finish) -> None:
-        membership, deadline = self._members.membership, time.monotonic() + _FAREWELL_SECONDS
+        membership, deadline = self._members.membership, time.monotonic() + _FINISH_SECONDS
         await self._log_forwarder.flush_to_bus()
         told = {self._service.member}
         while time.monotonic() < deadline:

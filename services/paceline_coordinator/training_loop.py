@@ -48,7 +48,7 @@ from paceline_coordinator.protocol.validation import Validation
 log = logging.getLogger(__name__)
 
 _TICK_SECONDS = 0.2
-_COMPLAIN_SECONDS = 10.0
+_STALL_SECONDS = 10.0
 _VALIDATION_STRETCH = 512
 
 
@@ -153,7 +153,7 @@ class TrainingLoop:
                 return
             self._advanced.set()
             self._advanced = asyncio.Event()
-            self._complain(now)
+            self._warn_if_stalled(now)
             self._time_starvation()
             async with at_most(_TICK_SECONDS):
                 await self._news.wait()
@@ -272,8 +272,8 @@ class TrainingLoop:
             record("data", self.steps.position.step + 1, since, now - since)
         self._starved_since = now if self.steps.is_waiting_for_data else None
 
-    def _complain(self, now: float) -> None:
-        if now - self._heard_at < _COMPLAIN_SECONDS:
+    def _warn_if_stalled(self, now: float) -> None:
+        if now - self._heard_at < _STALL_SECONDS:
             return
         self._heard_at, membership = now, self._members.membership
         silent = [shard for shard in self._plan.holders if not membership.is_live(shard)]

@@ -17,7 +17,7 @@ from paceline.data.pipeline import encode_chunk, first_batch
 from paceline.data.record_counts import RecordCounts, describe_fault
 from paceline.data.rows import Rows
 from paceline.model.row_checks import check_rows_for
-from paceline.storage.outputs import check_free
+from paceline.storage.outputs import check_can_write
 
 _PICTURES = 64
 
@@ -65,7 +65,7 @@ def save_sheet(config: DataConfig, seed: int, split: Split, path: Path, overwrit
     """Write the sheet, and say what it holds."""
     if config.kind != "image":
         raise InputError(f"--sheet draws images, and this job's data is of the kind {config.kind}")
-    check_free(str(path), overwrite=overwrite)
+    check_can_write(str(path), overwrite=overwrite)
     config = config.model_copy(update={"batch_size": _PICTURES, "drop_last": False})
     images = kind_of(config).collate(first_batch(config, seed, list_files(config, split))[1])["images"]
     try:

@@ -128,9 +128,9 @@ def clear(table: str | None = None, /, *, all: bool = False, target: Target = _D
 
 def export(table: str, file: str, /, *, overwrite: Overwrite = False, target: Target = _DEFAULTS) -> None:
     """Write a table to a .parquet or .safetensors file on this machine."""
-    from paceline.storage.outputs import check_free
+    from paceline.storage.outputs import check_can_write
 
-    check_free(file, overwrite=overwrite)
+    check_can_write(file, overwrite=overwrite)
     with target.connect_past_restarts(table) as client:
         echo(f"wrote {client.export_table(table, file).result():,} rows to {file}")
 

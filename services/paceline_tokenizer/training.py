@@ -12,7 +12,7 @@ from paceline.data.listing import list_files
 from paceline.data.order.lanes import Lanes
 from paceline.data.text.cells import texts_of
 from paceline.data.vocabulary import END_OF_TEXT
-from paceline.storage.outputs import check_free, write_file
+from paceline.storage.outputs import check_can_write, write_file
 
 _SMALLEST = 257
 
@@ -27,7 +27,7 @@ def train_vocabulary(
         )
     if size < _SMALLEST:
         raise InputError(f"--vocab-size should be at least {_SMALLEST}: every byte, and the end of text")
-    check_free(str(path), overwrite=overwrite)
+    check_can_write(str(path), overwrite=overwrite)
     texts = list(_sample_texts(config.model_copy(update={"tokenizer": None}), seed, sample))
     if not texts:
         raise InputError("the training data holds no text; check its files and min_length")

@@ -29,8 +29,8 @@ class FlatBuffers:
         for name in self._trained:
             self._parameters[name].register_post_accumulate_grad_hook(partial(self._take_gradient, name))
 
-    def bind(self, weights: Mapping[str, torch.Tensor], mirror: memoryview, pushed: memoryview) -> None:
-        """`weights` are flat, and lie in `mirror` or a shard's memory. They may lack the frozen ones."""
+    def bind(self, weights: Mapping[str, torch.Tensor], weights_copy: memoryview, pushed: memoryview) -> None:
+        """`weights` are flat, and lie in `weights_copy` or on a shard. They may lack the frozen ones."""
         layout = self._replica.layout
         self._replica.forget_first_values()
         shapes = {piece.tensor.name: piece.tensor.shape for piece in layout.pieces}
@@ -42,7 +42,7 @@ class FlatBuffers:
         for name in self._unloaded if self._views else ():
             self._parameters[name].data = self._weights[name]
         self._pins.close()
-        for memory in (mirror[: layout.moving_size], pushed):
+        for memory in (weights_copy[: layout.moving_size], pushed):
             self._pins.enter_context(self._placement.pinned(memory))
 
     @torch.no_grad()

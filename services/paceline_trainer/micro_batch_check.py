@@ -36,7 +36,7 @@ def check_rows_are_independent(replica: Replica, rows: Rows, micro_batch_size: i
         mean = float(loss if isinstance(loss, torch.Tensor) else name_losses(loss)["loss"])
         return mean * weight if weight else 0.0
 
-    with _on_trial(replica):
+    with _leaving_no_trace(replica):
         whole, apart, reseeded = total(a, b), total(a) + total(b), total(a, b, seed=1)
         crossed, doubled = whole + total(b, a), total(a, a) + total(b, b)
     one, other = (whole, apart) if math.isclose(reseeded, whole, rel_tol=1e-6) else (crossed, doubled)
@@ -55,7 +55,7 @@ def check_rows_are_independent(replica: Replica, rows: Rows, micro_batch_size: i
 
 
 @contextmanager
-def _on_trial(replica: Replica) -> Iterator[None]:
+def _leaving_no_trace(replica: Replica) -> Iterator[None]:
     """The model is left as it was. BatchNorm is passed over, since it is meant to see only a part."""
     buffers = {name: each.clone() for name, each in replica.model.named_buffers()}
     replica.open(_made_up_rows, training=False)

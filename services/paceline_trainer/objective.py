@@ -48,9 +48,9 @@ class Objective:
         if not isinstance(given, Mapping):
             return (given if scale == 1 else given * scale), {"loss": given.detach()}
         detached = {name: each.detach() for name, each in given.items()}
-        return self._stand_in(given, scale), name_losses(detached)
+        return self._surrogate(given, scale), name_losses(detached)
 
-    def _stand_in(self, losses: Mapping[str, torch.Tensor], scale: float) -> torch.Tensor:
+    def _surrogate(self, losses: Mapping[str, torch.Tensor], scale: float) -> torch.Tensor:
         """A number whose gradient for each parameter is that of its own optimizer's loss.
 
         A parameter whose optimizer has no loss, such as a shared backbone's, gets that of their sum.

@@ -48,7 +48,7 @@ class TrainerService:
         self._order: Order | None = None
         self._answer: Message | None = None
         self._work: list[asyncio.Task[None]] = []
-        self._obeying: list[asyncio.Task[None]] = []
+        self._following: list[asyncio.Task[None]] = []
         self._newest_deal = (0, 0)
         self._has_joined = False
         self._crashed: asyncio.Future[None] = asyncio.get_running_loop().create_future()
@@ -83,16 +83,16 @@ class TrainerService:
                 await self._send(delivery, self._answer)
         elif self._has_joined and not self._modes.description.identity.fits(order.plan.model):
             self._service.bus.refuse(f"{type(order).__name__} is for another model")
-        elif self._is_news(order):
+        elif self._is_new_order(order):
             self._modes.check(order.plan)
             self._has_joined = True
             if isinstance(order, Join):  # A cancelled task that is kept would keep the old replica.
-                self._work, self._obeying = [*self._work, *self._obeying], []
+                self._work, self._following = [*self._work, *self._following], []
             await cancel(*self._work)
             self._order, self._answer = order, None
             self._work = [self._start(self._carry_out(delivery, order))]
 
-    def _is_news(self, order: Order) -> bool:
+    def _is_new_order(self, order: Order) -> bool:
         if not self._service.admit(order.plan.generation):
             return False
         if isinstance(order, Deal | Join):
@@ -160,7 +160,7 @@ class TrainerService:
             return Joined(damage=str(damage))
         except OSError as error:
             return Joined(problem=str(error))
-        self._obeying = [self._start(rank.obey())]
+        self._following = [self._start(rank.follow_orders())]
         self._service.grace = self._service.options.checkpoint_seconds  # A rank stays for a checkpoint.
         return Joined()
 

@@ -28,6 +28,27 @@ if TYPE_CHECKING:
     from paceline.model.recipe import Auc, Perplexity, Recipe
     from paceline.tables.sparse.rule import Rule
 
+_NAMES_BY_MODULE = {
+    "channel.peers": ["PeerLost"],
+    "channel.receiver": ["Receiver"],
+    "channel.sender": ["Sender"],
+    "channel.tensor_packing": ["Delivery"],
+    "client.embedding_optimizer": ["EmbeddingOptimizer"],
+    "client.loader.dataset": ["Dataset"],
+    "client.loader.loader": ["Loader"],
+    "client.params.client": ["ParamClient"],
+    "client.params.errors": ["BarrierBroken", "ShardRestarted", "ShardUnreachable", "TableLost"],
+    "data.source": ["Source"],
+    "data.table.keys": ["key"],
+    "launch.local_cluster": ["LocalCluster"],
+    "launch.run": ["Run", "dry_run", "submit"],
+    "launch.status": ["Status"],
+    "model.embedding": ["Embedding", "EmbeddingBag"],
+    "model.lm.recipe": ["LanguageModel"],
+    "model.recipe": ["Auc", "Perplexity", "Recipe"],
+    "tables.sparse.rule": ["Rule"],
+}
+_HOMES = {name: f"paceline.{module}" for module, names in _NAMES_BY_MODULE.items() for name in names}
 __all__ = [
     "Auc",
     "BarrierBroken",
@@ -59,35 +80,6 @@ __all__ = [
     "key",
     "submit",
 ]
-
-_HOMES = {
-    "Auc": "paceline.model.recipe",
-    "BarrierBroken": "paceline.client.params.errors",
-    "Dataset": "paceline.client.loader.dataset",
-    "Delivery": "paceline.channel.tensor_packing",
-    "Embedding": "paceline.model.embedding",
-    "EmbeddingBag": "paceline.model.embedding",
-    "EmbeddingOptimizer": "paceline.client.embedding_optimizer",
-    "LanguageModel": "paceline.model.lm.recipe",
-    "Loader": "paceline.client.loader.loader",
-    "LocalCluster": "paceline.launch.local_cluster",
-    "ParamClient": "paceline.client.params.client",
-    "PeerLost": "paceline.channel.peers",
-    "Perplexity": "paceline.model.recipe",
-    "Receiver": "paceline.channel.receiver",
-    "Recipe": "paceline.model.recipe",
-    "Rule": "paceline.tables.sparse.rule",
-    "Run": "paceline.launch.run",
-    "Sender": "paceline.channel.sender",
-    "ShardRestarted": "paceline.client.params.errors",
-    "ShardUnreachable": "paceline.client.params.errors",
-    "Source": "paceline.data.source",
-    "Status": "paceline.launch.status",
-    "TableLost": "paceline.client.params.errors",
-    "dry_run": "paceline.launch.run",
-    "key": "paceline.data.table.keys",
-    "submit": "paceline.launch.run",
-}
 
 
 __version__: str

@@ -25,6 +25,7 @@ from statistics import median
 import psutil
 
 from tests.benchmarks.peers import own_python
+from tests.private_redis import running_redis
 
 TOKENIZER = "openai-community/gpt2"
 SETTINGS = {"tokenizer": TOKENIZER, "max_length": 512, "batch_size": 8}
@@ -223,7 +224,7 @@ def through_services(path):
         folder = private_folder()
         stack.callback(shutil.rmtree, folder)
         redis = PrivateRedis(folder)
-        stack.enter_context(redis.running())
+        stack.enter_context(running_redis(redis))
         job = folder / "job.toml"
         job.write_text(tomli_w.dumps({"data": {"path": path, **SETTINGS}}))
         services = []

@@ -25,9 +25,10 @@ from paceline.dashboard.overview import read_overview
 from paceline.launch.redis_server import PrivateRedis
 from paceline.service.spans import span
 from tests.benchmarks.workload import write_job
+from tests.dashboard.browser import CHROMIUM, MISSING, chromium, opened, traces
+from tests.dashboard.runs import line_of, viewer, write_run
+from tests.private_redis import running_redis
 from tests.system.harness import Results, StepWatch, running, wait_until
-from tests.watch.browser import CHROMIUM, MISSING, chromium, opened, traces
-from tests.watch.runs import line_of, viewer, write_run
 
 ROUNDS = int(os.environ.get("ROUNDS", 14))
 LONG_RUN = int(os.environ.get("STEPS", 1_000_000))
@@ -111,7 +112,7 @@ def overhead(browser, drivers, folder, stack):
 
 def start_job(folder, stack):
     job, redis = write_job(folder), PrivateRedis(folder)
-    stack.enter_context(redis.running())
+    stack.enter_context(running_redis(redis))
     environment = os.environ | {"PACELINE_REDIS_URL": redis.url, "PACELINE_SECRET": secrets.token_hex(16)}
     for name in SERVICES:
         is_switched = name == "coordinator"

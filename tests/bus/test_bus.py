@@ -9,6 +9,7 @@ from paceline.bus.bus import Bus, Envelope
 from paceline.launch.redis_server import PrivateRedis, private_folder
 from paceline.wire.messages.errors import Failed
 from paceline.wire.messages.members import Notice, Stop
+from tests.private_redis import running_redis
 
 
 async def test_a_request_is_repeated_until_it_is_answered(bus):
@@ -54,13 +55,13 @@ async def test_jobs_do_not_meet(bus, access):
 async def test_calls_wait_for_a_redis_that_comes_back_empty():
     redis = PrivateRedis(folder := private_folder())
     async with Bus(redis.url, "job") as bus:
-        with redis.running():
+        with running_redis(redis):
             before = await bus.identity()
             assert await bus.identity() == before
             receiving = asyncio.ensure_future(anext(bus.consume("inbox")))
         sending = asyncio.create_task(bus.send("inbox", Stop()))
         assert not (await asyncio.wait([sending, receiving], timeout=0.2))[0]
-        with redis.running():
+        with running_redis(redis):
             assert (await receiving).message == Stop()
             assert await bus.identity() != before
     shutil.rmtree(folder)

@@ -18,7 +18,7 @@ from paceline import InputError
 from paceline.channel import incoming_connection, outgoing_connection
 from paceline.channel.connection import Connection
 from paceline.channel.frames import frame_head
-from paceline.channel.handshake import introduce
+from paceline.channel.handshake import authenticate_to_listener
 from paceline.channel.peers import RECEIVER, PeerLost, parse_address
 from paceline.channel.receive_loop import ReceiveLoop
 from paceline.channel.receiver import Receiver
@@ -220,7 +220,7 @@ def test_a_send_that_times_out_with_nothing_written_changes_nothing(pair, carrie
 async def by_hand(receiver):
     """A sender that writes whatever frames the test likes."""
     with closing(await Connection.open(parse_address(receiver.address))) as connection:
-        await introduce(connection, RECEIVER, None)
+        await authenticate_to_listener(connection, RECEIVER, None)
         await connection.send(OpenChannel(sender="by hand"))
         await connection.expect(ChannelOpened)
         yield connection

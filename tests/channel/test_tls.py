@@ -12,7 +12,7 @@ import trustme
 from paceline.base.errors import InputError
 from paceline.base.tasks import first, together
 from paceline.channel.connection import Connection
-from paceline.channel.handshake import WrongSecret, introduce
+from paceline.channel.handshake import WrongSecret, authenticate_to_listener
 from paceline.channel.peers import RECEIVER, parse_address
 from paceline.channel.receiver import Receiver
 from paceline.channel.sender import Sender
@@ -127,7 +127,7 @@ async def test_a_proxy_with_another_trusted_certificate_cannot_pass_the_proof_on
     async def call():
         address = parse_address(f"tcp://127.0.0.1:{listening.getsockname()[1]}")
         with closing(await Connection.open(address)) as connection:
-            await introduce(connection, RECEIVER, "s")
+            await authenticate_to_listener(connection, RECEIVER, "s")
 
     with Receiver(secret="s") as receiver, socket.create_server(("127.0.0.1", 0)) as listening:
         listening.setblocking(False)

@@ -66,7 +66,7 @@ def test_time_is_counted_from_step_to_step_and_never_across_a_fault():
     def finish(*ends):
         for step, at in ends:
             clock.observe(StepEnd(step, 2 * step, at))
-        if stretch := clock.next_stretch():
+        if stretch := clock.next_window():
             clock.add(*stretch, {})
         return clock.whole.steps, clock.whole.seconds
 

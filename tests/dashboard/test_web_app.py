@@ -8,7 +8,7 @@ from aiohttp.test_utils import TestClient, TestServer
 
 from paceline.base.errors import JobError
 from paceline.dashboard.run_view import RunView
-from paceline.dashboard.web_app import Site
+from paceline.dashboard.web_app import DashboardApp
 from tests.dashboard.runs import line_of, write_run
 
 TOKEN = {"Authorization": "Bearer right"}
@@ -30,7 +30,7 @@ async def serving(folder, host="127.0.0.1", token="right"):
         stops.append(body)
 
     app, stops = web.Application(), []
-    Site([RunView(folder)], host, token, {"stop": stop}).add_to(app)
+    DashboardApp([RunView(folder)], host, token, {"stop": stop}).add_to(app)
     async with TestClient(TestServer(app, host="127.0.0.1")) as client:
         yield client, stops
 

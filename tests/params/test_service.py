@@ -15,7 +15,7 @@ from paceline.base.address import Address
 from paceline.base.errors import InputError
 from paceline.bus.membership import Membership
 from paceline.channel.connection import Connection
-from paceline.channel.handshake import introduce
+from paceline.channel.handshake import authenticate_to_listener
 from paceline.channel.memory import Segment
 from paceline.config.tensor_spec import TensorSpec
 from paceline.transport.links import open_link
@@ -69,19 +69,19 @@ async def test_a_direct_connection_takes_the_secret_and_survives_junk(access, bu
         closing(await Connection.open(address)) as stranger,
         pytest.raises(InputError, match="another secret"),
     ):
-        await introduce(stranger, endpoint, "wrong")
+        await authenticate_to_listener(stranger, endpoint, "wrong")
     for junk in (struct.pack("<IQ", 2**32 - 1, 0), struct.pack("<IQ", 1, 0) + b"\xc1"):
         with socket.create_connection(address) as raw:
             raw.sendall(junk)
             assert len(await asyncio.to_thread(raw.makefile("rb").read)) < 200
     with closing(await Connection.open(address)) as oversized:
-        await introduce(oversized, endpoint, access.secret)
+        await authenticate_to_listener(oversized, endpoint, access.secret)
         await oversized.send(Push(generation=1), memoryview(bytes(12)))
         with pytest.raises(ConnectionResetError):
             await oversized.receive()
 
     with closing(await Connection.open(address)) as connection:
-        await introduce(connection, endpoint, access.secret)
+        await authenticate_to_listener(connection, endpoint, access.secret)
         await connection.send(Push(generation=1), np.float32([2, 4]).data.cast("B"))
         await connection.expect(Accepted)
         await bus.request("shard", Apply(generation=1, position=Position(step=1)), Applied)

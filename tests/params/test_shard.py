@@ -21,7 +21,7 @@ TENSORS = (
 def new_shard():
     shard, part = Shard(Endpoint(member="shard", address="", token="")), lay_out(TENSORS)
     shard.admit(2)
-    shard.take_seat(
+    shard.load(
         Load(generation=2, tensors=TENSORS, optimizer="sgd"), DenseTable(part, "sgd", allocate(part.size))
     )
     return shard

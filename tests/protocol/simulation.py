@@ -314,7 +314,7 @@ class Simulation:
         table = DenseTable(part, order.optimizer, allocate(part.size))
         if order.stored:
             table.restore(Snapshot(self.files[order.stored.files[order.seat.index].name]))
-        shard.take_seat(order, table)
+        shard.load(order, table)
 
     def at_shard(self, shard, message):
         answers = []

@@ -15,8 +15,8 @@ from paceline.checkpoint.shard_file import CheckpointReader, DamagedCheckpoint, 
 from paceline.dashboard.curves import Curves
 from paceline.storage.folder import open_folder
 from paceline.wire.messages.model import Stored
+from tests.dashboard.runs import line_of
 from tests.system.harness import Results, Run, paceline, write_job, write_text
-from tests.watch.runs import line_of
 
 
 def same_weights(folder, reference):

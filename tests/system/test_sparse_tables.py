@@ -151,7 +151,7 @@ def test_a_job_matches_a_plain_loop_over_torch_embeddings(tmp_path):
     config = TableConfig(dim=4, init="normal", init_scale=1.0, seed=3)
     ids, rare = (
         torch.from_numpy(
-            SparseTable(name, config).pull(known.numpy().view(np.uint64), "imagine")
+            SparseTable(name, config).pull(known.numpy().view(np.uint64), "initial")
         ).requires_grad_()
         for name in tables
     )

@@ -22,7 +22,7 @@ from paceline_params.job.trainer_requests import TrainerRequests
 from paceline_trainer import shard_client as shards
 from paceline_trainer.modes.selection import TrainerSelector
 from paceline_trainer.recipe_thread import RecipeThread
-from tests.protocol.simulation import ticket
+from tests.protocol.simulation import batch_info
 
 RECIPE = """
 import torch, paceline
@@ -87,7 +87,7 @@ def join(tmp_path, monkeypatch):
         async def take(step, *numbers):
             """Compute these batches, apply them, and return the requests that it took."""
             heard.clear()
-            refs = tuple(ticket(number).ref for number in numbers)
+            refs = tuple(batch_info(number).ref for number in numbers)
             task = Task(kind="train", step=step, index=0, count=1, batches=refs)
             await trainer.compute(Deal(plan=plan, coordinator="", serial=step, task=task))
             after = Position(step=step + len(numbers), batches=step + len(numbers))

@@ -14,14 +14,14 @@ from paceline.base.values import Json
 from paceline.bus import keys
 from paceline.checkpoint.document import Document
 from paceline.checkpoint.folder_lease import RENEW_SECONDS
-from paceline.checkpoint.run_folder import MARKS, OVERVIEW, SPANS, RunFolder, Summary
+from paceline.checkpoint.run_folder import OVERVIEW, RUN_EVENTS, SPANS, RunFolder, Summary
 from paceline.config.job import Job
 from paceline.dashboard.bottleneck import find_bottleneck
-from paceline.dashboard.events import EventKind, RunEvents, read_marks
+from paceline.dashboard.events import EventKind, RunEvents, read_events
 from paceline.dashboard.overview import Overview, read_overview
 from paceline.dashboard.throughput import Throughput
 from paceline.dashboard.time_usage import MemberTime, TimeUsage
-from paceline.dashboard.trace import StepEnd, gather_timeline, time_of
+from paceline.dashboard.trace import StepEnd, entry_time, gather_timeline
 from paceline.dashboard.usage_requests import ask_members
 from paceline.data.feed.store import CHUNKS
 from paceline.wire.messages.members import AskUsage, Ending, Left, Usage
@@ -116,10 +116,10 @@ class Monitor:
         return self._state.position.step if self._state.position else self._earlier.step
 
     async def _begin(self) -> None:
-        self._windows.start_anew(time_of(await self._bus.entry_id()))
+        self._windows.start_anew(entry_time(await self._bus.entry_id()))
         with suppress(OSError):
             self._earlier = await asyncio.to_thread(read_overview, self._folder)
-            self.event_log.restore((await asyncio.to_thread(read_marks, self._folder)).marks)
+            self.event_log.restore((await asyncio.to_thread(read_events, self._folder)).marks)
         self.overview = self._compose(TimeUsage())
         if self._earlier.state == "running":  # Its coordinator died, and others may have since.
             since = await self._bus.entry_id(max(time.time() - self._earlier.time, 0) + RENEW_SECONDS)
@@ -152,7 +152,7 @@ class Monitor:
     async def _measure(self) -> None:
         faults = sum(self.event_log.counts[kind] for kind in _DISTURBING)
         if faults > self._faults and self._windows.is_timing:
-            self._windows.start_anew(time_of(await self._bus.entry_id()))
+            self._windows.start_anew(entry_time(await self._bus.entry_id()))
         self._faults = faults
         await self._read_steps()
         window = self._windows.next_window()
@@ -185,7 +185,7 @@ class Monitor:
         if figures := {name[len(_VALIDATION) :]: line[name] for name in line if name.startswith(_VALIDATION)}:
             self._validation = figures
         if self._tensorboard:
-            self._tensorboard.add(line, time_of(entry_id))
+            self._tensorboard.add(line, entry_time(entry_id))
         if self._is_remote:
             while self.unpublished and self.unpublished[-1]["step"] >= line["step"]:
                 self.unpublished.pop()
@@ -250,7 +250,7 @@ class Monitor:
         if (
             last_mark
             and last_mark != self._stored_mark
-            and await self._store(MARKS, RunEvents(marks=tuple(self.event_log.marks)))
+            and await self._store(RUN_EVENTS, RunEvents(marks=tuple(self.event_log.marks)))
         ):
             self._stored_mark = last_mark
         if is_last or not self._is_remote or time.monotonic() - self._stored_at >= RENEW_SECONDS:

@@ -37,7 +37,7 @@ class Dashboard:
 
     def add_to(self, app: "Application") -> None:
         from paceline.dashboard.run_view import RunView
-        from paceline.dashboard.web_app import Site
+        from paceline.dashboard.web_app import DashboardApp
 
         service = self._members.service
         view = RunView(
@@ -48,7 +48,7 @@ class Dashboard:
         )
         actions = {"checkpoint": self._checkpoint, "scale": self._scale, "stop": self._stop}
         host = service.http.getsockname()[0] if service.http else ""
-        Site([view], host, token_of(service.secret) if service.secret else None, actions).add_to(app)
+        DashboardApp([view], host, token_of(service.secret) if service.secret else None, actions).add_to(app)
 
     def gauges(self) -> Iterator[Gauge]:
         yield Gauge("leading", "Whether this coordinator leads the job.", self.monitor is not None)

@@ -55,7 +55,7 @@ class CheckpointSchedule:
         return self._saving is None or len(self._news) == len(self._shards)
 
     @property
-    def is_snapped(self) -> bool:
+    def has_snapshots(self) -> bool:
         return self._saving is not None and len(self._news) == len(self._shards)
 
     def order(self, shard: str) -> Save | None:

@@ -45,7 +45,7 @@ class Dealer:
         self._coordinator = coordinator
         self._open: dict[int, Task] = {}
         self._holds: dict[str, _Hold] = {}
-        self._paces: dict[str, dict[str, float]] = defaultdict(dict)
+        self._batch_seconds: dict[str, dict[str, float]] = defaultdict(dict)
         """Seconds for a batch, by kind of task and by trainer."""
         self._resting: dict[str, float] = {}
         self._working: list[str] = []
@@ -65,7 +65,9 @@ class Dealer:
         if not isinstance(answer, Done):
             self._resting[answer.trainer] = now + _REST_SECONDS
         else:
-            self._paces[hold.deal.task.kind][answer.trainer] = (now - hold.since) / _size(hold.deal.task)
+            self._batch_seconds[hold.deal.task.kind][answer.trainer] = (now - hold.since) / _size(
+                hold.deal.task
+            )
             if is_open:
                 del self._open[hold.deal.task.index]
         return hold.deal.task if is_open else None
@@ -84,11 +86,13 @@ class Dealer:
         if within_reach[0].count:
             limit = within_reach[0].index + 2 * len(working)
             within_reach = [task for task in within_reach if task.index < limit]
-        paces = self._paces[within_reach[0].kind]
-        quickest = min(paces.values(), default=_UNKNOWN_PACE_SECONDS)
+        batch_seconds = self._batch_seconds[within_reach[0].kind]
+        quickest = min(batch_seconds.values(), default=_UNKNOWN_PACE_SECONDS)
         unheld = (task for task in within_reach if task.index not in starts)
-        for trainer in sorted(idle, key=lambda each: paces.get(each, 0.0)):
-            task = next(unheld, None) or _overdue(within_reach, starts, paces.get(trainer, quickest), now)
+        for trainer in sorted(idle, key=lambda each: batch_seconds.get(each, 0.0)):
+            task = next(unheld, None) or _overdue(
+                within_reach, starts, batch_seconds.get(trainer, quickest), now
+            )
             if task is None:
                 break  # Nor is there any for a slower trainer.
             starts.setdefault(task.index, []).append(now)
@@ -103,7 +107,7 @@ class Dealer:
         for trainer in [each for each in self._holds if each not in steady]:
             if not self._is_open(self._holds[trainer]):
                 del self._holds[trainer]
-        for notes in (*self._paces.values(), self._resting):
+        for notes in (*self._batch_seconds.values(), self._resting):
             for trainer in [each for each in notes if not membership.is_live(each)]:
                 del notes[trainer]
 

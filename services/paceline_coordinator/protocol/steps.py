@@ -143,7 +143,7 @@ class Steps:
 
     def _check_stuck(self, now: float) -> None:
         """A rank whose peer has failed may be stuck in a collective, and would never write its part."""
-        if self.failure and self._has_ranks and not self._checkpoints.is_snapped:
+        if self.failure and self._has_ranks and not self._checkpoints.has_snapshots:
             self._failed_at = min(self._failed_at, now)
             if now - self._failed_at > _STUCK_SECONDS:
                 raise JobError("a rank does not answer")

@@ -9,7 +9,7 @@ from paceline.base.terminal import echo
 from paceline.checkpoint.run_folder import open_run
 from paceline.dashboard.run_view import RunView
 from paceline.dashboard.token import link_to, token_of
-from paceline.dashboard.web_app import Site, is_loopback
+from paceline.dashboard.web_app import DashboardApp, is_loopback
 from paceline.service.http import bind, url_of
 
 
@@ -23,6 +23,6 @@ def dashboard(run: str, /, *more: str, http: str = "127.0.0.1") -> None:
     views = [RunView(open_run(location)) for location in (run, *more)]
     listener, secret = bind(Address.parse(http)), secrets.token_hex(32)
     host, app = listener.getsockname()[0], web.Application()
-    Site(views, host, token_of(secret), {}).add_to(app)
+    DashboardApp(views, host, token_of(secret), {}).add_to(app)
     echo(f"dashboard: {link_to(url_of(listener), None if is_loopback(host) else secret)}", flush=True)
     web.run_app(app, sock=listener, print=None, access_log=None, shutdown_timeout=0.2)

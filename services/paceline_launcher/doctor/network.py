@@ -14,7 +14,7 @@ from paceline.bus.bus import Bus
 from paceline.bus.membership import Membership
 from paceline.bus.queue import WorkQueue
 from paceline.channel.connection import Connection
-from paceline.channel.handshake import admit, introduce
+from paceline.channel.handshake import authenticate_caller, authenticate_to_listener
 from paceline.channel.listening_socket import listen
 from paceline.channel.tls import listener_identity
 from paceline.launch.redis_binary import check_server
@@ -72,7 +72,7 @@ async def check_connections() -> CheckResult:
         async def answer() -> None:
             accepted, _ = await asyncio.get_running_loop().sock_accept(listening)
             with closing(Connection(accepted)) as connection, suppress(MessageError, OSError):
-                await admit(connection, own, None, tls)
+                await authenticate_caller(connection, own, None, tls)
             await asyncio.Future()
 
         problem = await first(_call(own, None), answer())
@@ -111,7 +111,7 @@ async def _call(peer: Endpoint, secret: str | None) -> str | None:
     try:
         async with asyncio.timeout(_ANSWER_SECONDS):
             with closing(await Connection.open(Address.parse(peer.address))) as connection:
-                await introduce(connection, peer, secret)
+                await authenticate_to_listener(connection, peer, secret)
     except (OSError, MessageError) as error:
         return f"cannot reach {peer.member} at {peer.address} ({str(error) or 'no answer'})"
     return None

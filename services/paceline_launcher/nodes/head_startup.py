@@ -95,7 +95,7 @@ async def _run_head(
             summary = await first(head.run(), *([LogTailer(recorder.logs).echo()] if is_scheduled else []))
     group.kill_all()
     with suppress(OSError):  # On a full disk, the job's own error is the one to show.
-        folder.files.remove_drafts()
+        folder.files.remove_temporary_files()
         folder.write_summary(summary)
     recorder.renew(state=summary.state, step=summary.steps, loss=summary.loss, members=[])
     return summary, head.signal

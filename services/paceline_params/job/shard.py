@@ -65,7 +65,7 @@ class Shard:
         self._folded: Folded | None = None
         self._broken: Failed | None = None
 
-    def take_seat(self, load: Load, table: DenseTable, sparse: SparseTables | None = None) -> None:
+    def load(self, load: Load, table: DenseTable, sparse: SparseTables | None = None) -> None:
         self.unload()
         self.slot, self.position, self.pool = load.seat, load.position, BufferPool(table.part.moving_size)
         self.table, self.sparse = table, sparse or SparseTables()

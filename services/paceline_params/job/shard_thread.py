@@ -58,4 +58,4 @@ class ShardThread(ProfiledThread):
             if order.stored:
                 sparse.by_name[spec.name].load("checkpoint", [order.stored])
         self.weights = weights
-        self.shard.take_seat(order, table, sparse)
+        self.shard.load(order, table, sparse)

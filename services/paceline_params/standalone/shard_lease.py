@@ -35,7 +35,7 @@ class ShardRecord(Document):
 class ShardLease:
     def __init__(self, bus: Bus, index: int, member: str, record: Callable[[], ShardRecord]) -> None:
         self._bus, self._index, self._member, self._record = bus, index, member, record
-        self._key = bus.key(keys.seat(index))
+        self._key = bus.key(keys.shard_lease(index))
         self.predecessor = ""
         self._writing = asyncio.Lock()
 
@@ -66,7 +66,7 @@ class ShardLease:
             await self.write()
 
     async def release(self) -> None:
-        await self._bus.delete(keys.seat(self._index))
+        await self._bus.delete(keys.shard_lease(self._index))
 
     def _taken(self, owner: str) -> InputError:
         return InputError(

@@ -40,9 +40,9 @@ class SyncTrainer(Trainer):
         super().__init__(service, job, thread)
         self._views = self.can_view and self._replica.placement.device.type == "cpu"
         self._buffers = FlatBuffers(self._replica, views=self._views)
-        self._mirror = WeightsCopy(allocate(self._replica.layout.size))
+        self._weights_copy = WeightsCopy(allocate(self._replica.layout.size))
         self._mutation_check = MutationCheck()
-        self._is_trusted = False
+        self._has_run_a_batch = False
         """The first batch runs on a copy: a write to a shard's read-only memory would be a bare crash."""
         self._loaded: int | None = None
         """The step whose weights the model has."""
@@ -55,20 +55,20 @@ class SyncTrainer(Trainer):
         self._disconnect()
 
     async def _train(self, deal: Deal, batches: Sequence[Parts], shards: ShardClient) -> TaskResult:
-        task, is_on_trial = deal.task, not self._is_trusted
+        task, is_first_batch = deal.task, not self._has_run_a_batch
         is_new = await self._pull(shards, task.step)
 
         def compute(read: ReadRows) -> Gradient:
             self._buffers.load(parameters=is_new)
-            with self._mutation_check.checking(wholly=is_on_trial):
+            with self._mutation_check.checking(wholly=is_first_batch):
                 return self._gradient(task, batches[0], read)
 
         gradient = await self._run(shards, task.step, compute)
         await self._push(deal, shards, gradient, index=task.index, count=task.count)
-        self._is_trusted = True
-        if is_on_trial and self._views:
-            if not self._mirror.has_frozen:
-                self._mirror = WeightsCopy(
+        self._has_run_a_batch = True
+        if is_first_batch and self._views:
+            if not self._weights_copy.has_frozen:
+                self._weights_copy = WeightsCopy(
                     allocate(self._replica.layout.size)
                 )  # Shared weights need no copy.
             self._disconnect()
@@ -91,7 +91,7 @@ class SyncTrainer(Trainer):
         return await self._run(shards, task.step, validate)
 
     async def _export(self, order: Export) -> dict[str, bytes]:
-        self._is_trusted = False  # An export may merge or convert the weights.
+        self._has_run_a_batch = False  # An export may merge or convert the weights.
         self._disconnect()
         async with self._connected(order.plan, order.step) as shards:
             await self._pull(shards, order.step)
@@ -100,13 +100,13 @@ class SyncTrainer(Trainer):
 
     async def _connect(self, plan: JobPlan, step: int) -> ShardClient:
         has_frozen = plan.frozen == self._replica.description.frozen
-        in_place, self._loaded = self._views and self._is_trusted, None
+        in_place, self._loaded = self._views and self._has_run_a_batch, None
         shards = self._shards = ShardClient(
-            plan, self._replica.layout, self._mirror, in_place=in_place, wants_frozen=not has_frozen
+            plan, self._replica.layout, self._weights_copy, in_place=in_place, wants_frozen=not has_frozen
         )
         await shards.connect(self._service, step)
         await self._thread.run(
-            self._buffers.bind, shards.weights(), self._mirror.memory, shards.gradients.memory
+            self._buffers.bind, shards.weights(), self._weights_copy.memory, shards.gradients.memory
         )
         if self.can_view:
             shared, named = shards.shared_weights(), self._replica.model.named_parameters()

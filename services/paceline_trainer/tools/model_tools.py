@@ -13,7 +13,7 @@ from paceline.model.export_folder import write_model
 from paceline.model.load import build_model, load_recipe
 from paceline.model.samples import as_file
 from paceline.storage.folder import open_folder
-from paceline.storage.outputs import blaming_target, write_file
+from paceline.storage.outputs import explain_write_errors, write_file
 from paceline.tables.dense.optimizers import check_optimizer
 from paceline_trainer.model_description import describe
 from paceline_trainer.tools.restored_model import restore, restoring
@@ -64,6 +64,6 @@ def export_model(trained: TrainedRun, step: int | None, to: str | None, *, overw
         restored = restore(trained, manifest, stored, "cpu")
         folder = open_folder(to or run.files.url(f"exports/step-{manifest.position.step}"))
         exported = restored.export(restored.read_rows)
-        with blaming_target(folder.location):
+        with explain_write_errors(folder.location):
             write_model(manifest, stored, exported, folder, overwrite=overwrite)
     return folder.location

@@ -33,7 +33,7 @@ def replies() -> str:
     return f"replies:{secrets.token_hex(6)}"
 
 
-def seat(index: int) -> str:
+def shard_lease(index: int) -> str:
     """Hash: which process holds this standalone shard, and what its successor must restore."""
     return f"seat:{index}"
 

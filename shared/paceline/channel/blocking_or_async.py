@@ -16,6 +16,7 @@ from collections.abc import Coroutine
 from concurrent import futures
 from typing import Any, TypeVar
 
+from paceline.base.blocking import run_in_own_loop
 from paceline.base.errors import InputError
 
 T = TypeVar("T")
@@ -57,9 +58,8 @@ class _Blocking:
             time.sleep(seconds)
 
     async def run(self, coroutine: Coroutine[Any, Any, T]) -> T:
-        """Run a coroutine that needs a real event loop. In a notebook, this thread has one running."""
-        with futures.ThreadPoolExecutor(1) as thread:
-            return thread.submit(asyncio.run, coroutine).result()
+        """Run a coroutine that needs a real event loop."""
+        return run_in_own_loop(coroutine)
 
 
 class _OnLoop:

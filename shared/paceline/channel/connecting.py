@@ -12,7 +12,7 @@ from paceline.base.errors import InputError, MessageError
 from paceline.base.retries import retry_policy
 from paceline.channel.blocking_or_async import Deadline, Waiter
 from paceline.channel.connection import STALL_SECONDS, Connection
-from paceline.channel.handshake import WrongSecret, introduce
+from paceline.channel.handshake import WrongSecret, authenticate_to_listener
 from paceline.channel.outgoing_connection import OutgoingConnection
 from paceline.channel.peers import CONTROL_BYTES, RECEIVER
 from paceline.channel.shared_ring import SharedRing
@@ -64,7 +64,7 @@ class Connector:
     async def _attempt(self, address: Address, receiver: PeerId, deadline: Deadline) -> OutgoingConnection:
         async with asyncio.timeout(max(deadline.left(STALL_SECONDS), _SHORTEST_ATTEMPT)):
             with closing(await Connection.open(address)) as connection:
-                await introduce(connection, RECEIVER, self._secret)
+                await authenticate_to_listener(connection, RECEIVER, self._secret)
                 return await self._open(connection, receiver)
 
     async def _open(self, connection: Connection, receiver: PeerId) -> OutgoingConnection:

@@ -31,13 +31,15 @@ def new_token(secret: str | None) -> str:
 
 
 def check_token(peer: Endpoint, secret: str | None) -> None:
-    """On the bus, this takes the place of `introduce`."""
+    """On the bus, this takes the place of `authenticate_to_listener`."""
     random, is_signed, _ = peer.token.partition(".")
     if is_signed and peer.token != _signed(random, secret):
         raise WrongSecret.of(peer)
 
 
-async def admit(connection: Connection, own: Endpoint, secret: str | None, tls: TlsIdentity | None) -> None:
+async def authenticate_caller(
+    connection: Connection, own: Endpoint, secret: str | None, tls: TlsIdentity | None
+) -> None:
     if tls:
         await connection.send(StartTls(member=own.member))
         try:
@@ -53,7 +55,7 @@ async def admit(connection: Connection, own: Endpoint, secret: str | None, tls: 
     await connection.send(Proof(mac=_mac(secret, own, b"listener", certificate, proof.nonce)))
 
 
-async def introduce(connection: Connection, peer: Endpoint, secret: str | None) -> None:
+async def authenticate_to_listener(connection: Connection, peer: Endpoint, secret: str | None) -> None:
     challenge, certificate = await _receive_challenge(connection, peer.member)
     nonce = secrets.token_bytes(16)
     await connection.send(Proof(mac=_mac(secret, peer, b"caller", certificate, challenge.nonce), nonce=nonce))

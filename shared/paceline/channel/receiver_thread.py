@@ -13,7 +13,7 @@ from paceline.base.tasks import first
 from paceline.channel import incoming_connection
 from paceline.channel.blocking_or_async import ON_LOOP, new_event
 from paceline.channel.connection import STALL_SECONDS, Connection
-from paceline.channel.handshake import admit
+from paceline.channel.handshake import authenticate_caller
 from paceline.channel.memory import attach
 from paceline.channel.peers import CONTROL_BYTES, RECEIVER
 from paceline.channel.receive_loop import ReceiveLoop
@@ -98,7 +98,7 @@ class ReceiverThread:
         try:
             with closing(Connection(accepted)) as connection:
                 async with asyncio.timeout(STALL_SECONDS):
-                    await admit(connection, RECEIVER, self._secret, self._tls)
+                    await authenticate_caller(connection, RECEIVER, self._secret, self._tls)
                     await self._open(connection, await connection.expect(OpenChannel, CONTROL_BYTES))
         except MessageError as error:
             log.warning("refused a connection from %s: %s", host, error)

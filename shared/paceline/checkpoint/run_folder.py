@@ -41,7 +41,7 @@ MODEL = "model"
 LOGS = "logs"
 SAMPLES = "samples"
 OVERVIEW = "overview.json"
-MARKS = "marks.json"
+RUN_EVENTS = "marks.json"
 SPANS = "spans.json"
 TENSORBOARD = "tensorboard"
 SUBMISSIONS = "submissions"
@@ -123,7 +123,19 @@ class RunFolder:
 
     def check_usable(self) -> None:
         """Refuse a folder in which a run would overwrite files that no run wrote."""
-        ours = (JOB, PINS, PINNED, METRICS, SUMMARY, MODEL, SAMPLES, "checkpoints", OVERVIEW, MARKS, SPANS)
+        ours = (
+            JOB,
+            PINS,
+            PINNED,
+            METRICS,
+            SUMMARY,
+            MODEL,
+            SAMPLES,
+            "checkpoints",
+            OVERVIEW,
+            RUN_EVENTS,
+            SPANS,
+        )
         foreign = [name for name in ours if self.files.exists(name)]
         if foreign and not self.is_run():
             raise InputError(
@@ -213,7 +225,7 @@ class RunFolder:
 
     def unpin(self) -> None:
         """Let the run start over, with any settings."""
-        for name in (PINS, OVERVIEW, MARKS, SPANS):
+        for name in (PINS, OVERVIEW, RUN_EVENTS, SPANS):
             self.files.remove(name)
 
     def write_summary(self, summary: Summary) -> None:

@@ -5,7 +5,7 @@ from typing import Literal
 from pydantic import BaseModel
 
 from paceline.checkpoint.document import Document
-from paceline.checkpoint.run_folder import MARKS, RunFolder
+from paceline.checkpoint.run_folder import RUN_EVENTS, RunFolder
 
 EventKind = Literal["checkpoint", "rollback", "resume", "kill", "join", "leave", "warning"]
 
@@ -24,5 +24,5 @@ class RunEvents(Document):
     marks: tuple[RunEvent, ...] = ()
 
 
-def read_marks(folder: RunFolder) -> RunEvents:
-    return folder.read(RunEvents, MARKS) or RunEvents()
+def read_events(folder: RunFolder) -> RunEvents:
+    return folder.read(RunEvents, RUN_EVENTS) or RunEvents()

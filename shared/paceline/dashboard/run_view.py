@@ -10,7 +10,7 @@ from paceline.checkpoint.shard_file import DamagedCheckpoint
 from paceline.checkpoint.store import CheckpointId
 from paceline.config.tensor_spec import ITEM_SIZES
 from paceline.dashboard.curves import Curves
-from paceline.dashboard.events import RunEvent, RunEvents, read_marks
+from paceline.dashboard.events import RunEvent, RunEvents, read_events
 from paceline.dashboard.overview import Overview, read_overview
 
 _SAMPLE = re.compile(r"step-(\d+)\.(txt|png)")
@@ -41,7 +41,7 @@ class RunView:
 
     def events(self) -> Json:
         live = tuple(self._events())
-        return (RunEvents(marks=live) if live else read_marks(self.folder)).model_dump()
+        return (RunEvents(marks=live) if live else read_events(self.folder)).model_dump()
 
     def checkpoints(self) -> Json:
         store = self.folder.checkpoints

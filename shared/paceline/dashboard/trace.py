@@ -29,10 +29,10 @@ class StepEnd(NamedTuple):
         """None within a round of `geo` mode, whose lines all come when it ends."""
         if line["gradient_norm"] is None and "delta_norm" not in line:
             return None
-        return cls(line["step"], line["batches"], time_of(entry_id))
+        return cls(line["step"], line["batches"], entry_time(entry_id))
 
 
-def time_of(entry_id: str) -> float:
+def entry_time(entry_id: str) -> float:
     return int(entry_id.partition("-")[0]) / 1000
 
 

@@ -44,7 +44,7 @@ class ApiError(Exception):
         self.status = status
 
 
-class Site:
+class DashboardApp:
     def __init__(
         self, runs: Sequence[RunView], host: str, token: str | None, actions: Mapping[str, Action]
     ) -> None:

@@ -16,7 +16,7 @@ from tokenizers import AddedToken, Tokenizer, decoders, models, pre_tokenizers, 
 from paceline.base.digest import digest
 from paceline.base.errors import InputError
 from paceline.base.values import Json
-from paceline.storage.hub import ask_hub
+from paceline.storage.hub import call_hub
 
 END_OF_TEXT = "<|endoftext|>"
 
@@ -269,7 +269,7 @@ def _from_hub(name: str, file: str, *, required: bool = False) -> str:
         cached = try_to_load_from_cache(name, file)
         if cached is not None and not isinstance(cached, str) and not required:
             return ""  # The cache remembers that the hub has no such file.
-        path = cached if isinstance(cached, str) else ask_hub(lambda: hf_hub_download(name, file), name)
+        path = cached if isinstance(cached, str) else call_hub(lambda: hf_hub_download(name, file), name)
         return _read(Path(path))
     except errors.GatedRepoError:
         raise InputError(

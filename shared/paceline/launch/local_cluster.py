@@ -138,7 +138,7 @@ class LocalCluster:
             if not self._started.done():
                 raise child.reported_error() or JobError(f"shard {child.slot.index} {child.explain_exit()}")
             await announce_departure(bus, child.member, child.crash)
-            is_registered = ("EXISTS", bus.key(keys.seat(child.slot.index)))
+            is_registered = ("EXISTS", bus.key(keys.shard_lease(child.slot.index)))
             if not child.crash and await bus.connection.run(is_registered) == [0]:
                 continue  # A client has stopped it.
             child.error_file = None  # With no call to raise it from, an error counts as a crash.

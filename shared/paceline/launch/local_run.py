@@ -11,6 +11,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 
+from paceline.base.blocking import run_in_own_loop
 from paceline.base.errors import InputError, JobError
 from paceline.base.log_suppression import suppress_warnings
 from paceline.base.tasks import at_most
@@ -22,7 +23,6 @@ from paceline.checkpoint.launch_record import Launch, live_launch, members_of, n
 from paceline.checkpoint.run_folder import RunFolder
 from paceline.config.grace_period import GRACE_SECONDS
 from paceline.launch.backends.calls import TRIES, as_outage, with_retries
-from paceline.launch.blocking import run_blocking
 from paceline.launch.logs import folder_lines
 from paceline.launch.nodes.join_info import REDIS_URL
 from paceline.launch.service_commands import LAUNCHER
@@ -94,7 +94,7 @@ class LocalRun:
         if not (generation := self._folder.live_generation()):
             return replace(status, step=step)
         status = Status(state="running", id=generation.job_id, step=step)
-        return run_blocking(_ask_redis(access, status)) if (access := access_of(self._folder)) else status
+        return run_in_own_loop(_ask_redis(access, status)) if (access := access_of(self._folder)) else status
 
     def _launch(self) -> Launch:
         if launch := live_launch(self._folder):
@@ -140,4 +140,4 @@ def _send_until(
                     await bus.delete(*inboxes)
 
     with suppress_warnings("paceline.bus"):
-        run_blocking(send())
+        run_in_own_loop(send())

@@ -10,6 +10,7 @@ from contextlib import suppress
 from functools import partial
 from pathlib import Path
 
+from paceline.base.blocking import run_in_own_loop
 from paceline.base.errors import InputError
 from paceline.base.tasks import at_most
 from paceline.bus.access import Access
@@ -30,7 +31,6 @@ from paceline.config.resolve import (
 )
 from paceline.data.preflight import check_data
 from paceline.launch.backends.calls import as_input_error
-from paceline.launch.blocking import run_blocking
 from paceline.launch.nodes.join_info import REDIS_URL
 from paceline.launch.scheduling.scheduled_run import refuse_if_submitted
 from paceline.launch.supervision.subcommand import run_subcommand
@@ -89,7 +89,7 @@ def check_model(job: Job) -> str:
 def check_redis() -> None:
     """For a job on this machine, which uses the user's own server if one is named."""
     if os.environ.get(REDIS_URL):
-        run_blocking(_ping(Access.from_environment()))
+        run_in_own_loop(_ping(Access.from_environment()))
 
 
 def _check_position(job: Job, folder: RunFolder, pins: Pins) -> None:

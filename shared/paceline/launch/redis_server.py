@@ -1,13 +1,10 @@
 """A private Redis: on a Unix socket in a folder of its own, with a password, and nothing kept on disk."""
 
-import os
 import secrets
 import socket
 import subprocess
 import tempfile
 import time
-from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
 from urllib.parse import quote
 
@@ -56,21 +53,3 @@ class PrivateRedis:
             if process.poll() is not None or time.monotonic() > deadline:
                 raise JobError(f"Redis did not start:\n{self.log.read_text()[-1000:]}")
             time.sleep(0.01)
-
-    @contextmanager
-    def running(self) -> Iterator["subprocess.Popen[bytes]"]:
-        """Run the server for the length of a block."""
-        with self.log.open("ab") as output:
-            process = subprocess.Popen(
-                self.command,
-                env=os.environ | self.environment,
-                stdin=subprocess.DEVNULL,
-                stdout=output,
-                stderr=output,
-            )
-        try:
-            self.wait_for(process)
-            yield process
-        finally:
-            process.kill()
-            process.wait()

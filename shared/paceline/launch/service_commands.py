@@ -7,7 +7,7 @@ from paceline.base.url_secrets import conceal_all
 
 LAUNCHER = "launcher"
 """The launcher's name as a service. It is also the member id of a job's head."""
-ERROR_FILE_FLAG = "--last-words"
+ERROR_FILE_FLAG = "--error-file"
 """Names the file in which a command leaves an error that a restart cannot mend."""
 
 

@@ -29,5 +29,5 @@ class ServeOptions:
     """How long it may stay after SIGTERM, if a checkpoint needs it."""
     http_socket: Annotated[int | None, Parameter(show=False)] = None
     """In place of --http, a descriptor that the launcher listens on, so that the port outlives a restart."""
-    last_words: Annotated[Path | None, Parameter(show=False)] = None
+    error_file: Annotated[Path | None, Parameter(show=False)] = None
     """Where to leave an error that a restart cannot mend, for the launcher to read."""

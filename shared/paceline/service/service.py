@@ -210,8 +210,8 @@ async def _exit_status(name: str, options: ServeOptions, job_file: Path | None, 
         await _join(name, options, find_access(options.job_id, job_file), main)
     except PacelineError as error:
         log.error("%s", error)
-        if options.last_words:
-            options.last_words.write_bytes(encode(Failed.of(error)))
+        if options.error_file:
+            options.error_file.write_bytes(encode(Failed.of(error)))
         return error.exit_status
     except Exception:
         log.exception("crashed")

@@ -117,7 +117,7 @@ class Folder:
         with self._as_os_error(), suppress(FileNotFoundError):
             self._filesystem.rm(f"{self._root}/{name}", recursive=True)
 
-    def remove_drafts(self) -> None:
+    def remove_temporary_files(self) -> None:
         """Delete the temporary files of writers that were killed. No writer may be alive."""
 
     @contextmanager
@@ -172,7 +172,7 @@ class LocalFolder(Folder):
         else:
             path.unlink(missing_ok=True)
 
-    def remove_drafts(self) -> None:
+    def remove_temporary_files(self) -> None:
         for temporary in list(Path(self._root).rglob(f".*.{'[0-9a-f]' * 8}.draft")):
             temporary.unlink(missing_ok=True)
 
@@ -180,7 +180,7 @@ class LocalFolder(Folder):
     def writer(self, name: str, durable: bool = True) -> Iterator[BinaryIO]:
         path = self.local_path(name)
         path.parent.mkdir(parents=True, exist_ok=True)
-        temporary = draft_of(path)
+        temporary = temporary_path_for(path)
         try:
             with temporary.open("wb") as file:
                 yield file
@@ -201,7 +201,7 @@ def inside(name: str) -> str:
     return name
 
 
-def draft_of(path: Path) -> Path:
+def temporary_path_for(path: Path) -> Path:
     return path.with_name(f".{path.name}.{secrets.token_hex(4)}.draft")
 
 

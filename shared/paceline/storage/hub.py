@@ -33,7 +33,7 @@ class Repository:
         from huggingface_hub import HfApi
 
         with _explain_errors(name):
-            info = ask_hub(lambda: HfApi().dataset_info(name, revision=revision, timeout=30), name)
+            info = call_hub(lambda: HfApi().dataset_info(name, revision=revision, timeout=30), name)
         card: Any = info.card_data
         return cls(info.id, info.sha or revision or "main", card.to_dict() if card else {})
 
@@ -50,7 +50,7 @@ class Repository:
         entries = partial(HfApi().list_repo_tree, self.name, folder or None, recursive=True, **where)
         with _explain_errors(self.name):
             try:
-                tree = ask_hub(lambda: list(entries()), self.name)
+                tree = call_hub(lambda: list(entries()), self.name)
             except EntryNotFoundError:
                 return {}
         return {
@@ -63,7 +63,7 @@ class Repository:
         return f"hf://datasets/{self.name}@{self.commit}/{path}"
 
 
-def ask_hub(call: Callable[[], T], name: str) -> T:
+def call_hub(call: Callable[[], T], name: str) -> T:
     """Call huggingface_hub, and retry while the hub is busy, after the pause that it asks for."""
 
     def attempt() -> T:

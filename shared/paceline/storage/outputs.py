@@ -29,15 +29,15 @@ def write_files(folder: Folder, files: Mapping[str, Contents], *, overwrite: boo
 def write_file(location: str, data: bytes, *, overwrite: bool) -> str:
     """Returns its absolute name."""
     folder, name = split_location(location)
-    with blaming_target(location):
+    with explain_write_errors(location):
         write_files(folder, {name: lambda: [data]}, overwrite=overwrite)
     return folder.url(name)
 
 
-def check_free(location: str, *, overwrite: bool) -> None:
+def check_can_write(location: str, *, overwrite: bool) -> None:
     """Fail early if the file exists: before work that is slow, or whose result differs each time."""
     folder, name = split_location(location)
-    with blaming_target(location):
+    with explain_write_errors(location):
         if not overwrite and folder.exists(name):
             raise already_there(location)
 
@@ -67,7 +67,7 @@ def already_there(location: str) -> InputError:
 
 
 @contextmanager
-def blaming_target(location: str) -> Iterator[None]:
+def explain_write_errors(location: str) -> Iterator[None]:
     try:
         yield
     except OSError as error:

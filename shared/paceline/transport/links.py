@@ -17,7 +17,7 @@ from paceline.base.address import Address
 from paceline.base.errors import JobError, MessageError, error_for
 from paceline.bus.bus import Bus
 from paceline.channel.connection import STALL_SECONDS
-from paceline.channel.handshake import check_token, introduce
+from paceline.channel.handshake import authenticate_to_listener, check_token
 from paceline.channel.memory import attach, reuse_freed_memory
 from paceline.transport.direct_connection import DirectConnection
 from paceline.transport.payloads import NO_PAYLOAD, Allocator, Reply, in_pieces, private_buffer
@@ -83,7 +83,7 @@ async def open_link(
             async with asyncio.timeout(_CONNECT_SECONDS):
                 connection = await DirectConnection.open(Address.parse(shard.address))
             on_failure.callback(connection.close)
-            await introduce(connection, shard, secret)
+            await authenticate_to_listener(connection, shard, secret)
         except OSError as error:
             problem = f"connecting to {shard.member} at {shard.address} gives {str(error) or 'no answer'}"
             if transport == "tcp" or not may_fall_back:

@@ -9,7 +9,7 @@ from typing import Self
 
 from paceline.base.address import Address
 from paceline.base.errors import MessageError
-from paceline.channel.handshake import admit, new_token
+from paceline.channel.handshake import authenticate_caller, new_token
 from paceline.channel.listening_socket import listen
 from paceline.channel.tls import listener_identity
 from paceline.service.service import Service
@@ -54,7 +54,7 @@ class ShardListener:
     async def _serve(self, accepted: socket.socket, handler: ConnectionHandler) -> None:
         try:
             with closing(DirectConnection(accepted)) as connection:
-                await admit(connection, self.endpoint, self._service.secret, self._tls)
+                await authenticate_caller(connection, self.endpoint, self._service.secret, self._tls)
                 await handler(connection)
         except MessageError as error:
             self._service.bus.refuse(f"direct connection: {error}")

@@ -13,7 +13,7 @@ Rows = NDArray[Any]
 """A structured array of an accessor's `dtype`."""
 
 HEAD = [("key", "<u8"), ("shows", "<f4"), ("clicks", "<f4"), ("unseen", "<u2"), ("marks", "<u2")]
-"""`unseen` counts the shrinks since the row's last push. `marks` are those of `publishing`."""
+"""`unseen` counts the shrinks since the row's last push. `marks` are those of `delta_tracking`."""
 HEAD_WORDS = 5
 
 

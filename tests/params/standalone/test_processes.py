@@ -15,7 +15,7 @@ from paceline import InputError, LocalCluster, ParamClient, ShardUnreachable
 from paceline.base.address import Address
 from paceline.channel.connection import Connection
 from paceline.channel.frames import frame_head
-from paceline.channel.handshake import introduce
+from paceline.channel.handshake import authenticate_to_listener
 from paceline.client.params.url import access_at, url_of
 from paceline.wire.messages.calls import MAX_PAYLOAD_BYTES, AskSeat, SeatHeld
 from paceline.wire.messages.errors import Failed
@@ -122,7 +122,7 @@ async def test_a_shard_refuses_what_no_client_would_send(cluster, name):
         closing(await Connection.open(Address.parse(endpoint.address))) as raw,
     ):
         await client.create_sparse_table(name, dim=1)
-        await introduce(raw, endpoint, access.secret)
+        await authenticate_to_listener(raw, endpoint, access.secret)
         for serial, (count, cause) in enumerate(
             [(49, "take 392 bytes, not 400"), (50, "belongs to another shard")]
         ):

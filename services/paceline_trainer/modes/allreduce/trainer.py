@@ -49,10 +49,12 @@ class AllReduceTrainer(Trainer):
     def hear(self, order: Order) -> None:
         self._orders.put_nowait(order)
 
-    async def obey(self) -> None:
+    async def follow_orders(self) -> None:
         """For ever. It stands apart from the inbox, since an order may wait behind a stuck collective."""
         while order := await self._orders.get():
-            if order.generation == self._order.plan.generation and (report := await self._obey(order)):
+            if order.generation == self._order.plan.generation and (
+                report := await self._follow_orders(order)
+            ):
                 await self._report(report)
 
     def close(self) -> None:
@@ -60,7 +62,7 @@ class AllReduceTrainer(Trainer):
         if self._store:
             self._store.is_closed = True
 
-    async def _obey(self, order: Order) -> Message | None:
+    async def _follow_orders(self, order: Order) -> Message | None:
         match order:
             case AskFolded():
                 return self._folded

@@ -8,7 +8,7 @@ from paceline.base.terminal import echo
 from paceline.checkpoint.reading import reading_checkpoint
 from paceline.checkpoint.run_folder import open_run
 from paceline.storage.folder import open_folder
-from paceline.storage.outputs import Contents, blaming_target, first_conflict, sha256_of, write_files
+from paceline.storage.outputs import Contents, explain_write_errors, first_conflict, sha256_of, write_files
 from paceline.tables.sparse.export_file import StoredTable, table_contents, table_file
 from paceline.wire.messages.model import Stored
 
@@ -24,7 +24,7 @@ def export_tables(
         folder = open_folder(
             to or run.files.url(f"exports/{'delta' if since else 'step'}-{manifest.position.step}")
         )
-        with blaming_target(folder.location):
+        with explain_write_errors(folder.location):
             if since and not to and first_conflict(folder, files):
                 folder = open_folder(f"{folder.location}-since-{base}")
             write_files(folder, files, overwrite=overwrite)

@@ -10,7 +10,7 @@ from paceline.base.tasks import first
 T = TypeVar("T")
 
 
-def run_blocking(coroutine: Coroutine[Any, Any, T]) -> T:
+def run_in_own_loop(coroutine: Coroutine[Any, Any, T]) -> T:
     """If the caller is interrupted, the coroutine is cancelled."""
     abandoned: Future[T] = Future()
 
