@@ -4,6 +4,7 @@ BIN := .venv/bin
 DATA ?= data
 FAULTS ?= 300
 SEED ?= 0
+MODE ?= sync
 # One more than CI has cores, since many tests wait for a time-out.
 WORKERS ?= 3
 AS_ROOT = $$(test "$$(id -u)" = 0 || echo sudo)
@@ -54,11 +55,11 @@ bench: redis
 	$(BIN)/python -m tests.benchmarks --data $(DATA) $(ONLY)
 
 chaos: redis
-	$(BIN)/python -m tests.chaos --faults $(FAULTS) --seed $(SEED) $(if $(MINUTES),--minutes $(MINUTES))
+	$(BIN)/python -m tests.chaos --faults $(FAULTS) --seed $(SEED) --mode $(MODE) $(if $(MINUTES),--minutes $(MINUTES))
 
 # One network namespace for each host, with partitions. It needs root, and iproute2.
 chaos-hosts: redis
-	$(BIN)/python -m tests.chaos --hosts --faults $(FAULTS) --seed $(SEED) $(if $(MINUTES),--minutes $(MINUTES))
+	$(BIN)/python -m tests.chaos --hosts --faults $(FAULTS) --seed $(SEED) --mode $(MODE) $(if $(MINUTES),--minutes $(MINUTES))
 
 # Pins what .venv holds now.
 constraints:

@@ -19,7 +19,7 @@ from paceline_coordinator.export import export
 from paceline_coordinator.folder_thread import FolderThread
 from paceline_coordinator.job_state import Controls, JobState
 from paceline_coordinator.members import Members
-from paceline_coordinator.modes.mode import MODES
+from paceline_coordinator.modes.mode import mode_of
 from paceline_coordinator.pinning import Pinner
 from paceline_coordinator.protocol.actions import Ask, Event, GroupBroken, Regroup
 from paceline_coordinator.protocol.pinned_run import PinnedRun
@@ -129,9 +129,7 @@ class GenerationRunner:
         run = self._state.run = await Pinner(members, disk).pin(job, is_checked=is_checked)
         restore = await disk.run(find_restore_point, disk.folder, run, self._history.damaged)
         fence = Fence(generation=self.generation, coordinator=members.service.member)
-        recovery = MODES[run.train.mode].recovery(
-            run, fence, bus_id, restore, self._history, members.membership
-        )
+        recovery = mode_of(run.train).recovery(run, fence, bus_id, restore, self._history, members.membership)
         await self._recover(recovery)
         if recovery.has_loaded and restore.checkpoint:
             await disk.run(store.unmark, restore.checkpoint)
@@ -183,7 +181,7 @@ class GenerationRunner:
             raise Regroup("a later generation has been claimed")
         await disk.run(disk.folder.files.remove, SUMMARY)
         await disk.run(disk.folder.files.reserve, SUMMARY)
-        with closing(await open_metrics(members.bus, disk, run, recovery.position.step)) as metrics:
+        with closing(await open_metrics(members.bus, disk, self._state, recovery.position.step)) as metrics:
             self._training = TrainingLoop(members, disk, self._controls, self._state, recovery, metrics)
             steps = self._training.steps
             try:

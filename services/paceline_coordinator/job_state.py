@@ -1,11 +1,14 @@
 """What the user has asked of the job, and where it stands."""
 
 import asyncio
+from collections import deque
 from dataclasses import dataclass, field
 
+from paceline.base.values import Json
 from paceline.data.feed.feed import Feed
 from paceline.wire.messages.shards import Position
 from paceline_coordinator.monitor.event_log import EventLog
+from paceline_coordinator.monitor.log_forwarding import EVENTS_KEPT
 from paceline_coordinator.protocol.pinned_run import PinnedRun
 
 
@@ -25,4 +28,6 @@ class JobState:
     position: Position | None = None
     feed: Feed | None = None
     """That of the training data, while there is training."""
+    recent_lines: deque[Json] = field(default_factory=lambda: deque(maxlen=EVENTS_KEPT))
+    """Of the metrics. An object store gets them late, and Redis may lose them."""
     events: EventLog = field(default_factory=EventLog)

@@ -18,7 +18,7 @@ from paceline.storage.folder import inside
 from paceline.wire.messages.model import AskSources, Describe, Described, Sources
 from paceline_coordinator.folder_thread import FolderThread
 from paceline_coordinator.members import Members
-from paceline_coordinator.modes.mode import MODES
+from paceline_coordinator.modes.mode import mode_of
 from paceline_coordinator.protocol.pinned_run import PinnedRun
 
 log = logging.getLogger(__name__)
@@ -46,9 +46,9 @@ class Pinner:
         await self._disk.run(folder.pin, job, pins)
         assert job.optimizer
         tensors = job.optimizer.configure(pins.model.tensors)
-        if job.train.shards_the_optimizer:
-            job.optimizer.check_shardable(tensor.optimizer for tensor in tensors)
-        stepper, tensors = MODES[job.train.mode].stepping(job, job.optimizer.name, tensors)
+        if job.train.shards_the_model:
+            job.optimizer.check_element_wise(tensor.optimizer for tensor in tensors)
+        stepper, tensors = mode_of(job.train).stepping(job, job.optimizer.short_name, tensors)
         return PinnedRun(job, job.optimizer, pins, tensors, stepper)
 
     async def _survey(

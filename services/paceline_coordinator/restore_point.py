@@ -7,7 +7,7 @@ from paceline.base.errors import JobError, PacelineError
 from paceline.checkpoint.run_folder import RunFolder
 from paceline.checkpoint.store import CheckpointId
 from paceline.config.resolve import check_length
-from paceline_coordinator.modes.mode import MODES
+from paceline_coordinator.modes.mode import mode_of
 from paceline_coordinator.protocol.actions import Event
 from paceline_coordinator.protocol.pinned_run import PinnedRun
 from paceline_coordinator.protocol.recovery import RestorePoint
@@ -24,7 +24,7 @@ def find_restore_point(folder: RunFolder, run: PinnedRun, damaged: set[Checkpoin
     newest = _open(folder, run, sound)
     position, earlier = newest.position, [each for each in sound if each.step < newest.position.step]
     has_more_data = position.epoch + 1 < (train.epochs or math.inf)
-    if not (has_more_data and MODES[train.mode].updates.was_cut_short(position, train)):
+    if not (has_more_data and mode_of(train).updates.was_cut_short(position, train)):
         return newest
     if not earlier and position.step > 1:
         text = (

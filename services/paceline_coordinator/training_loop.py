@@ -28,7 +28,7 @@ from paceline_coordinator.folder_thread import FolderThread
 from paceline_coordinator.job_state import Controls, JobState
 from paceline_coordinator.members import Members
 from paceline_coordinator.metrics_log import MetricsLog
-from paceline_coordinator.modes.mode import MODES
+from paceline_coordinator.modes.mode import mode_of
 from paceline_coordinator.monitor.log_forwarding import EVENTS_KEPT
 from paceline_coordinator.protocol.actions import (
     Action,
@@ -40,7 +40,6 @@ from paceline_coordinator.protocol.actions import (
     WriteSample,
 )
 from paceline_coordinator.protocol.checkpoint_schedule import CheckpointSchedule
-from paceline_coordinator.protocol.pinned_run import PinnedRun
 from paceline_coordinator.protocol.recovery import Recovery
 from paceline_coordinator.protocol.steps import Steps
 from paceline_coordinator.protocol.validation import Validation
@@ -52,9 +51,12 @@ _STALL_SECONDS = 10.0
 _VALIDATION_STRETCH = 512
 
 
-async def open_metrics(bus: Bus, disk: FolderThread, run: PinnedRun, step: int) -> MetricsLog:
+async def open_metrics(bus: Bus, disk: FolderThread, state: JobState, step: int) -> MetricsLog:
+    run = state.run
+    assert run
     progress = (each.message for each in await bus.history(keys.EVENTS) if isinstance(each.message, Progress))
-    recent = {each.line["step"]: each.line for each in progress if each.run == run.digest}
+    lines = [*state.recent_lines, *(each.line for each in progress if each.run == run.digest)]
+    recent = {line["step"]: line for line in lines}
     return await disk.run(MetricsLog, disk.folder.files, step, [recent[each] for each in sorted(recent)])
 
 
@@ -72,7 +74,7 @@ class TrainingLoop:
         self._members, self._disk, self._controls, self._state = members, disk, controls, state
         self._recovery, self._metrics, self._bus = recovery, metrics, members.bus
         self._run, self._plan = run, plan = state.run, recovery.plan
-        self._generation, mode = plan.generation, MODES[plan.train.mode]
+        self._generation, mode = plan.generation, mode_of(plan.train)
         now, every = time.monotonic(), run.job.train.checkpoint_every
         self._checkpoints = CheckpointSchedule(plan.holders, self._save_order, every, recovery.committed, now)
         self.steps = Steps(
@@ -145,12 +147,15 @@ class TrainingLoop:
                 steps.hear(message, now)
                 self._note(message, now)
             steps.halting |= self._controls.halting.is_set() or self._recovery.must_hand_over()
+            steps.pausing, self._recovery.position = self._recovery.must_regroup(), steps.position
             self._checkpoints.is_asked_for |= self._controls.wants_checkpoint
             self._controls.wants_checkpoint = False
             actions, self._state.position = steps.advance(self._members.membership, now), steps.position
             await self._perform(actions, feed)
             if steps.is_finished or steps.is_halted:
                 return
+            if steps.is_paused:
+                raise Regroup("the group is changing its members")
             self._advanced.set()
             self._advanced = asyncio.Event()
             self._warn_if_stalled(now)
@@ -184,6 +189,7 @@ class TrainingLoop:
             self._metrics.append(line)
         except OSError as error:
             raise JobError(f"cannot write the metrics in {self._disk.folder.location}: {error}") from None
+        self._state.recent_lines.append(line)
         if line["step"] % (EVENTS_KEPT // 4) == 0:
             self._commits.put_nowait(None)  # The `events` stream holds only so many unpublished lines.
         return self._bus.append(keys.EVENTS, Progress(run=self._run.digest, line=line), keep=EVENTS_KEPT)

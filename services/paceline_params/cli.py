@@ -31,7 +31,7 @@ def serve_command(
     Parameters
     ----------
     job
-        Only for joining a run that `paceline run` started on this machine, or for its tables' rules.
+        Only for joining a run that `paceline run` started on this machine, or for its own rules or optimizer.
     shard
         Which shard to be, from 0, with no job.
     shards
@@ -43,13 +43,18 @@ def serve_command(
     state
         The folder or URL where it leaves its tables on SIGTERM, and finds them again. By default, --saves.
     """
-    from paceline.config.load import load_rule_files
+    from paceline.config.load import load_shard_job
     from paceline.config.table import PARTITIONS
     from paceline.tables.sparse.rule import Rules
     from paceline.wire.messages.shards import ShardSlot
 
     def load_rules() -> Rules:
-        return Rules([*rule, *(load_rule_files(job) if job else ())])
+        if not job:
+            return Rules(rule)
+        from paceline.tables.dense.optimizers import allow_own_classes
+
+        allow_own_classes((settings := load_shard_job(job)).optimizer_files)
+        return Rules([*rule, *settings.rule_files])
 
     options = options or ServeOptions()
     if (shard, shards) == (None, None):

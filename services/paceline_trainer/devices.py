@@ -31,7 +31,7 @@ class Placement:
         if kind != "cuda":
             return cls(torch.device(kind), precision)
         torch.cuda.set_device(index := int(os.environ.get("LOCAL_RANK", 0)) % torch.cuda.device_count())
-        if precision == "bfloat16" and not torch.cuda.is_bf16_supported():
+        if precision == "bfloat16" and not torch.cuda.is_bf16_supported(including_emulation=False):
             raise InputError(
                 f'{torch.cuda.get_device_name()} has no bfloat16; set train.precision = "float32"'
             )
@@ -73,8 +73,8 @@ class Placement:
             runtime.cudaHostUnregister(address)
 
     def copy_out(self, source: torch.Tensor, target: torch.Tensor) -> None:
-        """To the CPU. On CUDA the copy runs beside the work that follows, until `wait`."""
-        if not self.is_cuda:
+        """From CUDA to the CPU, the copy runs beside the work that follows, until `wait`."""
+        if not self.is_cuda or target.is_cuda:
             target.copy_(source)
             return
         self._outward.wait_stream(torch.cuda.current_stream())

@@ -25,6 +25,7 @@ from paceline.model.recipe import Batch
 from paceline.model.samples import as_file
 from paceline.model.sparse_tables import ReadRows
 from paceline.tables.dense.layout import lay_out
+from paceline.tables.dense.optimizers import allow_own_classes
 from paceline.tables.dense.tensor_state import TensorState
 from paceline.tables.dense.views import view
 from paceline.wire.messages.training import Figures, JobPlan, Sample, Task
@@ -49,6 +50,7 @@ class MicroBatch(NamedTuple):
 class Replica:
     def __init__(self, job: TrainerJob) -> None:
         self._seed = job.seed
+        allow_own_classes(job.optimizer_files)
         self.recipe = load_recipe(job)
         self.model = build_model(self.recipe, job.seed)
         self.sources = sources_of(job)
@@ -59,15 +61,15 @@ class Replica:
         modules = self.model.modules() if self.model.training else self.model.train().modules()
         self._modes = [(module, module.training) for module in modules]
 
-    def prepare(self, train: TrainConfig, *, moves: bool = True) -> None:
-        """Before any batch. Unless it `moves` the model to its device, the caller must."""
+    def prepare(self, train: TrainConfig) -> None:
+        """Before any batch. FSDP moves the model to its device itself, a slice at a time."""
         torch.set_num_threads(train.threads or 1)
         self.placement = Placement.of(train.device, train.precision)
-        if train.mode == "sync":
+        if train.promises_same_bits:
             self.placement.make_deterministic()
         for tensor in named_tensors(self.model).values():
             tensor.data = tensor.data.contiguous()
-        if moves:
+        if not train.shards_the_model:
             self.model.to(self.placement.device)
         self.objective = Objective(self.recipe, self.model, self.placement, compile=train.compile)
 
@@ -90,7 +92,7 @@ class Replica:
     def begin(self, task: Task, offset: int, read: ReadRows | None) -> None:
         """Before each of a task's batches."""
         self.open(read, training=task.kind == "train")
-        seed_everything(batch_seed(self._seed, task.kind, task.number + offset))
+        seed_everything(batch_seed(self._seed, task.kind, task.number + offset * task.stride))
 
     def micro_batches(self, parts: Parts) -> list[MicroBatch]:
         batches = ({name: torch.from_numpy(array) for name, array in part.items()} for part in parts)
@@ -108,6 +110,13 @@ class Replica:
                 objective.backward()
                 losses.append(named)
         return figures_of(micros, losses)
+
+    def validate(self, task: Task, batches: Sequence[Parts]) -> tuple[tuple[Figures, ...], Sample | None]:
+        """A validation batch's figures, or a sample."""
+        with self.refusing_parameter_writes():
+            if task.kind == "sample":
+                return (), self.preview()
+            return tuple(self.evaluate(each.batch) for each in self.micro_batches(batches[0])), None
 
     def evaluate(self, batch: Batch) -> Figures:
         with self.placement.autocast():

@@ -51,6 +51,7 @@ class TrainerService:
         self._following: list[asyncio.Task[None]] = []
         self._newest_deal = (0, 0)
         self._has_joined = False
+        self._mustered: tuple[int, Mustered | None] = 0, None
         self._crashed: asyncio.Future[None] = asyncio.get_running_loop().create_future()
 
     async def run(self) -> None:
@@ -66,8 +67,8 @@ class TrainerService:
                     await self._service.bus.reply(delivery, self._modes.description)
                 case AskSources():
                     await self._service.bus.reply(delivery, Sources(files=self._modes.sources))
-                case Muster():
-                    await self._service.bus.reply(delivery, _place_under_torchrun())
+                case Muster() as muster:
+                    await self._muster(delivery, muster)
                 case shards.Dismiss() if self._service.leaving.is_set():
                     return
                 case shards.Order() as order if self._modes.rank:
@@ -76,6 +77,22 @@ class TrainerService:
                     await self._take(delivery, order)
                 case _:
                     self._service.refuse(delivery)
+
+    async def _muster(self, delivery: Envelope, order: Muster) -> None:
+        """In the background, since the batch in hand may take long. A repeat must not break the new group."""
+
+        async def answer() -> None:
+            held = await self._modes.rank.muster() if self._modes.rank else Mustered()
+            self._mustered = order.generation, held.model_copy(update=_place_under_torchrun())
+            await self._service.bus.reply(delivery, self._mustered[1])
+
+        generation, known = self._mustered
+        if order.generation == generation and known:
+            await self._service.bus.reply(delivery, known)
+        elif order.generation > generation and self._service.admit(order.generation):
+            await cancel(*self._work)
+            self._mustered, self._order = (order.generation, None), None
+            self._work = [self._start(answer())]
 
     async def _take(self, delivery: Envelope, order: Order) -> None:
         if order == self._order:
@@ -171,8 +188,8 @@ class TrainerService:
             await self._service.bus.reply(delivery, answer)
 
 
-def _place_under_torchrun() -> Mustered:
+def _place_under_torchrun() -> dict[str, int]:
     """Other schedulers set these variables too, where they count machines."""
     if "TORCHELASTIC_RUN_ID" not in os.environ:
-        return Mustered()
-    return Mustered(rank=int(os.environ["RANK"]), world=int(os.environ["WORLD_SIZE"]))
+        return {}
+    return {"rank": int(os.environ["RANK"]), "world": int(os.environ["WORLD_SIZE"])}

@@ -9,6 +9,7 @@ import psutil
 
 DATA_NEEDED = {
     "step": None,
+    "allreduce": None,
     "modes": "tinyshakespeare",
     "slow_link": "tinyshakespeare",
     "faults": None,

@@ -5,6 +5,9 @@ import os
 import subprocess
 import sys
 import time
+from contextlib import nullcontext
+
+import psutil
 
 from tests.benchmarks.workload import plain_parts
 
@@ -39,14 +42,18 @@ def take_steps(job, rendezvous, rank, steps):
         bare, gradient_as_bucket_view=True, forward_sync_buffers=False
     )
     start, times = time.monotonic(), []
-    for batch in batches:
-        loss = recipe.loss(model, batch)
-        loss.backward()
+    each = len(batches) // steps
+    for number, batch in enumerate(batches, 1):
+        with model.no_sync() if number % each else nullcontext():
+            loss = recipe.loss(model, batch)
+            (loss / each).backward()
+        if number % each:
+            continue
         optimizer.step()
         optimizer.zero_grad()
         times.append(time.monotonic() - start)
+    result = {"times": times, "loss": loss.item(), "memory": psutil.Process().memory_full_info().pss}
     torch.distributed.destroy_process_group()
-    result = {"times": times, "loss": loss.item()}
     if (settings := load_job(job)).data.has_split("validation"):
         with Loader.from_job(job, split="validation") as loader, torch.no_grad():
             held_out = [loader.get_batch() for _ in range(settings.train.validation_batches)]

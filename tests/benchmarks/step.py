@@ -36,7 +36,7 @@ class Slowed(paceline.LanguageModel):
 def main():
     with tempfile.TemporaryDirectory(prefix="paceline-bench-") as scratch:
         job = write_job(Path(scratch))
-        print(f"Mean step over steps {WARM_UP + 1}-{STEPS} (marks: sync 1.0x DDP, allreduce 1.05x):")
+        print(f"Mean step over steps {WARM_UP + 1}-{STEPS} (marks: sync 1.0x DDP, allreduce 1.0x):")
         turns = compare(
             {
                 "DDP": lambda: ddp(job),
@@ -71,9 +71,9 @@ def compare(contestants, rounds):
     return turns
 
 
-def paceline(job, mode):
+def paceline(job, mode, *settings):
     start, out = time.monotonic(), job.parent / f"run-{time.monotonic_ns()}"
-    with Run(job, f"train.steps={STEPS}", f"train.mode={mode}", out=out) as run:
+    with Run(job, f"train.steps={STEPS}", f"train.mode={mode}", *settings, out=out) as run:
         run.until(StepWatch(out).poll, "the first step")
         first = time.monotonic() - start
         run.process.wait()  # Polling would take time from the trainers.

@@ -50,6 +50,7 @@ def plain_parts(path, rank, steps):
         {"params": [each for each in model.parameters() if each.ndim > 1]},
         {"params": [each for each in model.parameters() if each.ndim < 2], "weight_decay": 0.0},
     ]
+    count = steps * load_job(path).train.batches_per_step
     with Loader.from_job(path, shard_rank=0, num_shards=1) as loader:
-        batches = [loader.get_batch() for _ in range(2 * steps)][rank::2]
+        batches = [loader.get_batch() for _ in range(count)][rank::2]
     return recipe, model, torch.optim.AdamW(groups, **OPTIMIZER), batches

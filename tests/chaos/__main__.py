@@ -1,6 +1,6 @@
 """Kills, freezes and resizes a job at random, then compares it with an undisturbed one.
 
-    python -m tests.chaos [--faults N] [--minutes M] [--seed S] [--hosts]
+    python -m tests.chaos [--faults N] [--minutes M] [--seed S] [--mode allreduce] [--hosts]
 
 Faults come in bursts, so that some strike during the recovery from others. After each burst the job must get
 further than it has ever been, or it counts as hung. The seed fixes the schedule; timing does the rest.
@@ -8,6 +8,7 @@ further than it has ever been, or it counts as hung. The seed fixes the schedule
 
 import argparse
 import random
+import re
 import shutil
 import signal
 import sys
@@ -28,6 +29,7 @@ def main():
     parser.add_argument("--faults", type=int, default=300)
     parser.add_argument("--minutes", type=float, help="go on for this long, in place of --faults")
     parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--mode", choices=["sync", "allreduce"], default="sync")
     parser.add_argument("--hosts", action="store_true", help="a network namespace for each host; needs root")
     options = parser.parse_args()
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(143))
@@ -39,7 +41,7 @@ def main():
         folder,
         steps=10**9,
         model={"recipe": "recipes.py:Paced", "pace": str(pace)},
-        train={"checkpoint_every": 7, "validate_every": 25, "keep_checkpoints": 2},
+        train={"checkpoint_every": 7, "validate_every": 25, "keep_checkpoints": 2, "mode": options.mode},
         replicas={"trainer": 2, "params": 2},
     )
 
@@ -50,13 +52,29 @@ def main():
         tally, step = torment(cluster, StepWatch(folder / "run"), random.Random(options.seed), is_enough)
     print(f"{tally.total()} faults in {time.monotonic() - start:.0f} s: {dict(sorted(tally.items()))}")
 
+    loads, needless = checkpoint_loads(folder / "run/logs")
     pace.write_text("0")
     for out in ("run", "undisturbed"):
-        paceline("run", job, f"out={out}", f"train.steps={step + 10}", "replicas.params=1", timeout=None)
+        settings = (f"out={out}", f"train.steps={step + 10}", "replicas.params=1", "train.mode=sync")
+        paceline("run", job, *settings, timeout=None)
     disturbed = Results(folder / "run")
     disturbed.assert_equals(Results(folder / "undisturbed"))
     print(f"after {step + 10} steps, both have the same metrics and {disturbed.summary['weights_sha256']}")
+    if options.mode == "allreduce":
+        print(f"a checkpoint was read {loads} times, {len(needless)} of them while a rank lived: {needless}")
+        assert not needless
     shutil.rmtree(folder)
+
+
+def checkpoint_loads(logs):
+    """How often a group has read one, and when it did so though a process that had been a rank lived on."""
+    text = "".join(path.read_text() for path in logs.glob("trainer-*.log"))
+    joins = re.findall(r"^(\S+ \S+) (\S+) .* rank (\d+) of .* from (.*)$", text, re.MULTILINE)
+    loads = sorted(when for when, _, rank, source in joins if (rank, source) == ("0", "a checkpoint"))
+    kept = [(when, member) for when, member, _, source in joins if source != "a checkpoint"]
+    last_heard = {member: when for when, member, *_ in sorted(joins)}
+    needless = [at for at in loads if any(when < at <= last_heard[member] for when, member in kept)]
+    return len(loads), needless
 
 
 def torment(cluster, watch, rng, is_enough):

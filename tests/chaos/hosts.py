@@ -130,7 +130,7 @@ class Hosts:
                 self.start(place)
 
     def start(self, place):
-        listen = ("--listen", address(place.host)) if place.service == "params" else ()
+        listen = ("--listen", address(place.host)) if place.service in ("params", "trainer") else ()
         command = [sys.executable, "-m", f"paceline_{place.service}", "serve", self.job, *listen]
         if place.service == "redis":
             command = [find_server(), "--bind", address(1), "--requirepass", self.password, "--save", ""]

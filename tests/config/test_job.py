@@ -203,3 +203,22 @@ def test_a_huge_file_is_refused_unread(path):
         file.truncate(2 << 30)
     with pytest.raises(InputError, match="is over 8 MiB, so it is no job file"):
         load_job(path)
+
+
+@pytest.mark.parametrize(
+    ("gpus", "train", "expected"),
+    [
+        (0, {}, ("sync", 4)),
+        (8, {}, ("allreduce", 8)),
+        (3, {}, ("allreduce", 6)),
+        (8, {"mode": "sync", "batches_per_step": 2}, ("sync", 2)),
+        (8, {"device": "cpu"}, ("sync", 4)),
+    ],
+)
+def test_gpus_decide_the_default_mode_and_a_run_keeps_its_own(monkeypatch, gpus, train, expected):
+    values = {"out": "run", "data": {"path": "a"}, "model": {"recipe": "lm"}, "train": {"steps": 1, **train}}
+    monkeypatch.setattr("paceline.config.job.gpus", lambda: gpus)
+    first = resolve(Job.parse(values))
+    monkeypatch.setattr("paceline.config.job.gpus", lambda: 5)
+    for job in (first, resolve(Job.parse(values), first)):
+        assert (job.train.mode, job.train.batches_per_step) == expected

@@ -7,8 +7,7 @@ from paceline.wire.array import Array
 from paceline.wire.message import Outgoing
 from paceline.wire.messages.shards import Endpoint, Folded, Position, Save
 from paceline.wire.messages.training import Done, Figures, JobPlan
-from paceline_coordinator.modes.allreduce import GroupDealer
-from paceline_coordinator.modes.synchronous import RoundUpdates
+from paceline_coordinator.modes.allreduce import GroupDealer, WaveUpdates
 from paceline_coordinator.protocol.checkpoint_schedule import CheckpointSchedule
 from paceline_coordinator.protocol.steps import Steps
 from tests.protocol.simulation import IDENTITY, batch_info
@@ -35,7 +34,7 @@ def test_a_rank_gets_its_next_batch_with_the_update_unless_something_comes_betwe
     )
     steps = Steps(
         plan,
-        RoundUpdates,
+        WaveUpdates,
         GroupDealer(plan, ""),
         saves,
         position=Position(),

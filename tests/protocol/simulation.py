@@ -6,6 +6,7 @@ modes a batch's gradient is 1 at the batch's own number, so the weights count ho
 """
 
 import random
+from collections import Counter
 from dataclasses import dataclass, field
 from functools import cache
 from typing import NamedTuple
@@ -26,7 +27,7 @@ from paceline.tables.dense.table import DenseTable
 from paceline.wire.array import Array
 from paceline.wire.message import Outgoing
 from paceline.wire.messages.data import BatchRef, RowRange
-from paceline.wire.messages.group import Join, Joined
+from paceline.wire.messages.group import Join, Joined, Muster, Mustered
 from paceline.wire.messages.members import Heartbeat, Left
 from paceline.wire.messages.model import Described, ModelIdentity, ShardFile, Stored
 from paceline.wire.messages.parameters import Accepted, Push
@@ -38,12 +39,13 @@ from paceline.wire.messages.shards import (
     Fence,
     Folded,
     Load,
+    Position,
     Save,
     Saved,
     Snapped,
 )
-from paceline.wire.messages.training import Deal, Done, Dropped, Figures
-from paceline_coordinator.modes.mode import MODES
+from paceline.wire.messages.training import Deal, Done, Dropped, Figures, Initialize, Initialized
+from paceline_coordinator.modes.mode import mode_of
 from paceline_coordinator.protocol.actions import Ask, Commit, RecordMetrics, Regroup, Validate
 from paceline_coordinator.protocol.checkpoint_schedule import CheckpointSchedule
 from paceline_coordinator.protocol.pinned_run import PinnedRun
@@ -93,7 +95,9 @@ class Trainer:
     answer: object = None
     group: object = None
     """In `allreduce` mode, the `Join` that it last obeyed."""
-    position: object = None
+    seat: object = None
+    position: Position = field(default_factory=Position)
+    last_apply: object = None
     weights: object = None
     gradient: object = None
     folded: object = None
@@ -140,15 +144,19 @@ def pinned_run(mode, trainers):
 
 class Simulation:
     def __init__(self, seed, faults, trainers, shards, mode="sync"):
-        self.pinned, self.mode, self.is_counting = pinned_run(mode, trainers), MODES[mode], mode != "sync"
+        self.pinned, self.mode, self.is_counting = (
+            pinned_run(mode, trainers),
+            mode_of(TRAIN.model_copy(update={"mode": mode})),
+            mode != "sync",
+        )
         self.rng, self.faults, self.shard_count = random.Random(seed), faults, shards
         self.now, self.generation, self.names = 0.0, 0, 0
-        self.flight, self.leaders, self.lines = [], [], []
+        self.flight, self.leaders, self.lines, self.has_a_holder_lived = [], [], [], False
         self.membership = Membership()
         self.trainers = {self.name("trainer"): Trainer() for _ in range(trainers)}
         self.shards = dict(self.new_shard() for _ in range(shards))
         self.files, self.checkpoints, self.reductions = {}, {}, {}
-        self.seen = dict.fromkeys(["dropped", "repeated", "missed applies", "rollbacks", "declined"], 0)
+        self.seen = Counter()
         self.take_over()
 
     def run(self):
@@ -194,6 +202,10 @@ class Simulation:
     def kill_one(self, members):
         """Only a launcher would tell of it."""
         del members[dead := self.rng.choice(sorted(members))]
+        furthest = [
+            each for each in self.trainers.values() if each.seat and each.position.step >= len(self.lines)
+        ]
+        self.has_a_holder_lived &= bool(furthest)
         if self.rng.random() < 0.5:
             self.membership.observe(Left(member=dead), self.now)
 
@@ -253,6 +265,9 @@ class Simulation:
         recovery = leader.recovery
         plan, position = recovery.plan, recovery.position
         self.seen["rollbacks"] += recovery.has_loaded and bool(self.lines)
+        if recovery.has_loaded:
+            self.seen["needless rollbacks"] += bool(plan.ranks and self.lines) and self.has_a_holder_lived
+        self.has_a_holder_lived = True
         leader.lines = self.lines = self.lines[: position.step]
         leader.next_batch = (position.cursor or {"next": 0})["next"]
 
@@ -276,6 +291,7 @@ class Simulation:
             self.checkpoints[commit.position.step] = (commit.position, commit.files)
             leader.schedule.finish(None, self.now)
         leader.steps.halting |= leader.recovery.must_hand_over()
+        leader.steps.pausing = leader.recovery.must_regroup()
         for action in leader.steps.advance(self.membership, self.now):
             match action:
                 case Outgoing():
@@ -287,7 +303,7 @@ class Simulation:
                 case Validate():
                     for offered in (batch_info(1000), batch_info(1001), None):
                         leader.steps.validation.offer(offered)
-        if leader.steps.is_halted:
+        if leader.steps.is_halted or leader.steps.is_paused:
             raise Regroup("the job is changing its size")
 
     def at_request(self, name, leader, ask):
@@ -297,17 +313,48 @@ class Simulation:
                 self.load(shard, order)
             self.seen["missed applies"] += isinstance(order, Apply)
             answer = shard.apply(order) if isinstance(order, Apply) else shard.state()
-        elif trainer and not isinstance(order, Join):
-            answer = ask.expect()
-        elif trainer and order.plan.generation >= trainer.newest[0]:
-            if trainer.group is not order:
-                saved = self.files[order.stored.files[0].name][0].data if order.stored else bytes(4 * SIZE)
-                weights = np.frombuffer(saved, np.float32).copy()
-                start = {"group": order, "position": order.position, "weights": weights}
-                self.trainers[name] = Trainer((order.plan.generation, 0), **start)
-            answer = Joined()
+        elif trainer and isinstance(order, Initialize):
+            answer = Initialized()
+        elif trainer and isinstance(order, Muster) and order.generation >= trainer.newest[0]:
+            if order.generation > trainer.newest[0]:
+                trainer.newest, trainer.group, trainer.work, trainer.answer = (
+                    (order.generation, 0),
+                    None,
+                    None,
+                    None,
+                )
+            held = {"seat": trainer.seat, "position": trainer.position, "last_apply": trainer.last_apply}
+            answer = Mustered(**held, has_gradient=bool(trainer.folded))
+        elif trainer and isinstance(order, Join) and order.plan.generation == trainer.newest[0]:
+            answer = Joined() if trainer.group is order or self.join(name, order) else None
         if answer:
             self.send(leader.name, Reply(ask, answer))
+
+    def join(self, name, order):
+        """Whether it has the state. A receiver loses its own first, and waits until the source has joined."""
+        rank, source = self.trainers[name], self.trainers.get(order.plan.ranks[0])
+        if order.stored:
+            self.seen["checkpoints read"] += 1
+            rank.weights = np.frombuffer(self.files[order.stored.files[0].name][0].data, np.float32).copy()
+        elif name in order.receivers:
+            rank.seat = None
+            if not (source and source.group is order and source.position == order.position):
+                return False
+            self.seen["copies"] += order.position.step > 0
+            rank.weights = source.weights
+        elif not order.position.step:
+            rank.weights = np.zeros(SIZE, np.float32)
+        elif rank.position.step < order.position.step:
+            self.seen["missed applies"] += 1
+            rank.weights = rank.weights - rank.gradient
+        rank.group, rank.seat, rank.position, rank.last_apply = (
+            order,
+            order.seat,
+            order.position,
+            order.last_apply,
+        )
+        rank.folded = rank.gradient = None
+        return True
 
     def load(self, shard, order):
         part = cut(lay_out(order.tensors), order.seat.count)[order.seat.index]
@@ -353,6 +400,7 @@ class Simulation:
         elif isinstance(order, Apply):
             if rank.folded and rank.folded.step == order.position.step:
                 rank.weights, rank.position, rank.folded = rank.weights - rank.gradient, order.position, None
+                rank.last_apply = order
             place = {"step": rank.position.step, "batches": rank.position.batches}
             answers = [Applied(shard=name, generation=order.generation, **place)]
         for answer in filter(None, answers):
@@ -408,7 +456,9 @@ class Simulation:
 
     def gradient(self, task, weights):
         numbers = [int(batch.feed.removeprefix("feed:")) for batch in task.batches]
-        assert task.kind == "validate" or numbers == list(range(task.number, task.number + len(numbers)))
+        assert task.kind == "validate" or numbers == [
+            task.number + at * task.stride for at in range(len(numbers))
+        ]
         if self.is_counting:
             gradient = np.isin(np.arange(SIZE) % 100, numbers).astype(np.float32)
             return gradient, [Figures(weight=1, values={"loss": number}) for number in numbers]

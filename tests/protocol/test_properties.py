@@ -54,3 +54,15 @@ def test_each_batch_counts_once_in_every_mode(weather, mode):
         assert all(line.get("staleness", 0) <= 3 for line in simulation.lines)
         discarded += sum(line.get("discarded", 0) for line in simulation.lines)
     assert bool(discarded) == (mode == "async")
+
+
+def test_a_group_goes_back_only_when_its_last_holder_has_died():
+    faults, seen = Faults(drop=0.1, repeat=0.2, delay=0.2, trainer_death=0.01, takeover=0.01), Counter()
+    for seed in range(40):
+        simulation = Simulation(seed, faults, trainers=2 + seed % 3, shards=0, mode="allreduce")
+        counts = -np.frombuffer(simulation.run(), np.float32).reshape(-1, 100) * 3
+        assert np.allclose(counts, np.arange(100) < 24), f"seed {seed}"
+        assert [line["step"] for line in simulation.lines] == list(range(1, 9))
+        assert not simulation.seen["needless rollbacks"], f"seed {seed}"
+        seen += simulation.seen
+    assert seen["copies"] and seen["missed applies"], seen

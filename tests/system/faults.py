@@ -31,9 +31,7 @@ class Faults:
 
     def hold(self, step):
         """Trainers wait before they compute this step or a later one. None lets them go."""
-        draft = self.folder / "draft"
-        draft.write_text(json.dumps(step))
-        draft.replace(self.folder / "hold")
+        self._write("hold", step)
 
     def fired(self):
         """The pids that each fault has struck, by its place in the schedule."""
@@ -64,4 +62,9 @@ class Faults:
         )
 
     def _save(self):
-        (self.folder / "schedule.json").write_text(json.dumps(self.schedule))
+        self._write("schedule.json", self.schedule)
+
+    def _write(self, name, value):
+        """Running processes read it."""
+        (draft := self.folder / "draft").write_text(json.dumps(value))
+        draft.replace(self.folder / name)

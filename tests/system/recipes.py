@@ -235,3 +235,21 @@ class Counting(Tally):
 
     def evaluate(self, model, batch):
         return {"loss": 0.0, "late": batch["labels"].mean()}
+
+
+class Lion(torch.optim.Optimizer):
+    """With state of every kind that a checkpoint must hold."""
+
+    def __init__(self, params, lr, weight_decay, sign="soft"):
+        super().__init__(params, {"lr": lr, "weight_decay": weight_decay, "sign": sign, "calls": 0})
+
+    def step(self):
+        for group in self.param_groups:
+            group["calls"] += 1
+            for weights in (each for each in group["params"] if each.grad is not None):
+                state = self.state[weights]
+                state["step"] = state.get("step", 0) + 1
+                state["size"] = 0.9 * state.get("size", 1.0) + 0.1 * weights.grad.abs().mean(0, keepdim=True)
+                mean = state.setdefault("mean", torch.zeros_like(weights)).lerp_(weights.grad, 0.1)
+                update = (mean / state["size"]).tanh() if group["sign"] == "soft" else mean.sign()
+                weights -= group["lr"] * update * state["step"] / group["calls"] ** 1.5

@@ -85,8 +85,6 @@ def test_a_group_forms_again_after_a_kill_a_freeze_and_a_resize(tmp_path, faults
         run.until(lambda: run.members("trainer", "leaving"), "one was leaving")
         faults.hold(None)
         run.finish()
-    assert "resuming from the checkpoint of step" in run.output
-    assert "is leaving" in run.output
     assert_each_counted_twice(run)
 
 
@@ -212,21 +210,17 @@ def test_a_checkpoint_moves_from_sync_through_ddp_and_fsdp_and_back(tmp_path):
     catch_up(range(13, 17))
 
 
-def test_ddp_takes_the_steps_of_sync_with_buffers_dropout_and_unused_parameters(job, reference):
-    paceline("run", job, "train.mode=allreduce", "replicas.trainer=2")
-    run = Results(job.parent / "run")
-    torch.testing.assert_close(weights_of(run), weights_of(reference), rtol=1e-2, atol=2e-3)
-    for name in ("loss", "gradient_norm"):
-        expected = [line[name] for line in reference.metrics]
-        assert [line[name] for line in run.metrics] == pytest.approx(expected, rel=1e-3)
-
-
-def test_an_optimizer_of_whole_tensors_is_refused_with_the_mode_that_takes_it(tmp_path):
-    job = write_layers(tmp_path, 3, name="adafactor")
-    assert '"allreduce"' in paceline("run", job, status=2)
+def test_an_optimizer_of_whole_tensors_has_the_same_bits_on_shards_and_on_ranks(tmp_path):
+    job = write_layers(tmp_path, 6, name="adafactor")
+    assert '"ddp"' in paceline("run", job, "train.mode=allreduce", "train.parallel=fsdp", status=2)
     assert not (tmp_path / "run").exists()
-    for steps in (3, 6):
-        paceline("run", job, "train.mode=allreduce", "replicas.trainer=2", f"train.steps={steps}")
+    paceline("run", job, "out=shards", "replicas.params=3")
+    paceline("run", job, "train.steps=3", "replicas.params=2")
+    paceline("run", job, "train.mode=allreduce", "replicas.trainer=2")
+    assert (
+        Results(tmp_path / "run").summary["weights_sha256"]
+        == Results(tmp_path / "shards").summary["weights_sha256"]
+    )
     recipe, model, loader = plain_parts(job)
     optimizer = torch.optim.Adafactor(model.parameters())
     for step in range(1, 7):

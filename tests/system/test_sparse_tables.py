@@ -72,6 +72,17 @@ def yesterday(tmp_path_factory):
     return shared_run(tmp_path_factory, "clicks", write_job)
 
 
+def test_ctr_has_the_same_weights_under_allreduce_through_faults(tmp_path, faults, yesterday):
+    faults.at("mid_collective", 5, "SIGKILL", "trainer")
+    faults.at("between_updates", 14, "SIGKILL", "coordinator")
+    faults.at("mid_step", 25, "SIGKILL", "params")
+    overrides = ("train.mode=allreduce", "replicas.params=2", "replicas.trainer=2")
+    with Run(write_job(tmp_path), *overrides, env=faults.env) as run:
+        run.finish().assert_equals(yesterday)
+    assert len(faults.fired()) == 3
+    assert run.output.count("resuming from the checkpoint") == 1
+
+
 @pytest.mark.parametrize(("transport", "shards"), [("auto", 2), ("bus", 3)])
 def test_ctr_has_the_same_weights_through_faults_on_any_shards(
     tmp_path, faults, yesterday, transport, shards

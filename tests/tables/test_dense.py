@@ -8,7 +8,8 @@ import torch
 from paceline.base.errors import InputError
 from paceline.channel.memory import allocate
 from paceline.checkpoint.shard_file import CheckpointReader, write_shard_file
-from paceline.config.optimizer import CLASSES, ELEMENT_WISE, OptimizerConfig
+from paceline.config.optimizer import CLASSES, OptimizerConfig
+from paceline.config.tensor_spec import ELEMENT_WISE
 from paceline.config.tensor_spec import TensorSpec
 from paceline.tables.dense.layout import ALIGNMENT, BLOCK, cut, lay_out
 from paceline.tables.dense.optimizers import check_optimizer

@@ -47,7 +47,7 @@ def compute(tmp_path, also="", tasks=(("train", 0),), parts=(ROWS,), recipe=RECI
         replica.begin(Task(kind=kind, step=0, index=0, number=number), 0, None)
         batch = [{"x": rows} for rows in parts]
         if kind == "train":
-            figures, _ = binding.write_gradient(batch)
+            figures, _ = binding.writer.write_gradient(batch)
         else:
             figures = replica.evaluate(replica.micro_batches(batch)[0].batch)
         yield figures.values["loss"], np.frombuffer(gradients, np.float32).tolist()

@@ -1,31 +1,40 @@
-"""`allreduce` mode: a group of trainers, its ranks, holds the dense weights. No I/O.
+"""Gives the ranks of `allreduce` mode their batches. They must all do the same kind of work at once. No I/O.
 
 Its rules:
-- The group always starts from a checkpoint. Shards hold only the sparse tables, and with none there are none.
-- Each change of size costs a checkpoint, and a smaller group may not hold the model. So the group waits a
-  while for the trainers that are expected.
+- With N ranks, a step's batches go out in waves of N, so batch i is for rank i modulo N.
 - Tasks go out together, one for each rank in order, when every rank is idle. Spares fill the gaps.
 - Nothing is dealt twice: a rank that drops its task has broken the group.
 """
 
-import math
 from collections import deque
-from collections.abc import Iterable
+from itertools import zip_longest
 
+from paceline.base.values import Json
 from paceline.bus.membership import Membership
-from paceline.checkpoint.shard_file import DamagedCheckpoint
 from paceline.wire.message import Outgoing
-from paceline.wire.messages.group import Join, Joined, Muster, Mustered
-from paceline.wire.messages.shards import ShardState
-from paceline.wire.messages.training import Answer, Deal, Done, Dropped, JobPlan, Task
-from paceline_coordinator.protocol.actions import Event, GroupBroken, Regroup
+from paceline.wire.messages.data import BatchRef
+from paceline.wire.messages.shards import Position
+from paceline.wire.messages.training import Answer, Deal, Done, Dropped, Figures, JobPlan, Task
+from paceline_coordinator.modes.synchronous import RoundUpdates
+from paceline_coordinator.protocol.actions import GroupBroken
 from paceline_coordinator.protocol.dealer import RESEND_SECONDS
-from paceline_coordinator.protocol.recovery import Recovery
 
-_GATHER_SECONDS = 20.0
-_ABSENT_SECONDS = 5.0
-"""How long a rank may be silent before the group goes on without it."""
-_REMIND_SECONDS = 10.0
+
+class WaveUpdates(RoundUpdates):
+    def _tasks(self, refs: list[BatchRef]) -> list[Task]:
+        ranks, at = len(self._plan.ranks), self._position
+        step = Task(
+            kind="train", step=at.step, index=0, count=min(ranks, len(refs)), stride=ranks, total=len(refs)
+        )
+        places = (
+            {"index": rank, "number": at.batches + rank, "batches": tuple(refs[rank::ranks])}
+            for rank in range(step.count)
+        )
+        return [step.model_copy(update=place) for place in places]
+
+    def _lines(self, after: Position, tasks: list[tuple[Figures, ...]], norm: float) -> list[Json]:
+        in_order = [batch for wave in zip_longest(*tasks) for batch in wave if batch]
+        return [self._line(after, in_order, norm)]
 
 
 class GroupDealer:
@@ -60,72 +69,3 @@ class GroupDealer:
             return []
         self._sent = now
         return [Outgoing(rank, deal) for rank, deal in self._held.items()]
-
-
-class GroupRecovery(Recovery):
-    _gathering_since = _reminded_at = math.inf
-
-    def must_hand_over(self) -> bool:
-        """Also when a rank is leaving, or there is room for a newcomer."""
-        trainers, ranks = self._membership.working("trainer"), self.plan.ranks
-        if any(rank in ranks for rank in self._leaving("trainer")):
-            self._history.ranks_expected = len(trainers)
-            return True
-        return super().must_hand_over() or len(ranks) < min(len(trainers), self.plan.train.batches_per_step)
-
-    @property
-    def _shards_wanted(self) -> int:
-        return self._history.shards_wanted if self._run.tables else 0
-
-    def _survivors(self, states: Iterable[ShardState]) -> list[ShardState]:
-        return []
-
-    def _choose_ranks(self, now: float) -> bool:
-        if not (ready := self._membership.working("trainer")):
-            if not 0 <= now - self._reminded_at < _REMIND_SECONDS:
-                self._reminded_at = now
-                self._actions.append(Event("waiting for the trainer service"))
-            self._gathering_since = math.inf
-            return False
-        self._gathering_since = min(self._gathering_since, now)
-        places = {each: place for each in ready if (place := self._ask(each, Muster(), Mustered))}
-        coming = [beat for beat in self._membership.live("trainer") if not beat.leaving]
-        expected = self._history.ranks_expected or self._run.job.replicas.trainer or 1
-        most = self.plan.train.batches_per_step
-        wanted = min(max(expected, len(coming), *(place.world or 0 for place in places.values())), most)
-        is_complete = len(ready) >= wanted or now - self._gathering_since > _GATHER_SECONDS
-        if len(places) < len(ready) or not is_complete:
-            return False
-        ranks = sorted(ready, key=lambda each: places[each].rank or 0)[:most]
-        self.plan, self._history.ranks_expected = (
-            self.plan.model_copy(update={"ranks": tuple(ranks)}),
-            len(ranks),
-        )
-        return True
-
-    def _load(self) -> bool:
-        """Each rank has built the first values itself."""
-        plan, stored = self.plan, self.restore.stored
-        order = Join(plan=plan, coordinator=self._fence.coordinator, position=self.position, stored=stored)
-        answers = {rank: self._ask(rank, order, Joined) for rank in plan.ranks}
-        for rank, answer in answers.items():
-            if answer and answer.damage:
-                raise DamagedCheckpoint(answer.damage)
-            if answer and answer.problem:
-                raise GroupBroken(f"{rank} could not join the group: {answer.problem}")
-        return self._load_shards(()) and all(answers.values())
-
-    def _end_loading(self) -> None:
-        parallel = self.plan.train.parallel.upper()
-        self._actions.append(Event(f"{len(self.plan.ranks)} trainers form the group, under {parallel}"))
-        super()._end_loading()
-        if not self.restore.checkpoint:
-            # A rank that is stuck may still draw random numbers, so the first values cannot be built twice.
-            self.committed = -1
-
-    def _watch_holders(self, now: float) -> None:
-        super()._watch_holders(now)
-        for rank in self.plan.ranks:
-            if self._membership.silence(rank) > _ABSENT_SECONDS:
-                self._history.ranks_expected = max(len(self.plan.ranks) - 1, 1)
-                raise Regroup(f"{rank} is silent")

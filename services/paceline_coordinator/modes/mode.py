@@ -5,10 +5,12 @@ from dataclasses import dataclass
 
 from paceline.config.job import Job
 from paceline.config.tensor_spec import TensorSpec
+from paceline.config.train import TrainConfig
 from paceline.wire.messages.training import JobPlan
-from paceline_coordinator.modes.allreduce import GroupDealer, GroupRecovery
+from paceline_coordinator.modes.allreduce import GroupDealer, WaveUpdates
 from paceline_coordinator.modes.asynchronous import AsyncUpdates
 from paceline_coordinator.modes.geo import GeoUpdates
+from paceline_coordinator.modes.group_recovery import GroupRecovery, ReplicatedRecovery
 from paceline_coordinator.modes.synchronous import RoundUpdates
 from paceline_coordinator.protocol.dealer import Dealer, Dealing
 from paceline_coordinator.protocol.recovery import Recovery
@@ -35,9 +37,14 @@ class CoordinatorMode:
     """From the job's optimizer and its arguments, those with which the holders step."""
 
 
-MODES = {
+_MODES = {
     "sync": CoordinatorMode(RoundUpdates),
     "async": CoordinatorMode(AsyncUpdates),
     "geo": CoordinatorMode(GeoUpdates, stepping=_outer_optimizer),
-    "allreduce": CoordinatorMode(RoundUpdates, GroupDealer, GroupRecovery),
+    "allreduce": CoordinatorMode(WaveUpdates, GroupDealer, ReplicatedRecovery),
 }
+_SHARDED = CoordinatorMode(WaveUpdates, GroupDealer, GroupRecovery)
+
+
+def mode_of(train: TrainConfig) -> CoordinatorMode:
+    return _SHARDED if train.shards_the_model else _MODES[train.mode]

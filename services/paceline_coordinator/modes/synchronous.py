@@ -1,7 +1,7 @@
 """The updates of `sync` mode: rounds, each of which waits for all of its batches. No I/O.
 
-A round is one step. Its batches are cut into tasks, each for one trainer: a single batch, or in `allreduce`
-mode a rank's part of the step. The update is due when all are done, and every holder has folded them.
+A round is one step. Its batches are cut into tasks, one for each, which any trainer may compute.
+The update is due when all are done, and every holder has folded them.
 """
 
 import math
@@ -12,6 +12,7 @@ from paceline.config.train import TrainConfig
 from paceline.data.feed.batch_info import BatchInfo
 from paceline.data.order.cursor import ends_epoch
 from paceline.model.metrics import exact_sum
+from paceline.wire.messages.data import BatchRef
 from paceline.wire.messages.shards import Apply, Folded, Position
 from paceline.wire.messages.training import Done, Figures, JobPlan, Task
 from paceline_coordinator.protocol.dealer import Dealing
@@ -52,20 +53,12 @@ class RoundUpdates(UpdatePolicy):
     def deal(self) -> None:
         if self._done or self.wants_batch or not self._offered:
             return
-        refs, position = [batch.ref for batch in self._offered], self._position
-        count = min(len(self._plan.ranks) or self._train.batches_per_step, len(refs))
-        sizes = (len(refs[index::count]) for index in range(count))
-        for index, (start, stop) in enumerate(pairwise(accumulate(sizes, initial=0))):
-            place = {
-                "step": position.step,
-                "index": index,
-                "count": count,
-                "number": position.batches + start,
-            }
-            self._dealer.add(Task(kind="train", **place, batches=tuple(refs[start:stop])))
+        tasks = self._tasks(refs := [batch.ref for batch in self._offered])
+        for task in tasks:
+            self._dealer.add(task)
         self._dealt_up_to += math.ceil(len(refs) / self._train.batches_per_step)
         self._dealt_batches = len(refs)
-        self._done, self._last_batch = [None] * count, self._offered[-1]
+        self._done, self._last_batch = [None] * len(tasks), self._offered[-1]
         self._offered.clear()
 
     def hear(self, task: Task, done: Done) -> None:
@@ -90,6 +83,14 @@ class RoundUpdates(UpdatePolicy):
         self._position = after.model_copy(update={"lines": tuple(lines), "loss": lines[-1]["loss"]})
         self._done, self._folded = [], {}
         return Update(self._apply(norm), self._last_batch)
+
+    def _tasks(self, refs: list[BatchRef]) -> list[Task]:
+        count, at, tasks = min(self._train.batches_per_step, len(refs)), self._position, []
+        sizes = (len(refs[index::count]) for index in range(count))
+        for index, (start, stop) in enumerate(pairwise(accumulate(sizes, initial=0))):
+            place = {"step": at.step, "index": index, "count": count, "number": at.batches + start}
+            tasks.append(Task(kind="train", **place, batches=tuple(refs[start:stop])))
+        return tasks
 
     def _lines(self, after: Position, tasks: list[tuple[Figures, ...]], norm: float) -> list[Json]:
         return [self._line(after, list(chain.from_iterable(tasks)), norm)]

@@ -32,6 +32,7 @@ from paceline.wire.message import Message, Outgoing
 from paceline.wire.messages.model import Stored
 from paceline.wire.messages.shards import (
     Applied,
+    Apply,
     Damaged,
     Dismiss,
     Fence,
@@ -161,9 +162,11 @@ class Recovery:
 
     def must_hand_over(self) -> bool:
         """Whether the holders should write a checkpoint, so that the next generation can have others."""
-        if any(shard in self.shards for shard in self._leaving("params")):
-            return True
-        return 0 < len(self.shards) != self._shards_wanted <= len(self._membership.working("params"))
+        return self._must_change_shards()
+
+    def must_regroup(self) -> bool:
+        """Whether the next generation should have other holders, which takes no checkpoint."""
+        return False
 
     def dismissals(self, but: Container[str] = ()) -> list[Outgoing]:
         """Shards and ranks that are leaving wait for these before they go."""
@@ -174,18 +177,17 @@ class Recovery:
     def _shards_wanted(self) -> int:
         return self._history.shards_wanted
 
+    def _must_change_shards(self) -> bool:
+        if any(shard in self.shards for shard in self._leaving("params")):
+            return True
+        return 0 < len(self.shards) != self._shards_wanted <= len(self._membership.working("params"))
+
     def _choose_holders(self, now: float) -> None:
-        ready = [beat.member for beat in self._membership.live("params") if beat.ready]
-        states = list(filter(None, [self._ask(member, self._fence, ShardState) for member in ready]))
-        if len(states) < len(ready):
+        states = self._ask_all("params", self._fence, ShardState)
+        if states is None or self._keep_survivors(list(states.values())):
             return
-        if survivors := self._survivors(states):
-            self._assign(survivors)
-            if self.committed < _furthest(survivors).position.step or not self.must_hand_over():
-                self.phase = RecoveryPhase.CATCHING_UP
-                return
         self._actions += self.dismissals()
-        staying = [state for state in states if state.shard in self._membership.working("params")]
+        staying = [state for state in states.values() if state.shard in self._membership.working("params")]
         if len(staying) < self._shards_wanted:
             reminder = f"waiting for the params service: {len(staying)} of {self._shards_wanted} ready"
             self._wait_for("a shard", now, reminder)
@@ -196,6 +198,14 @@ class Recovery:
         if self._choose_ranks(now):
             self._actions += filter(None, [self.restore.note])
             self.phase = RecoveryPhase.LOADING
+
+    def _keep_survivors(self, states: list[ShardState]) -> bool:
+        """Whether the generation goes on from what they hold, or that is not known yet."""
+        if survivors := self._survivors(states):
+            self._assign(survivors)
+            if self.committed < furthest(survivors).position.step or not self._must_change_shards():
+                self.phase = RecoveryPhase.CATCHING_UP
+        return self.phase is RecoveryPhase.CATCHING_UP
 
     def _survivors(self, states: Iterable[ShardState]) -> list[ShardState]:
         ours = [(state.seat, state) for state in states if state.seat and state.seat.run == self._slot.run]
@@ -216,16 +226,23 @@ class Recovery:
         return True
 
     def _catch_up(self) -> None:
+        ahead = furthest(self._states)
+        if self._catch_up_shards(ahead.last_apply):
+            self._go_on_from(ahead.position, "shards")
+
+    def _catch_up_shards(self, last: Apply | None) -> bool:
         """A shard that missed the last `Apply` still holds the gradient that it applies."""
-        ahead = _furthest(self._states)
-        if last := ahead.last_apply:
-            order = last.model_copy(update={"generation": self._fence.generation})
-            behind = [each.shard for each in self._states if each.position.progress < ahead.position.progress]
-            if None in [self._ask(shard, order, Applied) for shard in behind]:
-                return
-        self.position, self.phase = ahead.position, RecoveryPhase.READY
-        step = ahead.position.step
-        self._actions.append(Event(f"going on from step {step}, which the shards still hold", "resume", step))
+        if last is None:
+            return True
+        order = last.model_copy(update={"generation": self._fence.generation})
+        behind = [each.shard for each in self._states if each.position.progress < last.position.progress]
+        return None not in [self._ask(shard, order, Applied) for shard in behind]
+
+    def _go_on_from(self, position: Position, holders: str) -> None:
+        self.position, self.phase, step = position, RecoveryPhase.READY, position.step
+        self._actions.append(
+            Event(f"going on from step {step}, which the {holders} still hold", "resume", step)
+        )
 
     def _load(self) -> bool:
         """Whether every holder has its first values."""
@@ -286,6 +303,12 @@ class Recovery:
             raise Regroup(f"{member} {'left' if self._membership.departure(member) else 'fell silent'}")
         return cast(M | None, self._answers[key])
 
+    def _ask_all(self, service: str, request: Message, expect: type[M]) -> dict[str, M] | None:
+        """The answers of its live members, once all have come."""
+        ready = [beat.member for beat in self._membership.live(service) if beat.ready]
+        answers = {member: answer for member in ready if (answer := self._ask(member, request, expect))}
+        return answers if len(answers) == len(ready) else None
+
     def _wait_for(self, awaited: str, now: float, reminder: str = "") -> None:
         since, said = self._waiting.setdefault(awaited, (now, now + 3 - _REMIND_SECONDS))
         if now - since > (patience := self._run.job.launch.patience_seconds):
@@ -301,5 +324,5 @@ class Recovery:
         return [beat.member for beat in self._membership.live(service) if beat.leaving]
 
 
-def _furthest(shards: list[ShardState]) -> ShardState:
+def furthest(shards: list[ShardState]) -> ShardState:
     return max(shards, key=lambda state: state.position.progress)

@@ -78,6 +78,8 @@ class Steps:
         self.results: dict[Split, Combined] = {}
         self.halting = False
         """Set it to stop at the next checkpoint, which is then taken at once."""
+        self.pausing = False
+        """Set it to stop between two steps, with no checkpoint."""
         self.failure: PacelineError | None = None
         """What the job is to end with, once it has halted."""
         self._generation, self._train, self._holders = plan.generation, plan.train, plan.holders
@@ -98,6 +100,11 @@ class Steps:
     def is_halted(self) -> bool:
         is_between_steps = self._phase not in (Phase.APPLYING, Phase.FINISHED)
         return self.halting and is_between_steps and (self._is_saved or self._has_failed_at_once)
+
+    @property
+    def is_paused(self) -> bool:
+        is_between_steps = self._phase is Phase.COMPUTING and not self.updates.is_computing
+        return self.pausing and is_between_steps and not (self.halting or self._checkpoints.is_busy)
 
     @property
     def _has_failed_at_once(self) -> bool:
@@ -153,7 +160,7 @@ class Steps:
         assert self._update
         after = self._update.apply.position
         is_save_due = self._checkpoints.is_due(after.step, now) or self.updates.is_next_step_short
-        return not (self._has_shards or self._is_validation_due(after.lines) or is_save_due)
+        return not (self._has_shards or self.pausing or self._is_validation_due(after.lines) or is_save_due)
 
     def _is_validation_due(self, lines: Sequence[Json]) -> bool:
         return any(line["step"] % self._train.validation_interval == 0 for line in lines)
@@ -197,7 +204,7 @@ class Steps:
         may_apply = self._checkpoints.consider(self.position, must_save, now)
         if self._phase is Phase.CLOSING and not self.failure:
             return self._close()
-        if self.halting or self._phase is Phase.FINISHED:
+        if self.halting or self.is_paused or self._phase is Phase.FINISHED:
             return False
         self.updates.deal()
         if may_apply and (update := self.updates.next_update(now)):

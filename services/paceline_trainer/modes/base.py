@@ -33,9 +33,6 @@ class TaskResult(NamedTuple):
 
 
 class Trainer(ABC):
-    moves_model = True
-    """Whether its model goes to the device whole, before any order."""
-
     def __init__(self, service: Service, job: TrainerJob, thread: RecipeThread) -> None:
         """The thread's replica is prepared."""
         self.carrier = ""

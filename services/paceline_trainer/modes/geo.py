@@ -13,6 +13,7 @@ from paceline.config.job import TrainerJob
 from paceline.model.sparse_tables import ReadRows
 from paceline.service.service import Service
 from paceline.service.spans import span
+from paceline.tables.dense.layout import Layout
 from paceline.tables.dense.tensor_state import TensorState
 from paceline.tables.sparse.gradients import RowGradients
 from paceline.wire.messages.training import Deal, Figures, JobPlan
@@ -53,6 +54,9 @@ class GeoTrainer(SyncTrainer):
     async def _connect(self, plan: JobPlan, step: int) -> ShardClient:
         self._rows_of = None
         return await super()._connect(plan, step)
+
+    def _shards_layout(self, plan: JobPlan) -> Layout:
+        return self._replica.layout  # The shards step by SGD.
 
     async def _pull(self, shards: ShardClient, step: int) -> bool:
         """The model has moved on from the pulled weights, whether or not there are new ones."""

@@ -2,7 +2,7 @@
 
 import gc
 import logging
-from functools import partial
+from importlib import import_module
 from operator import attrgetter
 from weakref import WeakSet
 
@@ -31,15 +31,16 @@ _KINDS: dict[str, type[Trainer]] = {
     "geo": GeoTrainer,
     "allreduce": AllReduceTrainer,
 }
-_fixed_in_a_replica = attrgetter("mode", "device", "threads", "precision", "compile")
+_fixed_in_a_replica = attrgetter("mode", "parallel", "device", "threads", "precision", "compile")
 
 
 class TrainerSelector:
     def __init__(self, service: Service, job: TrainerJob, thread: RecipeThread) -> None:
         self.description, self.sources = thread.replica.description, thread.replica.sources
         self.rank: AllReduceTrainer | None = None
-        """Once it is in a group."""
+        """Once it has been asked into a group."""
         self._service, self._job = service, job
+        import_module("torch._dynamo")  # The first optimizer would, for seconds, while its group waits.
         self._unused: RecipeThread | None = thread
         self._current: tuple[object, Trainer] | None = None
         self._in_use: WeakSet[nn.Module] = WeakSet()
@@ -66,7 +67,7 @@ class TrainerSelector:
             thread, self._unused = self._unused or await RecipeThread.build(self._job), None
             thread.replica.description.identity.check_inputs(plan.model)
             kind = _KINDS[plan.train.mode]
-            await thread.run(partial(thread.replica.prepare, plan.train, moves=kind.moves_model))
+            await thread.run(thread.replica.prepare, plan.train)
             _tell_device(thread.replica.placement, plan)
             self._in_use = WeakSet([thread.replica.model])
             self._current = (settings, kind(self._service, self._job, thread))
@@ -78,13 +79,15 @@ class TrainerSelector:
         await trainer.initialize(plan)
 
     async def join(self, order: Join) -> AllReduceTrainer:
-        """With a new replica and a new thread, as the last may be stuck in a collective."""
-        self._close()
+        """If need be with a new replica, and a new thread, as one under FSDP may be stuck in a collective."""
+        if self.rank and not self.rank.can_join(order):
+            self._close()
         if not isinstance(rank := await self.trainer(order.plan), AllReduceTrainer):
             raise MessageError(f"there is no group in {order.plan.train.mode} mode")
-        await rank.join(order)
         self.rank = rank
-        self._free_retired()  # A thread that was in a collective has let go of its own by now.
+        await rank.join(order)
+        if self._retired:  # A thread that was in a collective has let go of its own by now.
+            self._free_retired()
         return rank
 
     def _close(self) -> None:

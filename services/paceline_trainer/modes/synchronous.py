@@ -9,6 +9,7 @@ from paceline.config.job import TrainerJob
 from paceline.model.sparse_tables import ReadRows
 from paceline.service.service import Service
 from paceline.service.spans import span
+from paceline.tables.dense.layout import Layout, lay_out
 from paceline.tables.sparse.gradients import RowGradients
 from paceline.wire.messages.parameters import Push
 from paceline.wire.messages.training import Deal, Export, Figures, JobPlan, Task
@@ -81,12 +82,8 @@ class SyncTrainer(Trainer):
         def validate(read: ReadRows) -> TaskResult:
             self._buffers.load(parameters=is_new)
             replica.begin(task, 0, read)
-            with replica.refusing_parameter_writes(), self._mutation_check.checking():
-                if task.kind == "sample":
-                    return TaskResult(sample=replica.preview())
-                return TaskResult(
-                    tuple(replica.evaluate(each.batch) for each in replica.micro_batches(batches[0]))
-                )
+            with self._mutation_check.checking():
+                return TaskResult(*replica.validate(task, batches))
 
         return await self._run(shards, task.step, validate)
 
@@ -102,7 +99,11 @@ class SyncTrainer(Trainer):
         has_frozen = plan.frozen == self._replica.description.frozen
         in_place, self._loaded = self._views and self._has_run_a_batch, None
         shards = self._shards = ShardClient(
-            plan, self._replica.layout, self._weights_copy, in_place=in_place, wants_frozen=not has_frozen
+            plan,
+            self._shards_layout(plan),
+            self._weights_copy,
+            in_place=in_place,
+            wants_frozen=not has_frozen,
         )
         await shards.connect(self._service, step)
         await self._thread.run(
@@ -114,6 +115,10 @@ class SyncTrainer(Trainer):
                 self._mutation_check.watch, (each for name, each in named if name not in shared)
             )
         return shards
+
+    def _shards_layout(self, plan: JobPlan) -> Layout:
+        """Where it may be cut depends on the optimizer."""
+        return lay_out(plan.optimizer.configure(self._replica.description.tensors))
 
     async def _pull(self, shards: ShardClient, step: int) -> bool:
         """Returns whether the weights are new."""
@@ -127,7 +132,9 @@ class SyncTrainer(Trainer):
     def _gradient(self, task: Task, parts: Parts, read: ReadRows) -> Gradient:
         with span("compute", task.step + 1):
             self._replica.begin(task, 0, read)
-            return Gradient(*self._buffers.write_gradient(parts), self._replica.recipe.tables.gradients())
+            return Gradient(
+                *self._buffers.writer.write_gradient(parts), self._replica.recipe.tables.gradients()
+            )
 
     async def _push(self, deal: Deal, shards: ShardClient, gradient: Gradient, **fields: object) -> None:
         if gradient.is_sound:

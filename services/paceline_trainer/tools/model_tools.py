@@ -14,7 +14,7 @@ from paceline.model.load import build_model, load_recipe
 from paceline.model.samples import as_file
 from paceline.storage.folder import open_folder
 from paceline.storage.outputs import explain_write_errors, write_file
-from paceline.tables.dense.optimizers import check_optimizer
+from paceline.tables.dense.optimizers import allow_own_classes, check_optimizer
 from paceline_trainer.model_description import describe
 from paceline_trainer.tools.restored_model import restore, restoring
 from paceline_trainer.tools.trained_run import TrainedRun
@@ -27,6 +27,7 @@ def describe_model(job: TrainerJob) -> str:
     described = describe(job, recipe, model, {})
     tensors = optimizer.configure(described.tensors)
     trained = [tensor for tensor in tensors if tensor.role == "trained"]
+    allow_own_classes(job.optimizer_files)
     check_optimizer(optimizer.name, (tensor.optimizer for tensor in trained))
     tables = "".join(f", and table {each.name} of dim {each.config.dim}" for each in described.tables)
     return (

@@ -35,7 +35,11 @@ class RestoredModel(Replica):
         self.description.identity.check_inputs(trained.pins.model.identity)
         self.job = job
         self.read_rows = ServedTables(load_table).read
-        self.prepare(job.train.model_copy(update={"device": device or job.train.device, "compile": False}))
+        self.prepare(
+            job.train.model_copy(
+                update={"device": device or job.train.device, "compile": False, "parallel": "ddp"}
+            )
+        )
 
     @contextmanager
     def computing(self, seed: int) -> Iterator[None]:

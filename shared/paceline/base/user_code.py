@@ -37,7 +37,8 @@ def load_class(spec: str, base: type[T], key: str) -> type[T]:
         if isinstance(value, type) and issubclass(value, base) and value is not base
     }
     if name not in classes:
-        fix = suggest(name, classes) if classes else f"Write it as `class {name}(paceline.{base.__name__})`."
+        package = "torch.optim" if base.__module__.startswith("torch") else "paceline"
+        fix = suggest(name, classes) if classes else f"Write it as `class {name}({package}.{base.__name__})`."
         raise InputError(f"{key}: {path} has no {base.__name__} named {name!r}. {fix}")
     return classes[name]
 

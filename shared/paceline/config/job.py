@@ -12,7 +12,7 @@ from paceline.base.values import MOST_REPLICAS, Json, ReplicaCount
 from paceline.config.data import DataConfig
 from paceline.config.launch import LaunchConfig
 from paceline.config.machine import cores, gpus
-from paceline.config.optimizer import ARGUMENTS, OptimizerConfig
+from paceline.config.optimizer import ARGUMENTS, OptimizerConfig, is_own_class
 from paceline.config.section import Section
 from paceline.config.table import TableName, TableSettings, is_rule_file
 from paceline.config.train import TrainConfig
@@ -78,6 +78,12 @@ class TablesJob(Section):
     """As much of a job as a shard reads. The rest reaches it from the coordinator."""
 
     tables: dict[TableName, TableSettings] = Field(default_factory=dict)
+    optimizer: OptimizerConfig | None = None
+
+    @property
+    def optimizer_files(self) -> list[str]:
+        """The user's own class, if the job names one."""
+        return [self.optimizer.name] if self.optimizer and is_own_class(self.optimizer.name) else []
 
     @property
     def rule_files(self) -> list[str]:
@@ -89,7 +95,6 @@ class TrainerJob(TablesJob, DataJob):
     """As much of a job as a trainer reads. The rest reaches it from the coordinator."""
 
     model: ModelConfig
-    optimizer: OptimizerConfig | None = None
 
     def fingerprint(self) -> str:
         """A digest of what a trainer must share with its job, less paths, which differ between machines."""
@@ -120,9 +125,14 @@ class Job(TrainerJob):
     launch: LaunchConfig = Field(default_factory=LaunchConfig)
     watch: WatchConfig = Field(default_factory=WatchConfig)
 
+    @property
+    def local_gpus(self) -> int:
+        return gpus() if self.train.device in ("auto", "cuda") else 0
+
     def replica_counts(self) -> dict[str, int]:
-        devices = gpus() if self.train.device in ("auto", "cuda") else int(self.train.device == "mps")
-        trainers = min(devices or cores(), self.train.batches_per_step)
+        trainers = min(
+            self.local_gpus or int(self.train.device == "mps") or cores(), self.train.batches_per_step
+        )
         counts = self.replicas.model_dump()
         return {service: trainers if count is None else count for service, count in counts.items()}
 

@@ -53,9 +53,9 @@ def load_recipe_name(path: str | Path) -> str | None:
     return model.get("recipe") if isinstance(model, dict) else None
 
 
-def load_rule_files(path: str | Path) -> list[str]:
-    """The users' rules that a job's tables name, whatever else its file holds."""
-    return _load(TablesJob, Path(path)).rule_files
+def load_shard_job(path: str | Path) -> TablesJob:
+    """The sections that may name the user's code for a shard, whatever else the file holds."""
+    return _load(TablesJob, Path(path))
 
 
 def load_run_job(raw: bytes, run: str, pins: Callable[[], bytes]) -> Job:
@@ -201,6 +201,10 @@ def _anchored(job: J, folder: Path) -> J:
         update["model"] = job.model.anchored(folder)
     if isinstance(job, TablesJob):
         update["tables"] = {name: anchor_rule(settings, folder) for name, settings in job.tables.items()}
+        if job.optimizer and job.optimizer_files:
+            update["optimizer"] = job.optimizer.model_copy(
+                update={"name": anchor(job.optimizer.name, folder)}
+            )
     if isinstance(job, Job | LaunchJob):
         update["out"] = anchor(job.out, folder)
         update["launch"] = job.launch.anchored(folder)

@@ -61,7 +61,9 @@ def copy_of(key: str, location: str) -> str | None:
     """The same setting for a run's own copy, from its folder on."""
     if key == "data.tokenizer":
         return PINNED_TOKENIZER + ("/tokenizer.json" if location.endswith(".json") else "")
-    is_code = (key == "model.recipe" or key.startswith("tables.")) and _CLASS.search(location)
+    is_code = (key in ("model.recipe", "optimizer.name") or key.startswith("tables.")) and _CLASS.search(
+        location
+    )
     return f"{PINNED_CODE}/{Path(location).name}" if is_code else None
 
 
@@ -80,6 +82,7 @@ def _slots(values: Json) -> Iterator[tuple[str, Any, str | int]]:
         *((f"data.mix.{index}", entry, LOCATION_KEYS) for index, entry in enumerate(mix)),
         ("model", values.get("model"), ("recipe", "pretrained")),
         *((f"tables.{name}", table, ("optimizer",)) for name, table in tables.items()),
+        ("optimizer", values.get("optimizer"), ("name",)),
         ("train", values.get("train"), ("init_from",)),
         ("launch", values.get("launch"), ("files",)),
     ]

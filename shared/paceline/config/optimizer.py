@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterable
 from fnmatch import fnmatchcase
+from pathlib import Path
 from typing import Literal, Self
 
 from pydantic import (
@@ -19,13 +20,8 @@ from paceline.base.errors import InputError, suggest
 from paceline.base.values import Json
 from paceline.config.lr_schedule import scheduled_factor
 from paceline.config.section import Section, spell
-from paceline.config.tensor_spec import TensorSpec
+from paceline.config.tensor_spec import ELEMENT_WISE, TensorSpec
 
-ELEMENT_WISE = {
-    name.lower(): name
-    for name in "Adadelta Adagrad Adam Adamax AdamW ASGD NAdam RAdam RMSprop Rprop SGD".split()  # noqa: SIM905
-}
-"""The optimizers that update each element by itself, and so can be cut across shards."""
 CLASSES = {**ELEMENT_WISE, "adafactor": "Adafactor", "muon": "Muon"}
 _UNUSABLE = {"lbfgs": "it computes the loss again by itself", "sparseadam": "it takes sparse gradients"}
 
@@ -42,11 +38,17 @@ _WORDS = ("name", "adjust_lr_fn")
 ARGUMENTS = (*_FLAGS, *_NUMBERS, *_LISTS, *_WORDS)
 
 
+def is_own_class(name: object) -> bool:
+    file, _, kind = str(name).rpartition(":")
+    return file.endswith(".py") and kind.isidentifier()
+
+
 def _class_name(name: object) -> str:
     if (lower := str(name).lower()) in _UNUSABLE:
         raise ValueError(f"{name} cannot be used, as {_UNUSABLE[lower]}. Choose from: {', '.join(CLASSES)}.")
     if lower not in CLASSES:
-        raise ValueError(f"unknown optimizer {name!r}. {suggest(lower, CLASSES)}")
+        own = 'Name a class of your own directly under [optimizer], as "my_file.py:MyOptimizer".'
+        raise ValueError(f"unknown optimizer {name!r}. {suggest(lower, CLASSES)} {own}")
     return lower
 
 
@@ -93,6 +95,11 @@ class OptimizerConfig(Section):
     clip_norm: PositiveFloat | None = None
     groups: list[Group] = Field(default_factory=list)
 
+    @property
+    def short_name(self) -> str:
+        """Without the folder of a user's class, which differs between machines."""
+        return Path(self.name).name
+
     def arguments(self, tensor: TensorSpec) -> Json:
         """One parameter's arguments. The section's yield to the recipe's, its optimizer's, and the groups'.
 
@@ -101,13 +108,13 @@ class OptimizerConfig(Section):
         matching = (each.model_extra or {} for each in self.groups if fnmatchcase(tensor.name, each.match))
         arguments = self._own
         for layer in (tensor.optimizer, self._named.get(tensor.owner, {}), *matching):
-            before = arguments.get("name", self.name)
-            if (name := str(layer.get("name", before)).lower()) != before:
+            if (name := str(layer.get("name", "")).lower()) not in ("", arguments.get("name", self.name)):
                 arguments = {"name": name} | ({"lr": arguments["lr"]} if "lr" in arguments else {})
             arguments |= {key: value for key, value in layer.items() if key != "name"}
         if arguments.get("name", self.name) == "rprop" and not arguments.get("weight_decay"):
             arguments.pop("weight_decay", None)  # It has none, and recipes turn it off for norms and biases.
-        return arguments
+        is_whole = arguments.get("name", self.name) not in ELEMENT_WISE  # A tensor's spec must show that.
+        return {"name": self.short_name} | arguments if is_whole else arguments
 
     def configure(self, tensors: tuple[TensorSpec, ...]) -> tuple[TensorSpec, ...]:
         """A recipe's tensors, the trained ones with all of their arguments."""
@@ -128,13 +135,13 @@ class OptimizerConfig(Section):
             for tensor in tensors
         )
 
-    def check_shardable(self, others: Iterable[Json] = ()) -> None:
+    def check_element_wise(self, others: Iterable[Json] = ()) -> None:
         """`others` are a recipe's arguments for single parameters."""
         for layer in ({"name": self.name}, *self._layers, *others):
             if (name := str(layer.get("name", self.name)).lower()) not in ELEMENT_WISE:
                 raise InputError(
-                    f"optimizer: {name} looks at whole tensors, and so cannot be cut across shards. Set "
-                    f'train.mode = "geo", or "allreduce" with train.parallel = "ddp"; or choose from: '
+                    f"optimizer: {name} looks at whole tensors, of which a rank has only slices under FSDP. "
+                    f'Set train.parallel = "ddp", or choose from: '
                     f"{', '.join(ELEMENT_WISE)}."
                 )
 
@@ -174,16 +181,17 @@ class OptimizerConfig(Section):
     @field_validator("name")
     @classmethod
     def _check_name(cls, name: str) -> str:
-        return _class_name(name)
+        return name if is_own_class(name) else _class_name(name)
 
     @model_validator(mode="after")
     def _check_layers(self) -> Self:
         for layer in self._layers:
-            _class_name(layer.get("name", self.name))
+            if "name" in layer:
+                _class_name(layer["name"])
             for key in sorted(layer.keys() & type(self).model_fields.keys() - {"name"}):
                 raise ValueError(f"{key} holds for all parameters; set it directly under [optimizer]")
         for layer in (self._own, *self._layers):
-            for key, value in layer.items():
+            for key, value in layer.items() if "name" in layer or not is_own_class(self.name) else ():
                 _check_argument(key, value)
         return self
 

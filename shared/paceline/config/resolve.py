@@ -25,8 +25,9 @@ def resolve(job: Job, started_as: Job | None = None, default_optimizer: Json | N
     """
     if job.optimizer is None and default_optimizer is not None:
         job = job.model_copy(update={"optimizer": OptimizerConfig.parse(default_optimizer)})
-    if job.optimizer and job.train.shards_the_optimizer:
-        job.optimizer.check_shardable()
+    if job.optimizer and job.train.shards_the_model:
+        job.optimizer.check_element_wise()
+    job = job.model_copy(update={"train": _with_device_defaults(job, started_as)})
     before = started_as or job
     threads = job.train.threads or before.train.threads or max(cores() // job.train.batches_per_step, 1)
     job = job.model_copy(update={"train": job.train.model_copy(update={"threads": threads})})
@@ -46,6 +47,19 @@ def resolve(job: Job, started_as: Job | None = None, default_optimizer: Json | N
     if job.train.steps and not (started_as and started_as.train.steps == job.train.steps):
         check_rate_lasts(job, job.train.steps, has_begun=started_as is not None)
     return job
+
+
+def _with_device_defaults(job: Job, started_as: Job | None) -> TrainConfig:
+    """On GPUs the mode is `allreduce`, and a step gives each of them equally many batches."""
+    train, defaults = job.train, {}
+    if started_as:
+        defaults = started_as.train.model_dump(include={"mode", "batches_per_step"})
+    elif job.local_gpus or (job.launch.trainer.gpus and train.device in ("auto", "cuda")):
+        count = job.replicas.trainer or job.local_gpus or 1
+        defaults = {"mode": "allreduce", "batches_per_step": -(-train.batches_per_step // count) * count}
+    return train.model_copy(
+        update={key: each for key, each in defaults.items() if key not in train.model_fields_set}
+    )
 
 
 def check_rate_lasts(job: Job, step: int, *, has_begun: bool) -> None:
@@ -70,8 +84,8 @@ def result_settings(job: Job) -> Json:
 
 
 def read_sources(job: TrainerJob, names: Iterable[str]) -> dict[str, bytes | None]:
-    """The job's rules, and these files in the folder of its recipe. One that is missing is None."""
-    rules = (Path(rule.rpartition(":")[0]) for rule in job.rule_files)
+    """The job's rules and optimizer, and these files in the folder of its recipe. One that is missing is None."""
+    rules = (Path(rule.rpartition(":")[0]) for rule in (*job.rule_files, *job.optimizer_files))
     paths = {name: file.parent / name for name in names} if (file := job.model.recipe_file) else {}
     paths |= {path.name: path for path in rules}
     return {name: path.read_bytes() if path.is_file() else None for name, path in paths.items()}

@@ -5,9 +5,9 @@ from typing import Self
 from pydantic import Field, PositiveInt, field_validator, model_validator
 
 from paceline.base.values import Json
-from paceline.config.optimizer import ELEMENT_WISE, OptimizerConfig
+from paceline.config.optimizer import OptimizerConfig
 from paceline.config.section import Section
-from paceline.config.tensor_spec import TensorSpec
+from paceline.config.tensor_spec import ELEMENT_WISE, TensorSpec
 
 
 class DenseConfig(Section):

@@ -7,6 +7,11 @@ from pydantic import AfterValidator, Field, NonNegativeInt
 
 from paceline.base.values import FrozenModel, Json
 
+ELEMENT_WISE = {
+    name.lower(): name
+    for name in "Adadelta Adagrad Adam Adamax AdamW ASGD NAdam RAdam RMSprop Rprop SGD".split()  # noqa: SIM905
+}
+"""The optimizers that update each element by itself, and so can be cut across shards."""
 Role = Literal["trained", "buffer", "frozen"]
 
 _NAMES_BY_SIZE = {
@@ -45,6 +50,11 @@ class TensorSpec(FrozenModel):
     @property
     def count(self) -> int:
         return math.prod(self.shape)
+
+    @property
+    def is_divisible(self) -> bool:
+        """Whether its optimizer can step a part of it."""
+        return self.optimizer.get("name", "sgd") in ELEMENT_WISE
 
     @property
     def item_size(self) -> int:

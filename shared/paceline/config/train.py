@@ -73,8 +73,17 @@ class TrainConfig(Section):
         return {"lr": self.outer_lr, "momentum": self.outer_momentum, "nesterov": True}
 
     @property
-    def shards_the_optimizer(self) -> bool:
-        return self.mode in ("sync", "async") or (self.mode, self.parallel) == ("allreduce", "fsdp")
+    def replicates_the_model(self) -> bool:
+        """Whether every trainer holds all the weights and the optimizer."""
+        return (self.mode, self.parallel) == ("allreduce", "ddp")
+
+    @property
+    def shards_the_model(self) -> bool:
+        return (self.mode, self.parallel) == ("allreduce", "fsdp")
+
+    @property
+    def promises_same_bits(self) -> bool:
+        return self.mode == "sync" or self.replicates_the_model
 
     def result_settings(self) -> Json:
         """`allreduce` takes the steps that `sync` takes, and so a run may change between the two."""

@@ -86,6 +86,9 @@ def wrap(owner, name):
 
 
 def hook_trainer():
+    from paceline.collective.ordered_fold import OrderedFold
+    from paceline.service import spans
+    from paceline_trainer.modes.allreduce.replicated import ReplicatedRank
     from paceline_trainer.replica import Replica
     from paceline_trainer.shard_client import ShardClient
 
@@ -98,6 +101,23 @@ def hook_trainer():
                 log.write(f"{os.getpid()} {task.step + 1}\n")
             reach("mid_step", task.step + 1)
         return original(replica, task, *rest)
+
+    @wrap(OrderedFold, "finish")
+    def finish(original, fold):
+        reach("mid_collective", spans.current_step() or 0)
+        return original(fold)
+
+    @wrap(ReplicatedRank, "apply")
+    def apply(original, rank, order):
+        reach("before_apply", order.position.step)
+        return original(rank, order)
+
+    @wrap(ReplicatedRank, "_by_tensor")
+    def by_tensor(original, rank):
+        for count, slots in enumerate(original(rank)):
+            if count == 2:
+                reach("mid_copy", rank.position.step)
+            yield slots
 
     @wrap(ShardClient, "push")
     async def push(original, shards, message, rows):

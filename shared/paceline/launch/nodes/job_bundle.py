@@ -82,7 +82,10 @@ class JobBundle:
             for name, table in job.tables.items()
         }
         model = job.model.model_copy(update={"recipe": recipe})
-        return job.model_copy(update={"model": model, "tables": tables})
+        optimizer = job.optimizer
+        if optimizer and job.optimizer_files:
+            optimizer = optimizer.model_copy(update={"name": f"{folder}{optimizer.name}"})
+        return job.model_copy(update={"model": model, "tables": tables, "optimizer": optimizer})
 
 
 def as_variable(text: str, longest: int = _LONGEST_VARIABLE_BYTES, *, pack: bool = False) -> str:
@@ -100,7 +103,7 @@ def as_variable(text: str, longest: int = _LONGEST_VARIABLE_BYTES, *, pack: bool
 def _code_files(job: Job) -> Iterator[tuple[str, Path]]:
     if job.model.recipe_file:
         yield "model.recipe", job.model.recipe_file
-    for rule in job.rule_files:
+    for rule in (*job.rule_files, *job.optimizer_files):
         yield "optimizer", Path(rule.rpartition(":")[0])
 
 

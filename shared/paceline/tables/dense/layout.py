@@ -3,7 +3,7 @@
 Trained parameters come first, then buffers, then frozen parameters, which no step sends again.
 Every tensor starts on a 64-byte boundary, and is cut only between blocks of 4,096 elements counted from its
 own start. Vector kernels then treat each element alike wherever the cuts fall, so that the number of
-shards changes no bit of the result.
+shards changes no bit of the result. A tensor whose optimizer looks at all of it, as Muon does, is never cut.
 """
 
 from dataclasses import dataclass
@@ -92,5 +92,6 @@ def _between(whole: Layout, low: int, high: int) -> Layout:
 
 
 def _first_block_from(piece: Piece, offset: int) -> int:
-    blocks = -(-max(offset - piece.offset, 0) // (BLOCK * piece.tensor.item_size))
-    return min(piece.start + blocks * BLOCK, piece.stop)
+    block = BLOCK if piece.tensor.is_divisible else piece.stop
+    blocks = -(-max(offset - piece.offset, 0) // (block * piece.tensor.item_size))
+    return min(piece.start + blocks * block, piece.stop)

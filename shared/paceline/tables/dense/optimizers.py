@@ -3,15 +3,30 @@
 import inspect
 import json
 from collections.abc import Iterable
+from pathlib import Path
 from typing import Any
 
 import torch
 
 from paceline.base.errors import InputError, suggest
+from paceline.base.user_code import load_class
 from paceline.base.values import Json
-from paceline.config.optimizer import CLASSES, OptimizerConfig
+from paceline.config.optimizer import CLASSES, OptimizerConfig, is_own_class
+from paceline.tables.dense.own_optimizer_state import own_slots
 
 _FUSED_BY_DEFAULT = ("adam", "adamw")
+_own_classes: dict[str, type[torch.optim.Optimizer]] = {}
+
+
+def allow_own_classes(specs: Iterable[str]) -> None:
+    """Those that this process's job file names. A message can choose among them, and loads no code."""
+    _own_classes.update(
+        {Path(spec).name: load_class(spec, torch.optim.Optimizer, "optimizer.name") for spec in specs}
+    )
+
+
+def is_own(optimizer: torch.optim.Optimizer) -> bool:
+    return type(optimizer) in _own_classes.values()
 
 
 def build_optimizer(
@@ -27,7 +42,11 @@ def build_optimizer(
         can_fuse = parameter.is_floating_point() and not arguments.get("foreach")
         if can_fuse and arguments["name"] in _FUSED_BY_DEFAULT:
             arguments = {"fused": True, **arguments}
-        groups.setdefault(json.dumps(arguments, sort_keys=True), (arguments, []))[1].append(parameter)
+        # A user's class may look across its tensors, and which lie together depends on the processes.
+        alone = id(parameter) if is_own_class(arguments["name"]) else None
+        groups.setdefault(json.dumps([arguments, alone], sort_keys=True), (arguments, []))[1].append(
+            parameter
+        )
     return [_build(tensors, **arguments) for arguments, tensors in groups.values()]
 
 
@@ -40,16 +59,20 @@ def check_optimizer(name: str, argument_sets: Iterable[Json]) -> None:
         (optimizer,) = build_optimizer(name, [(parameter, arguments)])
         try:
             optimizer.step()
+            if is_own(optimizer):
+                own_slots(optimizer)
         except (AssertionError, RuntimeError, TypeError, ValueError) as error:
             raise _rejected(arguments.get("name", name), arguments, error) from None
 
 
 def _build(tensors: list[torch.Tensor], /, name: str, **arguments: Any) -> torch.optim.Optimizer:
-    if name not in CLASSES:
-        raise InputError(f"optimizer: unknown optimizer {name!r}. {suggest(name, CLASSES)}")
-    kind = getattr(torch.optim, CLASSES[name])
-    known = inspect.signature(kind).parameters.keys() - {"params"}
-    for key in arguments.keys() - known:
+    kind: Any = getattr(torch.optim, CLASSES[name]) if name in CLASSES else _own_classes.get(name)
+    if kind is None:
+        choice = "Start this process with the job's file." if is_own_class(name) else suggest(name, CLASSES)
+        raise InputError(f"optimizer: unknown optimizer {name!r}. {choice}")
+    _, *parameters = inspect.signature(kind).parameters.values()
+    known = {each.name for each in parameters}
+    for key in () if any(each.kind is each.VAR_KEYWORD for each in parameters) else arguments.keys() - known:
         choices = known | OptimizerConfig.model_fields.keys()
         raise InputError(f"optimizer: unknown key {key!r} for {name}. {suggest(key, choices)}")
     # Fused SGD needs all of a group's parameters to get their first gradient in the same step.
@@ -63,4 +86,5 @@ def _build(tensors: list[torch.Tensor], /, name: str, **arguments: Any) -> torch
 
 
 def _rejected(name: str, arguments: Json, error: Exception) -> InputError:
-    return InputError(f"optimizer: torch.optim.{CLASSES[name]} refuses {arguments}: {error}")
+    kind = f"torch.optim.{CLASSES[name]}" if name in CLASSES else name
+    return InputError(f"optimizer: {kind} refuses {arguments}: {error}")

@@ -2,12 +2,14 @@
 
 import sys
 from collections.abc import Callable, Iterable, Iterator
+from typing import Protocol
 
 import torch
 
-from paceline.checkpoint.shard_file import CheckpointReader, Values
+from paceline.checkpoint.shard_file import Values
 from paceline.tables.dense.layout import Piece
-from paceline.tables.dense.optimizers import build_optimizer
+from paceline.tables.dense.optimizers import build_optimizer, is_own
+from paceline.tables.dense.own_optimizer_state import empty_slot, own_slots, set_own_slots
 from paceline.tables.dense.views import typed
 from paceline.wire.messages.model import VALUE
 from paceline.wire.tensors import bytes_of, dtype_name
@@ -15,6 +17,10 @@ from paceline.wire.tensors import bytes_of, dtype_name
 _SCALAR_SLOTS = ("step", "mu_product", "eta", "mu")
 _SUMMED_AXIS = {"row_var": -1, "col_var": -2}
 """Adafactor's slots, which are the only ones that differ from their parameter in shape."""
+
+
+class StateReader(Protocol):
+    def read(self, tensor: str, start: int, stop: int, slot: str | None = None) -> Iterator[Values]: ...
 
 
 class TensorState:
@@ -52,17 +58,26 @@ class TensorState:
                     )
 
     @torch.no_grad()
-    def restore(self, reader: CheckpointReader) -> None:
+    def restore(self, reader: StateReader) -> None:
         for piece, values in self._pieces:
             slot = None if id(values) in self._optimizer_of else VALUE
             stop = sys.maxsize if piece.is_whole else piece.stop
+            own: dict[str, torch.Tensor] = {}
             for stored in reader.read(piece.tensor.name, piece.start, stop, slot):
                 source = typed(stored.data, stored.dtype)
+                if stored.slot.startswith("[") and stored.slot not in own:
+                    own[stored.slot] = empty_slot(stored.slot, source.dtype, values.device)
+                target = own[stored.slot] if stored.slot in own else self._target(values, stored)
                 at = 0 if stored.scalar else stored.start - piece.start
-                self._target(values, stored).view(-1)[at : at + len(source)].copy_(source)
+                target.view(-1)[at : at + len(source)].copy_(source)
+            if own:
+                set_own_slots(self._optimizer_of[id(values)][0], own)
 
-    def _slots(self, values: torch.Tensor) -> dict[str, torch.Tensor | None]:
-        return self._optimizer_of[id(values)][0].state[values] if id(values) in self._optimizer_of else {}
+    def _slots(self, values: torch.Tensor) -> dict[str, torch.Tensor]:
+        if id(values) not in self._optimizer_of:
+            return {}
+        optimizer = self._optimizer_of[id(values)][0]
+        return own_slots(optimizer) if is_own(optimizer) else optimizer.state[values]
 
     def _target(self, values: torch.Tensor, stored: Values) -> torch.Tensor:
         if stored.slot == VALUE:

@@ -2,7 +2,7 @@
 
 from typing import Literal, Self
 
-from pydantic import Field, NonNegativeInt, field_validator, model_validator
+from pydantic import Field, NonNegativeInt, PositiveInt, field_validator, model_validator
 
 from paceline.base.values import FrozenModel, Json
 from paceline.config.optimizer import OptimizerConfig
@@ -57,7 +57,11 @@ class Task(FrozenModel):
     number: NonNegativeInt = 0
     """Its first batch's place in the whole run, which seeds the random state."""
     batches: tuple[BatchRef, ...] = ()
-    """Consecutive ones. Only `geo` and `allreduce` give a trainer several."""
+    """Only `geo` and `allreduce` give a trainer several."""
+    stride: PositiveInt = 1
+    """How far apart their numbers are. In `allreduce` mode a rank has one batch of each wave."""
+    total: NonNegativeInt = 0
+    """In `allreduce` mode, how many batches its step has."""
     spare: bool = False
     """It does not count, and only keeps a rank in step with its group."""
 
@@ -68,6 +72,9 @@ class Task(FrozenModel):
             return f"validation batch {self.index} after step {self.step}"
         if self.count and len(self.batches) == 1:
             return f"batch {self.index} of step {self.step + 1}"
+        if self.total:
+            places = ", ".join(map(str, range(self.index, self.total, self.stride)))
+            return f"batches {places} of step {self.step + 1}"
         last = self.number + len(self.batches) - 1
         return (
             f"batches {self.number} to {last} of the run"

@@ -1,4 +1,4 @@
-"""One rank's share of a step, and of the run's state. It belongs to the recipe's thread.
+"""A rank under FSDP, which holds a slice of the model and of the optimizer.
 
 The result is that of `sync` mode, to rounding: batches count by their weights, each starts from the step's
 buffers and is seeded by its number, and the first batch's buffers are kept.
@@ -6,7 +6,6 @@ buffers and is seeded by its number, and the first batch's buffers are kept.
 
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
-from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -25,32 +24,22 @@ from paceline.tables.dense.views import typed, view
 from paceline.tables.sparse.gradients import RowGradients
 from paceline.wire.messages.group import Join
 from paceline.wire.messages.shards import Apply
-from paceline.wire.messages.training import Figures, Task
+from paceline.wire.messages.training import Task
 from paceline_trainer.modes.allreduce.batch_weights import BatchWeights
-from paceline_trainer.modes.allreduce.parallel import Replicated, Sharded
+from paceline_trainer.modes.allreduce.rank import Reduced, SparsePush
+from paceline_trainer.modes.allreduce.sharded_model import ShardedModel
 from paceline_trainer.modes.base import TaskResult
 from paceline_trainer.objective import Losses
 from paceline_trainer.replica import MicroBatch, Parts, Replica, figures_of
 
 
-class Reduced(NamedTuple):
-    figures: tuple[Figures, ...]
-    squares: NDArray[np.float64]
-    """Of the step's mean gradient, where this rank answers for it."""
-    rows: dict[str, RowGradients]
-    """The mean over this rank's batches."""
-
-
-class RankState:
+class ShardedRank:
     def __init__(self, replica: Replica, order: Join, rank: int, store: BusStore) -> None:
         plan, self._replica, self._rank = order.plan, replica, rank
         self._group = form(store, rank, len(plan.ranks), replica.placement.device)
         with network_faults():
-            self._parallel = (
-                Sharded(replica, plan.optimizer, self._group)
-                if plan.train.parallel == "fsdp"
-                else Replicated(replica, plan.optimizer, self._group, is_fresh=order.stored is None)
-            )
+            self._parallel = ShardedModel(replica, plan.optimizer, self._group)
+        self.position = order.position
         self._parameters = TensorState(plan.optimizer.name, self._parallel.pieces)
         self._buffer_layout = lay_out(
             tuple(each for each in replica.description.tensors if each.role == "buffer")
@@ -60,8 +49,8 @@ class RankState:
         self._buffers = TensorState(None, ((piece, view(self._step_buffers, piece)) for piece in pieces))
         self._keep_buffers(self._step_buffers)
         if order.stored:
-            for optimizers in (self._parameters, self._buffers):
-                optimizers.restore(CheckpointReader(order.stored))
+            for state in (self._parameters, self._buffers):
+                state.restore(CheckpointReader(order.stored))
 
     @network_faults()
     def train(self, task: Task, batches: Sequence[Parts], read: ReadRows) -> Reduced:
@@ -80,19 +69,23 @@ class RankState:
             for offset, batch in enumerate([] if task.spare else micros):
                 self._begin(task, offset, read)
                 counted = (micro for micro in batch if micro.weight)
-                losses = [parallel.backward(partial(work, each), is_last=each is own[-1]) for each in counted]
+                losses = [parallel.backward(partial(work, each)) for each in counted]
                 figures.append(figures_of(batch, losses))
                 for name, gradients in replica.recipe.tables.gradients().items():
                     rows.setdefault(name, []).append(gradients.times(agreed.mean_weight / weight))
                 if offset == 0:
                     self._keep_buffers(self._next_buffers)
-            for _ in range(parallel.idle_passes(len(own), agreed.most_passes)):
+            for _ in range(agreed.most_passes - len(own)):
                 self._begin(task, 0, read)
                 parallel.idle(_heaviest(micros))
         if len(self._next_buffers):
             distributed.broadcast(typed(self._next_buffers, "uint8"), group=self._group, group_src=0)
         joined = {name: RowGradients.join(parts) for name, parts in rows.items()}
-        return Reduced(tuple(figures), self._squares(), joined)
+        return Reduced(
+            tuple(figures),
+            self._squares(),
+            [] if task.spare else [SparsePush(task.index, task.count, weight, joined)],
+        )
 
     @network_faults()
     def validate(self, task: Task, batches: Sequence[Parts], read: ReadRows) -> TaskResult:
@@ -120,10 +113,10 @@ class RankState:
         self._parameters.step(order.lr_factor, order.clip_scale)
         for _, values in self._parallel.pieces:
             values.grad = None
-        self._step_buffers[:] = self._next_buffers
+        self._step_buffers[:], self.position = self._next_buffers, order.position
 
     def state(self) -> Iterator[Values]:
-        yield from self._parameters.state(self._parallel.answers_for)
+        yield from self._parameters.state()
         if self._rank == 0:
             yield from self._buffers.state()
 
@@ -140,9 +133,7 @@ class RankState:
 
     def _squares(self) -> NDArray[np.float64]:
         self._parallel.take_gradients()
-        own = (
-            values for piece, values in self._parallel.pieces if self._parallel.answers_for(piece.tensor.name)
-        )
+        own = (values for _, values in self._parallel.pieces)
         norm = torch.nn.utils.get_total_norm([values.grad for values in own if values.grad is not None])
         return np.array([float(norm) ** 2])
 

@@ -1,0 +1,138 @@
+"""The mean of a step's gradients over any number of ranks, with the bits that one process would get.
+
+`all_reduce` adds in an order that depends on the number of ranks. Here the batches come in waves, one for
+each rank. After a wave each rank takes its slice of every batch's gradient, and folds those in batch order,
+with the shards' arithmetic. After the last wave the slices are gathered. Moving bytes changes no bit, and
+neither does cutting an elementwise operation between blocks.
+
+Ranks on one host's CPU read each other's slices in place, through shared memory.
+"""
+
+import struct
+from collections.abc import Collection
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from paceline.channel.memory import Segment, attach
+from paceline.collective.group import Group
+from paceline.collective.single_threads import SingleThreads
+from paceline.tables.dense.arithmetic import block_squares, fold_into
+from paceline.tables.dense.layout import ALIGNMENT, Layout, Piece, cut
+from paceline.tables.dense.views import typed
+from paceline.wire.messages.parameters import SegmentRef
+
+_REF_BYTES = 256
+
+
+class OrderedFold:
+    def __init__(
+        self, layout: Layout, group: Group, device: torch.device, threads: SingleThreads, *, may_share: bool
+    ) -> None:
+        """Every rank makes one at the same time. A batch's buffers travel behind its gradient."""
+        self._group, self._device, self._threads = group, device, threads
+        self._slices = cut(Layout(0, layout.moving_pieces), group.size)
+        self._own = self._slices[group.rank]
+        self._stripes = cut(self._own, threads.count)
+        self._trained = [piece.tensor.name for piece in layout.pieces if piece.is_trained]
+        size = layout.moving_size + ALIGNMENT - layout.moving_size % ALIGNMENT
+        self._segment = Segment(2 * size) if device.type == "cpu" else None
+        if self._segment:
+            gradient, self._mean = typed(self._segment.memory, "uint8").split(size)
+        else:
+            gradient, self._mean = torch.zeros(2, size, dtype=torch.uint8, device=device)
+        self._gradient = gradient
+        self.gradient, self.mean = (
+            {
+                piece.tensor.name: _view(memory, piece).view(piece.tensor.shape)
+                for piece in layout.moving_pieces
+            }
+            for memory in (gradient, self._mean)
+        )
+        """By name: where this rank writes its batch's results, and where the step's arrive."""
+        shared = {peer: each.split(size) for peer, each in self._attach_peers(may_share).items()}
+        self._shared_means = {peer: memory[1] for peer, memory in shared.items()}
+        self._sources = {group.rank: _slice(gradient, self._own)} | {
+            peer: _slice(shared[peer][0], self._own) if shared else gradient.new_empty(self._own.size)
+            for peer in group.peers
+        }
+        """This rank's slice of each rank's gradient."""
+        self.begin()
+
+    @property
+    def is_shared(self) -> bool:
+        return bool(self._shared_means)
+
+    def begin(self) -> None:
+        self.unused = set(self._trained)
+        """The parameters that no batch has used so far."""
+        self._weight, self._is_first_wave = 0.0, True
+
+    def add_wave(self, weight: float, unused: Collection[str]) -> None:
+        """Once this rank has written `gradient`. One that has no batch in this wave gives a weight of 0."""
+        group, shares = self._group, []
+        notes = group.all_gather(struct.pack("d", weight) + bytes(name in unused for name in self._trained))
+        for rank, note in enumerate(notes):
+            if theirs := struct.unpack_from("d", note)[0]:
+                self._weight += theirs
+                shares.append((rank, theirs / self._weight))
+                self.unused &= {name for name, flag in zip(self._trained, note[8:], strict=True) if flag}
+        if group.peers and not self.is_shared:
+            senders = {rank for rank, _ in shares} | ({0} if self._is_first_wave else set())
+            takers = group.peers if group.rank in senders else []
+            outgoing = {peer: _slice(self._gradient, self._slices[peer]) for peer in takers}
+            group.all_to_all(
+                outgoing, {peer: self._sources[peer] for peer in senders - {group.rank}}, self._device
+            )
+        self._threads.map(lambda stripe: self._fold(stripe, shares), self._stripes)
+        self._is_first_wave = False
+        if self.is_shared:
+            group.all_gather(b"\0")  # From now on a gradient may be overwritten, and a mean be read.
+
+    def finish(self) -> NDArray[np.float64]:
+        """Complete `mean`. Returns the sums of squares of this rank's blocks of it."""
+        group = self._group
+        incoming = {peer: _slice(self._mean, self._slices[peer]) for peer in group.peers}
+        for peer, mean in self._shared_means.items():
+            incoming[peer].copy_(_slice(mean, self._slices[peer]))
+        if group.peers and not self.is_shared:
+            group.all_to_all(
+                dict.fromkeys(group.peers, _slice(self._mean, self._own)), incoming, self._device
+            )
+        return (
+            np.concatenate(self._threads.map(self._squares, self._stripes)) if self._weight else np.empty(0)
+        )
+
+    def _fold(self, stripe: Layout, shares: list[tuple[int, float]]) -> None:
+        sources = {rank: source[stripe.offset :] for rank, source in self._sources.items()}
+        for piece in stripe.pieces:
+            mean = _view(self._mean[self._own.offset + stripe.offset :], piece)
+            if piece.is_trained:
+                fold_into(mean, ((_view(sources[rank], piece), share) for rank, share in shares))
+            elif self._is_first_wave:  # The first batch's buffers are the step's.
+                mean.copy_(_view(sources[0], piece))
+
+    def _squares(self, stripe: Layout) -> NDArray[np.float64]:
+        mean = self._mean[self._own.offset + stripe.offset :]
+        return block_squares(_view(mean, piece) for piece in stripe.pieces if piece.is_trained)
+
+    def _attach_peers(self, may_share: bool) -> dict[int, torch.Tensor]:
+        """The memory of every peer, or of none."""
+        ref = self._segment.ref if self._segment and may_share else None
+        refs = self._group.all_gather((ref.model_dump_json() if ref else "").encode().ljust(_REF_BYTES))
+        found = {
+            peer: typed(memory, "uint8")
+            for peer in self._group.peers
+            if refs[peer].strip() and (memory := attach(SegmentRef.model_validate_json(refs[peer])))
+        }
+        has_all = bytes([len(found) == len(self._group.peers)])
+        return found if all(each[0] for each in self._group.all_gather(has_all)) else {}
+
+
+def _slice(memory: torch.Tensor, part: Layout) -> torch.Tensor:
+    return memory[part.offset : part.offset + part.size]
+
+
+def _view(memory: torch.Tensor, piece: Piece) -> torch.Tensor:
+    return memory[piece.offset : piece.end].view(getattr(torch, piece.tensor.dtype))

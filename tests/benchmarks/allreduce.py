@@ -1,0 +1,47 @@
+"""`allreduce` against DistributedDataParallel where communication bounds a step: 17 M parameters, 16 tokens.
+
+Both keep freed memory, as trainers do. Memory is a trainer's proportional set size, so pages that two share
+count half for each.
+"""
+
+import tempfile
+import time
+from pathlib import Path
+from statistics import median
+
+import psutil
+
+from tests.benchmarks.step import KEPT_MEMORY, ROUNDS, STEPS, compare, ddp, paceline
+from tests.benchmarks.workload import LLAMA, write_job
+from tests.system.harness import Run, StepWatch
+
+WIDE = LLAMA | {"hidden_size": 512, "intermediate_size": 1152}
+
+
+def main():
+    with tempfile.TemporaryDirectory(prefix="paceline-bench-") as scratch:
+        for each, mark in ((4, 1.15), (1, 1.0)):
+            job = write_job(
+                Path(scratch), {"max_length": 16, "batch_size": 1}, WIDE, batches_per_step=2 * each
+            )
+            print(f"{each} batches for each of 2 trainers (mark: {mark}x):")
+            contestants = {
+                "DDP": lambda job=job: ddp(job, KEPT_MEMORY),
+                "allreduce": lambda job=job: paceline(job, "allreduce"),
+                "allreduce over TCP": lambda job=job: paceline(job, "allreduce", "transport=tcp"),
+            }
+            turns = compare(contestants, ROUNDS)
+        ours, theirs = trainer_memory(job), median(turn["DDP"]["memory"] for turn in turns)
+        print(f"Memory: {ours / 1e6:.0f} MB, and DDP {theirs / 1e6:.0f} MB (mark: DDP's, plus 68 MB)")
+
+
+def trainer_memory(job):
+    out = job.parent / f"run-{time.monotonic_ns()}"
+    with Run(job, "train.mode=allreduce", out=out) as run:
+        watch = StepWatch(out)
+        run.until(lambda: watch.poll() >= STEPS, "a steady state")
+        return max(psutil.Process(member.pid).memory_full_info().pss for member in run.members("trainer"))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,110 @@
+"""`allreduce` ends with the bits of `sync`, on any number of trainers, and no fault costs a finished step."""
+
+import os
+import signal
+from collections import Counter
+
+import pytest
+
+from tests.system.harness import Results, Run, paceline, write_job
+
+ALLREDUCE = "train.mode=allreduce"
+
+
+def assert_lost_no_step(run, faults, most_repeats):
+    assert "resuming from" not in run.output and "starting from step 0" not in run.output
+    computed = Counter(step for _, step in faults.computed())
+    assert sum(count > 3 for count in computed.values()) <= most_repeats
+
+
+@pytest.mark.parametrize(("trainers", "transport"), [(1, "auto"), (2, "tcp"), (3, "auto")])
+def test_dropout_buffers_clipping_and_unused_parameters(job, reference, trainers, transport):
+    output = paceline("run", job, ALLREDUCE, f"replicas.trainer={trainers}", f"transport={transport}")
+    assert f"{trainers} trainers form the group" in output
+    Results(job.parent / "run").assert_equals(reference)
+
+
+@pytest.mark.parametrize(
+    ("sections", "trainers"),
+    [
+        ({"train": {"batches_per_step": 7, "precision": "bfloat16"}}, 5),
+        ({"model": {"recipe": "recipes.py:Layers"}, "train": {"micro_batch_size": 3, "threads": 2}}, 2),
+        (
+            {
+                "optimizer": {"groups": [{"match": "?.0.weight", "name": "muon"}]},
+                "model": {"recipe": "recipes.py:Layers"},
+            },
+            2,
+        ),
+    ],
+    ids=["waves and bfloat16", "micro-batches and threads", "muon"],
+)
+def test_other_jobs_have_the_bits_of_sync(tmp_path, sections, trainers):
+    job = write_job(tmp_path, 8, **sections)
+    paceline("run", job, "out=sync")
+    paceline("run", job, ALLREDUCE, f"replicas.trainer={trainers}")
+    Results(tmp_path / "run").assert_equals(Results(tmp_path / "sync"))
+
+
+@pytest.mark.parametrize("transport", ["auto", "tcp"])
+def test_deaths_cost_only_the_step_under_way(job, faults, reference, transport):
+    deaths = {5: "mid_step", 12: "mid_collective", 19: "before_apply"}
+    with Run(job, ALLREDUCE, "replicas.trainer=3", f"transport={transport}", env=faults.env) as run:
+        for step, point in deaths.items():
+            faults.hold(step + 3)
+            faults.at(point, step, "SIGKILL", "trainer")
+            faults.play(run)
+            run.until_step(step + 2)
+            run.until_ready("trainer", 3)
+        faults.at("between_updates", 27, "SIGKILL", "coordinator")
+        faults.at("mid_step", 34, "SIGKILL", "redis")
+        faults.hold(None)
+        run.finish().assert_equals(reference)
+    assert len(faults.fired()) == run.summary["restarts"] == 5
+    assert_lost_no_step(run, faults, most_repeats=8)
+
+
+def test_a_frozen_rank_is_left_out_and_joins_again(job, faults, reference):
+    faults.at("mid_collective", 5, "SIGSTOP", "trainer")
+    faults.hold(15)
+    with Run(job, ALLREDUCE, "replicas.trainer=2", env=faults.env) as run:
+        run.until_step(14)
+        os.kill(faults.fired()[0][0], signal.SIGCONT)
+        run.until_ready("trainer", 2)
+        faults.hold(25)
+        run.until(lambda: "2 trainers" in run.output.rpartition("is silent")[2], "its return")
+        faults.hold(None)
+        run.finish().assert_equals(reference)
+    assert_lost_no_step(run, faults, most_repeats=2)
+
+
+def test_a_newcomer_outlives_the_peer_that_it_copies_from(job, faults, reference):
+    faults.hold(13)
+    faults.at("mid_copy", 1, "SIGKILL", "trainer")
+    with Run(job, ALLREDUCE, "replicas.trainer=2", env=faults.env) as run:
+        run.until_step(12)
+        paceline("scale", run.out, "trainer=3")
+        run.until_ready("trainer", 3)
+        faults.hold(None)
+        run.finish().assert_equals(reference)
+    assert len(faults.fired()) == 1
+    assert_lost_no_step(run, faults, most_repeats=3)
+
+
+def test_the_last_trainer_hands_over_through_a_checkpoint_on_sigterm(job, faults, reference):
+    faults.at("mid_step", 14, "SIGTERM", "trainer")
+    with Run(job, ALLREDUCE, env=faults.env) as run:
+        run.finish().assert_equals(reference)
+    assert len(faults.fired()) == 1
+    assert sum(count > 3 for count in Counter(step for _, step in faults.computed()).values()) <= 1
+
+
+def test_an_optimizer_of_ones_own_keeps_its_state_from_shards_to_ranks(tmp_path):
+    job = write_job(tmp_path, 12, optimizer={"name": "recipes.py:Lion", "sign": "soft"})
+    paceline("run", job, "out=unbroken")
+    paceline("run", job, "train.steps=5", "replicas.params=2")
+    paceline("run", job, ALLREDUCE, "replicas.trainer=2")
+    assert (
+        Results(tmp_path / "run").summary["weights_sha256"]
+        == Results(tmp_path / "unbroken").summary["weights_sha256"]
+    )
