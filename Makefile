@@ -9,7 +9,7 @@ MODE ?= sync
 WORKERS ?= 3
 AS_ROOT = $$(test "$$(id -u)" = 0 || echo sudo)
 
-.PHONY: install redis browser run test lint format bench chaos chaos-hosts constraints clean
+.PHONY: install redis browser run test test-gpu lint format bench chaos chaos-hosts constraints clean
 
 install: .venv/installed
 
@@ -40,6 +40,11 @@ run: redis
 
 test: redis
 	$(BIN)/pytest --numprocesses $(WORKERS) --dist worksteal
+
+# Every check that needs a GPU. It fails where there is none.
+test-gpu: redis
+	$(BIN)/python -c 'import sys, torch; sys.exit(not torch.cuda.is_available() and "torch finds no GPU")'
+	HF_HUB_OFFLINE=1 $(BIN)/pytest --numprocesses 3 -k 'gpu or cuda' tests/gpu tests/system/test_modes.py tests/trainer tests/recipes/test_placement.py
 
 lint: install
 	$(BIN)/ruff check

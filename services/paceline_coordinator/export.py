@@ -7,8 +7,8 @@ from paceline.model.export_folder import write_model
 from paceline.storage.folder import open_folder
 from paceline.wire.messages.model import Stored
 from paceline.wire.messages.training import Export, Exported, JobPlan
-from paceline_coordinator.folder_thread import FolderThread
 from paceline_coordinator.members import Members
+from paceline_coordinator.run_folder_io import FolderThread
 
 
 async def export(members: Members, disk: FolderThread, plan: JobPlan, step: int) -> str:

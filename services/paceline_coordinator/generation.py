@@ -16,15 +16,15 @@ from paceline.wire.message import Message, Outgoing
 from paceline.wire.messages.members import Ending
 from paceline.wire.messages.shards import Fence, Position
 from paceline_coordinator.export import export
-from paceline_coordinator.folder_thread import FolderThread
 from paceline_coordinator.job_state import Controls, JobState
 from paceline_coordinator.members import Members
 from paceline_coordinator.modes.mode import mode_of
-from paceline_coordinator.pinning import Pinner
+from paceline_coordinator.pin_run_inputs import Pinner
 from paceline_coordinator.protocol.actions import Ask, Event, GroupBroken, Regroup
 from paceline_coordinator.protocol.pinned_run import PinnedRun
 from paceline_coordinator.protocol.recovery import Recovery, RecoveryHistory, RestoreFailed
 from paceline_coordinator.restore_point import find_restore_point
+from paceline_coordinator.run_folder_io import FolderThread
 from paceline_coordinator.training_loop import TrainingLoop, open_metrics
 
 log = logging.getLogger(__name__)

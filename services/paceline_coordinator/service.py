@@ -16,7 +16,6 @@ from paceline.wire.message import Outgoing
 from paceline.wire.messages.members import Checkpoint, Finish, Scale, Stop
 from paceline.wire.messages.shards import Report
 from paceline.wire.messages.training import Answer
-from paceline_coordinator.folder_thread import FolderThread
 from paceline_coordinator.generation import GenerationRunner
 from paceline_coordinator.job_state import Controls, JobState
 from paceline_coordinator.members import Members
@@ -26,6 +25,7 @@ from paceline_coordinator.monitor.tensorboard import check_installed
 from paceline_coordinator.monitor.web import Dashboard
 from paceline_coordinator.protocol.actions import Regroup
 from paceline_coordinator.protocol.recovery import RecoveryHistory
+from paceline_coordinator.run_folder_io import FolderThread
 
 log = logging.getLogger(__name__)
 

@@ -24,7 +24,6 @@ from paceline.wire.message import Message, Outgoing
 from paceline.wire.messages.shards import Save
 from paceline.wire.messages.training import Done, Dropped, Progress
 from paceline_coordinator.checkpoint_commit import Committer
-from paceline_coordinator.folder_thread import FolderThread
 from paceline_coordinator.job_state import Controls, JobState
 from paceline_coordinator.members import Members
 from paceline_coordinator.metrics_log import MetricsLog
@@ -42,7 +41,8 @@ from paceline_coordinator.protocol.actions import (
 from paceline_coordinator.protocol.checkpoint_schedule import CheckpointSchedule
 from paceline_coordinator.protocol.recovery import Recovery
 from paceline_coordinator.protocol.steps import Steps
-from paceline_coordinator.protocol.validation import Validation
+from paceline_coordinator.protocol.validation_pass import Validation
+from paceline_coordinator.run_folder_io import FolderThread
 
 log = logging.getLogger(__name__)
 

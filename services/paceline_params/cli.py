@@ -45,7 +45,7 @@ def serve_command(
     """
     from paceline.config.load import load_shard_job
     from paceline.config.table import PARTITIONS
-    from paceline.tables.sparse.rule import Rules
+    from paceline.tables.sparse.update_rule import Rules
     from paceline.wire.messages.shards import ShardSlot
 
     def load_rules() -> Rules:

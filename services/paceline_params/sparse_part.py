@@ -17,9 +17,9 @@ from paceline.config.table import TableConfig
 from paceline.tables.sparse import saving
 from paceline.tables.sparse.gradients import RowGradients, check_finite
 from paceline.tables.sparse.keys import Floats, Keys, partitions_of
-from paceline.tables.sparse.rule import Rules
 from paceline.tables.sparse.stored_format import as_served
 from paceline.tables.sparse.table import SparseTable
+from paceline.tables.sparse.update_rule import Rules
 from paceline.transport.payloads import DONE, NO_PAYLOAD, Allocator, Reply
 from paceline.wire.messages import table_calls as calls
 from paceline.wire.messages.calls import MAX_PAYLOAD_BYTES

@@ -7,7 +7,7 @@ from cyclopts import Parameter
 
 from paceline.base.terminal import echo
 from paceline.checkpoint.run_folder import open_run
-from paceline.config.load import load_trainer_job
+from paceline.config.load import asks_for_fsdp, load_trainer_job
 from paceline.launch.model_commands.declarations import model_commands
 from paceline.launch.service_commands import ERROR_FILE_FLAG
 from paceline.launch.supervision.error_file import writing_error_file
@@ -25,7 +25,10 @@ def serve_command(job: Path, /, *, options: ServeOptions | None = None) -> None:
     from paceline_trainer.service import main as run_server
 
     serve(
-        "trainer", options or ServeOptions(), job, lambda service: run_server(service, load_trainer_job(job))
+        "trainer",
+        options or ServeOptions(),
+        job,
+        lambda service: run_server(service, load_trainer_job(job), asks_for_fsdp(job)),
     )
 
 
@@ -37,7 +40,7 @@ def check(
     from paceline_trainer.tools.model_tools import describe_model
 
     with writing_error_file(error_file):
-        echo(describe_model(load_trainer_job(job)))
+        echo(describe_model(load_trainer_job(job), asks_for_fsdp(job)))
 
 
 def _run_model_command(name: str, run: str, file: str | None = None, **options: Any) -> int:

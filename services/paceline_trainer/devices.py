@@ -33,7 +33,7 @@ class Placement:
         torch.cuda.set_device(index := int(os.environ.get("LOCAL_RANK", 0)) % torch.cuda.device_count())
         if precision == "bfloat16" and not torch.cuda.is_bf16_supported(including_emulation=False):
             raise InputError(
-                f'{torch.cuda.get_device_name()} has no bfloat16; set train.precision = "float32"'
+                f'{torch.cuda.get_device_name()} has no bfloat16; set train.precision = "float16"'
             )
         return cls(torch.device("cuda", index), precision)
 
@@ -44,7 +44,7 @@ class Placement:
     def autocast(self) -> AbstractContextManager[Any]:
         if self.precision == "float32":
             return nullcontext()
-        return torch.autocast(self.device.type, torch.bfloat16)
+        return torch.autocast(self.device.type, getattr(torch, self.precision))
 
     def move(self, batch: Batch) -> Batch:
         if not self.is_cuda:

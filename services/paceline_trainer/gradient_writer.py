@@ -24,12 +24,13 @@ class GradientWriter:
     def write_gradient(self, parts: Parts) -> tuple[Figures, tuple[str, ...]]:
         """Also returns the parameters that got no gradient."""
 
-        def take_from_now_on() -> None:
-            self._is_taking = True
+        def backward(objective: torch.Tensor, is_last: bool) -> None:
+            self._is_taking = is_last
+            objective.backward()
 
         self._taken.clear()
         try:
-            figures = self._replica.learn(parts, take_from_now_on)
+            figures = self._replica.learn(parts, backward)
             for name in self.trained:  # Those that only an earlier micro-batch used are still there.
                 self._take_gradient(name, self._parameters[name])
         except BaseException:

@@ -24,7 +24,6 @@ from paceline_trainer.replica import Replica
 
 
 def check_rows_are_independent(replica: Replica, rows: Rows, micro_batch_size: int) -> None:
-    """It makes the same number of passes whatever it finds, as ranks under FSDP must."""
     half = max(min(micro_batch_size, len(rows)) // 2, 1)
     a, b = rows.between(0, half), rows.between(len(rows) - half, len(rows))
     kind, recipe = kind_of(replica.recipe.data), replica.recipe

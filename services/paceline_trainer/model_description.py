@@ -12,7 +12,7 @@ from paceline.config.job import TrainerJob
 from paceline.config.resolve import digest_sources, read_sources
 from paceline.config.tensor_spec import Role, TensorSpec
 from paceline.model.recipe import Recipe
-from paceline.tables.sparse.rule import Rules, accessor_for
+from paceline.tables.sparse.update_rule import Rules, accessor_for
 from paceline.wire.messages.model import Described, ModelIdentity, TableSpec, tensors_digest
 from paceline.wire.tensors import bytes_of, dtype_name
 

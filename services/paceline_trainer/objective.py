@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Mapping
+from typing import Any
 
 import torch
 
@@ -23,11 +24,24 @@ _LONE_LOSS = (
 )
 
 
+class _WithGradient(torch.autograd.Function):
+    """A zero that has the given gradient with respect to a leaf. It reads no value of the leaf."""
+
+    @staticmethod
+    def forward(context: Any, leaf: torch.Tensor, gradient: torch.Tensor) -> torch.Tensor:
+        context.save_for_backward(gradient)
+        return torch.zeros((), device=gradient.device)
+
+    @staticmethod
+    def backward(context: Any, _: torch.Tensor) -> tuple[torch.Tensor, None]:
+        return context.saved_tensors[0], None
+
+
 class Objective:
     def __init__(
         self, recipe: Recipe, model: torch.nn.Module, placement: Placement, *, compile: bool
     ) -> None:
-        self.allows_several = True
+        self.loss_scale = 1.0
         self._recipe, self._model, self._placement = recipe, model, placement
         self._loss = torch.compile(recipe.loss) if compile else recipe.loss
 
@@ -45,6 +59,7 @@ class Objective:
         return given
 
     def scaled(self, given: Given, scale: float) -> tuple[torch.Tensor, Losses]:
+        scale *= self.loss_scale
         if not isinstance(given, Mapping):
             return (given if scale == 1 else given * scale), {"loss": given.detach()}
         detached = {name: each.detach() for name, each in given.items()}
@@ -55,8 +70,6 @@ class Objective:
 
         A parameter whose optimizer has no loss, such as a shared backbone's, gets that of their sum.
         """
-        if not self.allows_several:
-            raise InputError('FSDP takes one loss, and the recipe gives several. Set train.parallel = "ddp".')
         owned = self._leaves_by_owner()
         shared = {id(leaf): owner for owner in owned.keys() - losses.keys() for leaf in owned[owner]}
         unowned = [leaf for leaves in owned.values() for leaf in leaves if id(leaf) in shared]
@@ -75,7 +88,7 @@ class Objective:
                 if gradient is not None and len(losses) == 1 and id(leaf) in shared:
                     raise InputError(_LONE_LOSS.format(loss=name, owner=shared[id(leaf)]))
                 if gradient is not None and leaf.numel():
-                    total = total + (leaf * gradient.to_dense()).sum()
+                    total = total + _WithGradient.apply(leaf, gradient.to_dense())  # type: ignore[no-untyped-call]
         return total
 
     def _leaves_by_owner(self) -> dict[str, list[torch.Tensor]]:

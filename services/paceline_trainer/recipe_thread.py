@@ -28,9 +28,9 @@ class RecipeThread:
         self._thread = WorkerThread("recipe")
 
     @classmethod
-    async def build(cls, job: TrainerJob) -> Self:
+    async def build(cls, job: TrainerJob, on_disk: bool = False) -> Self:
         thread = cls()
-        thread.replica = await thread.run(Replica, job)
+        thread.replica = await thread.run(Replica, job, on_disk)
         return thread
 
     async def run(self, function: Callable[..., T], *arguments: Any) -> T:

@@ -47,30 +47,41 @@ class MicroBatch(NamedTuple):
     weight: float
 
 
+def _backward(objective: torch.Tensor, is_last: bool) -> None:
+    objective.backward()
+
+
 class Replica:
-    def __init__(self, job: TrainerJob) -> None:
+    def __init__(self, job: TrainerJob, on_disk: bool = False) -> None:
         self._seed = job.seed
         allow_own_classes(job.optimizer_files)
         self.recipe = load_recipe(job)
-        self.model = build_model(self.recipe, job.seed)
+        self.model = build_model(self.recipe, job.seed, on_disk=on_disk)
         self.sources = sources_of(job)
         self.description = describe(job, self.recipe, self.model, self.sources)
         self.layout = lay_out(self.description.tensors)
-        self._has_first_values = True
+        self._has_first_values, self._is_sharded = True, False
         # Modules that `build` left in eval mode stay so, unless it left the whole model that way.
         modules = self.model.modules() if self.model.training else self.model.train().modules()
         self._modes = [(module, module.training) for module in modules]
 
     def prepare(self, train: TrainConfig) -> None:
-        """Before any batch. FSDP moves the model to its device itself, a slice at a time."""
+        """Before any batch. FSDP moves the parameters to the device itself, a part at a time."""
         torch.set_num_threads(train.threads or 1)
         self.placement = Placement.of(train.device, train.precision)
         if train.promises_same_bits:
             self.placement.make_deterministic()
         for tensor in named_tensors(self.model).values():
             tensor.data = tensor.data.contiguous()
-        if not train.shards_the_model:
+        self._is_sharded = train.shards_the_model
+        if self._is_sharded:
+            for tensor in (*self.model.buffers(), *(each for each in self._parameters if not each.numel())):
+                tensor.data = tensor.data.to(self.placement.device)
+        else:
             self.model.to(self.placement.device)
+        for module in self.model.modules():
+            if isinstance(module, torch.nn.RNNBase):  # It is flat now, and each call would move its weights.
+                module.flatten_parameters = lambda: None  # type: ignore[method-assign]
         self.objective = Objective(self.recipe, self.model, self.placement, compile=train.compile)
 
     def write_first_values(self, memory: memoryview) -> None:
@@ -92,24 +103,23 @@ class Replica:
     def begin(self, task: Task, offset: int, read: ReadRows | None) -> None:
         """Before each of a task's batches."""
         self.open(read, training=task.kind == "train")
+        self.objective.loss_scale = task.loss_scale
         seed_everything(batch_seed(self._seed, task.kind, task.number + offset * task.stride))
 
     def micro_batches(self, parts: Parts) -> list[MicroBatch]:
         batches = ({name: torch.from_numpy(array) for name, array in part.items()} for part in parts)
         return [MicroBatch(batch, weigh(self.recipe, batch)) for batch in batches]
 
-    def learn(self, parts: Parts, before_last: Callable[[], None] = lambda: None) -> Figures:
-        """Add the gradient of a batch's mean loss to the parameters'."""
+    def learn(self, parts: Parts, backward: Callable[[torch.Tensor, bool], None] = _backward) -> Figures:
+        """Add the gradient of a batch's mean loss to the parameters'. `backward` is told of the last pass."""
         micros, losses = self.micro_batches(parts), []
         counted, total = [each for each in micros if each.weight], sum(each.weight for each in micros)
         with self.refusing_parameter_writes():
             for micro in counted:
                 objective, named = self.objective(micro.batch, micro.weight / total)
-                if micro is counted[-1]:
-                    before_last()
-                objective.backward()
+                backward(objective, micro is counted[-1])
                 losses.append(named)
-        return figures_of(micros, losses)
+        return _figures_of(micros, losses)
 
     def validate(self, task: Task, batches: Sequence[Parts]) -> tuple[tuple[Figures, ...], Sample | None]:
         """A validation batch's figures, or a sample."""
@@ -143,9 +153,13 @@ class Replica:
     @contextmanager
     def refusing_parameter_writes(self) -> Iterator[None]:
         """It notices a parameter that is given other memory, or written to other than through `.data`."""
-        before = [(each.data_ptr(), each._version) for each in self._parameters]
+
+        def marks() -> list[tuple[int, int]]:
+            return [(0 if self._is_sharded else each.data_ptr(), each._version) for each in self._parameters]
+
+        before = marks()
         yield
-        if before != [(each.data_ptr(), each._version) for each in self._parameters]:
+        if before != marks():
             raise InputError(CHANGES_PARAMETERS)
 
     @cached_property
@@ -160,7 +174,7 @@ class Replica:
             module.training = mode
 
 
-def figures_of(micros: Sequence[MicroBatch], losses: Sequence[Losses]) -> Figures:
+def _figures_of(micros: Sequence[MicroBatch], losses: Sequence[Losses]) -> Figures:
     """A training batch's, from the losses of those of its micro-batches that have a weight."""
     total, values = sum(micro.weight for micro in micros), {"loss": 0.0}
     for micro, named in zip((each for each in micros if each.weight), losses, strict=True):

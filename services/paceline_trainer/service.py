@@ -33,10 +33,10 @@ log = logging.getLogger(__name__)
 Order = Deal | Initialize | Export | Join
 
 
-async def main(service: Service, job: TrainerJob) -> None:
+async def main(service: Service, job: TrainerJob, on_disk: bool) -> None:
     faulthandler.enable()
     keep_freed_memory()
-    modes = TrainerSelector(service, job, await RecipeThread.build(job))
+    modes = TrainerSelector(service, job, await RecipeThread.build(job, on_disk))
     service.ready()
     await TrainerService(service, modes).run()
 

@@ -7,6 +7,7 @@ The gradients' memory belongs to one `ShardClient`. After any failure the traine
 frozen shard may yet wake up and read what was pushed to it.
 """
 
+import asyncio
 from collections.abc import Iterator, Mapping
 from contextlib import nullcontext
 
@@ -29,6 +30,8 @@ from paceline.wire.codec import MAX_MESSAGE_BYTES
 from paceline.wire.messages import parameters as requests
 from paceline.wire.messages.parameters import Pull, PullChanges, PullRows, Push, PushedRows
 from paceline.wire.messages.training import JobPlan
+
+_TURN_BYTES = 16 << 20
 
 
 class WeightsCopy:
@@ -167,11 +170,20 @@ class ShardClient:
         if link.weights is not None:
             for piece in part.pieces if self._wants_frozen else part.moving_pieces:
                 if not (self._in_place and piece.is_whole):
-                    own[piece.offset : piece.end] = link.weights[piece.offset : piece.end]
+                    await _copy_in_turns(
+                        own[piece.offset : piece.end], link.weights[piece.offset : piece.end]
+                    )
             return
         stop = part.moving_size if self._own_copy.has_frozen or not self._wants_frozen else part.size
         await link.pull(Pull(generation=self.plan.generation, step=step, start=0, stop=stop), own[:stop])
         self._own_copy.has_frozen |= self._wants_frozen and part is self._parts[-1]
+
+
+async def _copy_in_turns(target: memoryview, source: memoryview) -> None:
+    """A whole model would hold up the event loop, and so the heartbeats."""
+    for at in range(0, len(target), _TURN_BYTES):
+        target[at : at + _TURN_BYTES] = source[at : at + _TURN_BYTES]
+        await asyncio.sleep(0)
 
 
 def _check_fits(size: int) -> None:

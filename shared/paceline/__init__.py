@@ -26,7 +26,7 @@ if TYPE_CHECKING:
     from paceline.model.embedding import Embedding, EmbeddingBag
     from paceline.model.lm.recipe import LanguageModel
     from paceline.model.recipe import Auc, Perplexity, Recipe
-    from paceline.tables.sparse.rule import Rule
+    from paceline.tables.sparse.update_rule import Rule
 
 _NAMES_BY_MODULE = {
     "channel.peers": ["PeerLost"],
@@ -46,7 +46,7 @@ _NAMES_BY_MODULE = {
     "model.embedding": ["Embedding", "EmbeddingBag"],
     "model.lm.recipe": ["LanguageModel"],
     "model.recipe": ["Auc", "Perplexity", "Recipe"],
-    "tables.sparse.rule": ["Rule"],
+    "tables.sparse.update_rule": ["Rule"],
 }
 _HOMES = {name: f"paceline.{module}" for module, names in _NAMES_BY_MODULE.items() for name in names}
 __all__ = [

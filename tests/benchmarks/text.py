@@ -182,7 +182,7 @@ def engine(path, processes):
 
 
 def encode_all(groups, ready):
-    from paceline.data.text.engine import load_fastokens
+    from paceline.data.text.tokenizer_engine import load_fastokens
     from paceline.data.vocabulary import load_vocabulary
 
     encode = load_fastokens(load_vocabulary(TOKENIZER)).encode_batch_flat

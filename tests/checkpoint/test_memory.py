@@ -4,7 +4,7 @@ import psutil
 import pytest
 
 from paceline.checkpoint import saver
-from paceline.checkpoint.free_memory import free_memory
+from paceline.checkpoint.available_memory import free_memory
 from paceline.checkpoint.shard_file import Values
 
 V2 = {"memory.max": "1000\n", "memory.stat": "anon 300\nfile 600\nshmem 100\n"}

@@ -112,11 +112,6 @@ def test_a_users_recipe_may_give_its_options_and_optimizers_any_name(path):
     assert (job.model.options, job.optimizer.model_extra) == ({"classes": 3}, {"train": {"lr": 0.1}})
 
 
-def test_two_losses_are_refused_under_fsdp(path):
-    with pytest.raises(InputError, match='parallel = "ddp"'):
-        load_job(path, ["model.recipe=gan", "train.mode=allreduce", "train.parallel=fsdp"])
-
-
 def test_bad_toml_shows_its_line(path):
     path.write_text(MINIMAL.replace('"lm"', "\u201clm\u201d"))
     with pytest.raises(InputError, match=r"line 4(?s:.*)recipe = (?s:.*)plain space or quote"):

@@ -5,7 +5,7 @@ from paceline.bus.membership import Membership
 from paceline.wire.messages.members import Heartbeat, Left
 from paceline.wire.messages.shards import Endpoint
 from paceline.wire.messages.training import Done, JobPlan, Task
-from paceline_coordinator.protocol.dealer import MOST_DEATHS, Dealer
+from paceline_coordinator.protocol.batch_dealer import MOST_DEATHS, Dealer
 from tests.protocol.simulation import IDENTITY, TRAIN, batch_info
 
 

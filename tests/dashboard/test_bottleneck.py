@@ -37,6 +37,7 @@ THREE = {f"trainer-{number}": {"compute": 4} for number in range(3)}
         (STARVED | {"tokenizer-0": {"encode": 1}, "loader-0": {"read": 9}}, {}, "loader", "replicas.loader"),
         ({"trainer-0": {"fetch": 8, "compute": 1}}, {}, "data", "Redis"),
         ({"trainer-0": {"compute": 9}}, {}, "trainer", "raise replicas.trainer, up to 4"),
+        (THREE, {"mode": "allreduce"}, "waiting", "only 1 of 3 trainers. 4 trainers would fill it"),
         ({"trainer-0": {"compute": 9}}, {"batches_per_step": 1}, "trainer", "a faster device"),
         (
             {"trainer-0": {"compute": 9}},

@@ -11,8 +11,8 @@ from paceline.base.errors import InputError
 from paceline.data.chunk import Chunk
 from paceline.data.kinds import kind_of
 from paceline.data.rows import Rows
-from paceline.data.text.engine import TokenizerEngine
 from paceline.data.text.packing import lay_out
+from paceline.data.text.tokenizer_engine import TokenizerEngine
 from paceline.data.vocabulary import load_vocabulary
 from tests.data.samples import documents, plain, settings
 

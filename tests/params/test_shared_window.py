@@ -1,7 +1,7 @@
 import pytest
 
 from paceline.channel.memory import attach
-from paceline.transport.shared_window import SharedWindow
+from paceline.transport.shared_payload_memory import SharedWindow
 
 SIZE = 1 << 16
 

@@ -309,7 +309,7 @@ class Simulation:
     def at_request(self, name, leader, ask):
         order, shard, trainer, answer = ask.request, self.shards.get(name), self.trainers.get(name), None
         if shard and shard.admit(order.generation):
-            if isinstance(order, Load) and shard.seat != order.seat:
+            if isinstance(order, Load) and shard.slot != order.seat:
                 self.load(shard, order)
             self.seen["missed applies"] += isinstance(order, Apply)
             answer = shard.apply(order) if isinstance(order, Apply) else shard.state()

@@ -9,6 +9,7 @@ from pathlib import Path
 
 import torch
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 
 import paceline
 
@@ -167,7 +168,7 @@ class Counted(Tally):
 
 
 class Layers(Tiny):
-    """Every batch uses every parameter, as FSDP would have it, and no row depends on another."""
+    """Every batch uses every parameter, and no row depends on another."""
 
     def build(self):
         layers = [nn.Sequential(nn.Linear(21, 21), nn.Tanh()) for _ in range(2)]
@@ -253,3 +254,63 @@ class Lion(torch.optim.Optimizer):
                 mean = state.setdefault("mean", torch.zeros_like(weights)).lerp_(weights.grad, 0.1)
                 update = (mean / state["size"]).tanh() if group["sign"] == "soft" else mean.sign()
                 weights -= group["lr"] * update * state["step"] / group["calls"] ** 1.5
+
+
+class Steep(Layers):
+    """Its gradients overflow in float16 until the loss scale has come down."""
+
+    def loss(self, model, batch):
+        return 200 * super().loss(model, batch)
+
+
+class Recurrent(paceline.Recipe):
+    def build(self):
+        layers = {
+            "embed": nn.Embedding(257, 16),
+            "lstm": nn.LSTM(16, 16, batch_first=True),
+            "drop": nn.Dropout(0.1),
+        }
+        return nn.ModuleDict({**layers, "head": nn.Linear(16, 257)})
+
+    def loss(self, model, batch):
+        model.lstm.flatten_parameters()
+        logits = model.head(model.drop(model.lstm(model.embed(batch["input_ids"][:, :-1]))[0]))
+        return nn.functional.cross_entropy(logits.flatten(0, 1), batch["labels"][:, 1:].flatten())
+
+
+class Block(nn.Module):
+    def __init__(self, width):
+        super().__init__()
+        self.norm, self.never = nn.LayerNorm(width), nn.Linear(2, 2)
+        self.up, self.down = nn.Linear(width, 150), nn.Linear(150, width).requires_grad_(False)
+
+    def forward(self, states, carried):
+        return states + self.down(nn.functional.dropout(self.up(self.norm(states)).tanh(), 0.1)), carried
+
+
+class Winding(paceline.Recipe):
+    """Layers that are skipped, repeated, checkpointed, changed in place and reached from outside."""
+
+    weight = Tiny.weight
+
+    def build(self):
+        last = nn.Sequential(nn.Linear(97, 97), nn.ReLU(inplace=True), nn.Linear(97, 257))
+        blocks = nn.ModuleList(Block(97) for _ in range(4))
+        return nn.ModuleDict(
+            {"embed": nn.Embedding(257, 97), "norm": nn.BatchNorm1d(257), "blocks": blocks, "last": last}
+        )
+
+    def loss(self, model, batch):
+        ids = batch["input_ids"][:, :-1]
+        states = carried = model.embed(ids)
+        for number in (0, 1, 2, 1)[int(ids[:, :4].sum()) % 2 :]:
+            states, carried = checkpoint(model.blocks[number], states, carried, use_reentrant=False)
+        logits = model.norm(model.last(model.blocks[3](states, carried)[0]).flatten(0, 1))
+        penalty = model.blocks[2].norm.weight.square().mean()
+        return nn.functional.cross_entropy(logits, batch["labels"][:, 1:].flatten()) + penalty
+
+
+class TwoLosses(Winding):
+    def loss(self, model, batch):
+        loss = super().loss(model, batch)
+        return {"blocks": loss, "last": loss.square()}

@@ -9,6 +9,7 @@ import pytest
 from tests.system.harness import Results, Run, paceline, write_job
 
 ALLREDUCE = "train.mode=allreduce"
+FSDP = (ALLREDUCE, "train.parallel=fsdp")
 
 
 def assert_lost_no_step(run, faults, most_repeats):
@@ -108,3 +109,57 @@ def test_an_optimizer_of_ones_own_keeps_its_state_from_shards_to_ranks(tmp_path)
         Results(tmp_path / "run").summary["weights_sha256"]
         == Results(tmp_path / "unbroken").summary["weights_sha256"]
     )
+
+
+def test_the_loss_scale_of_float16_skips_overflows_and_outlasts_a_resume(tmp_path):
+    job = write_job(tmp_path, 14, model={"recipe": "recipes.py:Steep"}, train={"precision": "float16"})
+    paceline("run", job, "out=unbroken")
+    paceline("run", job, "train.steps=2", "replicas.params=2")
+    paceline("run", job, ALLREDUCE, "replicas.trainer=2")
+    run, unbroken = Results(tmp_path / "run"), Results(tmp_path / "unbroken")
+    assert run.summary["weights_sha256"] == unbroken.summary["weights_sha256"]
+    skipped = [line["gradient_norm"] is None for line in run.metrics]
+    assert skipped[:3] == [True] * 3 and not skipped[-1]
+    assert run.metrics[-1]["loss_scale"] == 2 ** (16 - sum(skipped))
+    assert run.metrics[-1]["loss"] < 0.98 * run.metrics[0]["loss"]
+
+
+def test_activation_checkpointing_changes_no_bit(tmp_path):
+    sizes = {"hidden_size": 16, "intermediate_size": 32, "num_hidden_layers": 2, "num_attention_heads": 2}
+    model = {"recipe": "lm", "config": {"model_type": "llama", "attention_dropout": 0.1, **sizes}}
+    job = write_job(tmp_path, 3, model=model)
+    paceline("run", job, "out=plain")
+    paceline("run", job, ALLREDUCE, "model.activation_checkpointing=true")
+    assert (
+        Results(tmp_path / "run").summary["weights_sha256"]
+        == Results(tmp_path / "plain").summary["weights_sha256"]
+    )
+
+
+@pytest.mark.parametrize(
+    ("sections", "trainers"),
+    [
+        ({"model": {"recipe": "recipes.py:Winding"}, "train": {"batches_per_step": 4}}, (1, 3)),
+        ({"model": {"recipe": "recipes.py:Winding"}, "train": {"precision": "bfloat16", "threads": 2}}, (2,)),
+        ({"model": {"recipe": "recipes.py:Layers"}, "train": {"micro_batch_size": 3}}, (2,)),
+        ({"model": {"recipe": "recipes.py:TwoLosses"}, "optimizer": {"name": "recipes.py:Lion"}}, (2,)),
+    ],
+    ids=["winding paths", "bfloat16", "micro-batches", "two losses and an optimizer of one's own"],
+)
+def test_fsdp_has_the_bits_of_sync(tmp_path, sections, trainers):
+    job = write_job(tmp_path, 6, **sections)
+    paceline("run", job, "out=sync")
+    for count in trainers:
+        paceline("run", job, *FSDP, f"replicas.trainer={count}", f"out=run-{count}")
+        Results(tmp_path / f"run-{count}").assert_equals(Results(tmp_path / "sync"))
+
+
+def test_fsdp_keeps_the_bits_through_a_death_and_a_resize(job, faults, reference):
+    faults.at("mid_collective", 14, "SIGKILL", "trainer")
+    faults.hold(25)
+    with Run(job, *FSDP, "replicas.trainer=3", env=faults.env) as run:
+        run.until_step(24)
+        paceline("scale", run.out, "trainer=2")
+        faults.hold(None)
+        run.finish().assert_equals(reference)
+    assert len(faults.fired()) == 1

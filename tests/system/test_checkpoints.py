@@ -149,7 +149,7 @@ def test_a_file_on_s3_that_ends_too_soon_is_no_outage(bucket):
         list(CheckpointReader(Stored(folder=bucket, files=(file,))).read("b", 0, 2))
     folder.write("metrics.jsonl", b"")
     (curves := Curves(folder)).refresh([line_of(1)])
-    assert curves.draw(None, None, 10)["last_step"] == 1
+    assert curves.downsample(None, None, 10)["last_step"] == 1
 
 
 def test_a_run_folder_on_s3(job, faults, reference, bucket):

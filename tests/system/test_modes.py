@@ -212,10 +212,9 @@ def test_a_checkpoint_moves_from_sync_through_ddp_and_fsdp_and_back(tmp_path):
 
 def test_an_optimizer_of_whole_tensors_has_the_same_bits_on_shards_and_on_ranks(tmp_path):
     job = write_layers(tmp_path, 6, name="adafactor")
-    assert '"ddp"' in paceline("run", job, "train.mode=allreduce", "train.parallel=fsdp", status=2)
-    assert not (tmp_path / "run").exists()
     paceline("run", job, "out=shards", "replicas.params=3")
-    paceline("run", job, "train.steps=3", "replicas.params=2")
+    paceline("run", job, "train.steps=2", "replicas.params=2")
+    paceline("run", job, "train.steps=4", "train.mode=allreduce", "train.parallel=fsdp", "replicas.trainer=2")
     paceline("run", job, "train.mode=allreduce", "replicas.trainer=2")
     assert (
         Results(tmp_path / "run").summary["weights_sha256"]

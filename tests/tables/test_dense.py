@@ -9,8 +9,7 @@ from paceline.base.errors import InputError
 from paceline.channel.memory import allocate
 from paceline.checkpoint.shard_file import CheckpointReader, write_shard_file
 from paceline.config.optimizer import CLASSES, OptimizerConfig
-from paceline.config.tensor_spec import ELEMENT_WISE
-from paceline.config.tensor_spec import TensorSpec
+from paceline.config.tensor_spec import ELEMENT_WISE, TensorSpec
 from paceline.tables.dense.layout import ALIGNMENT, BLOCK, cut, lay_out
 from paceline.tables.dense.optimizers import check_optimizer
 from paceline.tables.dense.table import DenseTable

@@ -2,9 +2,8 @@ import threading
 from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
 
-from torch import distributed
-
 from paceline_trainer.modes.allreduce.batch_weights import BatchWeights
+from torch import distributed
 
 
 def test_a_stuck_group_holds_up_no_later_one(monkeypatch):

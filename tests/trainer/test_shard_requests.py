@@ -11,7 +11,7 @@ from paceline.config.job import TrainerJob
 from paceline.config.optimizer import OptimizerConfig
 from paceline.config.train import TrainConfig
 from paceline.data.feed.fetch import Fetcher
-from paceline.tables.sparse.rule import Rules
+from paceline.tables.sparse.update_rule import Rules
 from paceline.transport.links import BusLink
 from paceline.transport.rpc_server import RpcServer
 from paceline.wire.messages.parameters import Pull, PullChanges, PullRows, Upload

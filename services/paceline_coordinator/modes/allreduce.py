@@ -17,7 +17,7 @@ from paceline.wire.messages.shards import Position
 from paceline.wire.messages.training import Answer, Deal, Done, Dropped, Figures, JobPlan, Task
 from paceline_coordinator.modes.synchronous import RoundUpdates
 from paceline_coordinator.protocol.actions import GroupBroken
-from paceline_coordinator.protocol.dealer import RESEND_SECONDS
+from paceline_coordinator.protocol.batch_dealer import RESEND_SECONDS
 
 
 class WaveUpdates(RoundUpdates):

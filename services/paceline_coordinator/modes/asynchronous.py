@@ -17,7 +17,7 @@ from paceline.base.values import Json
 from paceline.data.feed.batch_info import BatchInfo
 from paceline.wire.messages.shards import Apply, Position
 from paceline.wire.messages.training import Done, Figures, JobPlan, Task
-from paceline_coordinator.protocol.dealer import Dealing
+from paceline_coordinator.protocol.batch_dealer import Dealing
 from paceline_coordinator.protocol.update_policy import Update, UpdatePolicy
 
 

@@ -94,8 +94,7 @@ class GroupRecovery(Recovery):
         self._announce_group()
         super()._end_loading()
         if self.plan.train.shards_the_model and not self.restore.checkpoint:
-            # A rank that is stuck may still draw random numbers, so the first values cannot be built twice.
-            self.committed = -1
+            self.committed = -1  # A checkpoint of the first values spares the next group a new build.
 
     def _announce_group(self) -> None:
         parallel = self.plan.train.parallel.upper()

@@ -9,10 +9,10 @@ from paceline.config.train import TrainConfig
 from paceline.wire.messages.training import JobPlan
 from paceline_coordinator.modes.allreduce import GroupDealer, WaveUpdates
 from paceline_coordinator.modes.asynchronous import AsyncUpdates
-from paceline_coordinator.modes.geo import GeoUpdates
+from paceline_coordinator.modes.geo_sgd import GeoUpdates
 from paceline_coordinator.modes.group_recovery import GroupRecovery, ReplicatedRecovery
 from paceline_coordinator.modes.synchronous import RoundUpdates
-from paceline_coordinator.protocol.dealer import Dealer, Dealing
+from paceline_coordinator.protocol.batch_dealer import Dealer, Dealing
 from paceline_coordinator.protocol.recovery import Recovery
 from paceline_coordinator.protocol.update_policy import UpdatePolicy
 

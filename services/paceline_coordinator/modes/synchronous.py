@@ -15,7 +15,8 @@ from paceline.model.metrics import exact_sum
 from paceline.wire.messages.data import BatchRef
 from paceline.wire.messages.shards import Apply, Folded, Position
 from paceline.wire.messages.training import Done, Figures, JobPlan, Task
-from paceline_coordinator.protocol.dealer import Dealing
+from paceline_coordinator.protocol.batch_dealer import Dealing
+from paceline_coordinator.protocol.loss_scale import loss_scale_at, with_next_scale
 from paceline_coordinator.protocol.update_policy import Update, UpdatePolicy
 
 
@@ -54,8 +55,9 @@ class RoundUpdates(UpdatePolicy):
         if self._done or self.wants_batch or not self._offered:
             return
         tasks = self._tasks(refs := [batch.ref for batch in self._offered])
+        scale = loss_scale_at(self._position, self._train)
         for task in tasks:
-            self._dealer.add(task)
+            self._dealer.add(task if scale == 1 else task.model_copy(update={"loss_scale": scale}))
         self._dealt_up_to += math.ceil(len(refs) / self._train.batches_per_step)
         self._dealt_batches = len(refs)
         self._done, self._last_batch = [None] * len(tasks), self._offered[-1]
@@ -75,14 +77,20 @@ class RoundUpdates(UpdatePolicy):
         if not (self._done and all(self._done)) or len(self._folded) < len(self._plan.holders):
             return None
         squares = chain.from_iterable(report.squares.to_numpy().tolist() for report in self._folded.values())
-        self._check_norm(norm := math.sqrt(exact_sum(squares)))
+        scale = loss_scale_at(self._position, self._train)
+        norm = math.sqrt(exact_sum(squares)) / scale
+        if not (overflowed := scale > 1 and not math.isfinite(norm)):
+            self._check_norm(norm)
         tasks = [done.figures for done in self._done if done]
         batches = [batch for task in tasks for batch in task]
         after = self._moved(self._last_batch, batches, now).model_copy(update={"step": self._dealt_up_to})
         lines = self._lines(after, tasks, norm)
+        if self._train.precision == "float16":
+            after = with_next_scale(after, scale, overflowed=overflowed)
+            lines[-1] |= {"loss_scale": scale, "gradient_norm": None if overflowed else norm}
         self._position = after.model_copy(update={"lines": tuple(lines), "loss": lines[-1]["loss"]})
         self._done, self._folded = [], {}
-        return Update(self._apply(norm), self._last_batch)
+        return Update(self._apply(norm, scale), self._last_batch)
 
     def _tasks(self, refs: list[BatchRef]) -> list[Task]:
         count, at, tasks = min(self._train.batches_per_step, len(refs)), self._position, []
@@ -95,10 +103,11 @@ class RoundUpdates(UpdatePolicy):
     def _lines(self, after: Position, tasks: list[tuple[Figures, ...]], norm: float) -> list[Json]:
         return [self._line(after, list(chain.from_iterable(tasks)), norm)]
 
-    def _apply(self, norm: float) -> Apply:
+    def _apply(self, norm: float, loss_scale: float) -> Apply:
         return Apply(
             generation=self._plan.generation,
             position=self._position,
-            clip_scale=self._plan.optimizer.clip_scale(norm),
+            skip=not math.isfinite(norm),
+            clip_scale=self._plan.optimizer.clip_scale(norm) / loss_scale if math.isfinite(norm) else 1.0,
             lr_factor=self._plan.optimizer.lr_factor(self._position.step),
         )

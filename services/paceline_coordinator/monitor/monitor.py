@@ -12,8 +12,8 @@ from contextlib import suppress
 from paceline.base.tasks import at_most, first
 from paceline.base.values import Json
 from paceline.bus import keys
-from paceline.checkpoint.document import Document
 from paceline.checkpoint.folder_lease import RENEW_SECONDS
+from paceline.checkpoint.json_file import Document
 from paceline.checkpoint.run_folder import OVERVIEW, RUN_EVENTS, SPANS, RunFolder, Summary
 from paceline.config.job import Job
 from paceline.dashboard.bottleneck import find_bottleneck

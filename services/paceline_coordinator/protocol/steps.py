@@ -42,10 +42,10 @@ from paceline.wire.messages.shards import (
 )
 from paceline.wire.messages.training import Answer, Done, Dropped, JobPlan, Raised, Task
 from paceline_coordinator.protocol.actions import Action, RecordMetrics, Regroup, Release
+from paceline_coordinator.protocol.batch_dealer import RESEND_SECONDS, Dealing
 from paceline_coordinator.protocol.checkpoint_schedule import CheckpointSchedule
-from paceline_coordinator.protocol.dealer import RESEND_SECONDS, Dealing
 from paceline_coordinator.protocol.update_policy import NOT_FINITE, Update, UpdatePolicy
-from paceline_coordinator.protocol.validation import Validation
+from paceline_coordinator.protocol.validation_pass import Validation
 
 _STUCK_SECONDS = 10.0
 

@@ -13,7 +13,7 @@ from paceline.data.feed.batch_info import BatchInfo
 from paceline.model.metrics import combine
 from paceline.wire.messages.shards import Apply, Folded, Position
 from paceline.wire.messages.training import Done, Figures, JobPlan, Task
-from paceline_coordinator.protocol.dealer import Dealing
+from paceline_coordinator.protocol.batch_dealer import Dealing
 
 NOT_FINITE = "Lower optimizer.lr, set optimizer.clip_norm, or check the data."
 

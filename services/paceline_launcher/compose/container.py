@@ -7,6 +7,7 @@
 """
 
 import asyncio
+import os
 import socket
 import subprocess
 from collections.abc import Callable, Sequence
@@ -16,7 +17,7 @@ from pathlib import Path
 from paceline.base.errors import InputError, PacelineError
 from paceline.base.tasks import first
 from paceline.base.terminal import echo
-from paceline.checkpoint.document import Document
+from paceline.checkpoint.json_file import Document
 from paceline.checkpoint.run_folder import Summary
 from paceline.config.grace_period import GRACE_SECONDS
 from paceline.dashboard.overview import read_overview
@@ -36,7 +37,8 @@ class ExitCounts(Document):
 def supervise(*command: str, state: ComposeState) -> int:
     error_file = state.path / f"{socket.gethostname()}.error"
     command = (*command, f"{ERROR_FILE_FLAG}={error_file}")
-    with state.busy():
+    with state.busy(), state.place_among(Path(command[0]).name) as place:
+        os.environ.setdefault("LOCAL_RANK", str(place))  # A trainer takes that GPU, as under torchrun.
         return asyncio.run(_supervise(state, command[0], command, error_file, lambda: True))
 
 

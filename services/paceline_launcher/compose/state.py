@@ -2,11 +2,13 @@
 
 job.toml     the job, checked and resolved     busy    locked by every service that runs
 ending.json  how this launch of it ended       *.exits how often one container's service has died
+*.place      locked by the container that has this number among its service's
 """
 
 import fcntl
 from collections.abc import Iterator
 from contextlib import contextmanager
+from itertools import count
 from pathlib import Path
 
 from cyclopts import Parameter
@@ -46,6 +48,18 @@ class ComposeState:
         with (self.path / _BUSY).open("a") as file:
             fcntl.flock(file, fcntl.LOCK_SH)
             yield
+
+    @contextmanager
+    def place_among(self, service: str) -> Iterator[int]:
+        """The lowest number that no other container of the service holds."""
+        for number in count():
+            with (self.path / f"{service}-{number}.place").open("a") as file:
+                try:
+                    fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                except BlockingIOError:
+                    continue
+                yield number
+                return
 
     def is_idle(self) -> bool:
         with (self.path / _BUSY).open("a") as file:

@@ -13,7 +13,7 @@ from paceline.checkpoint.saver import Saver
 from paceline.checkpoint.shard_file import DamagedCheckpoint
 from paceline.service.service import Service
 from paceline.service.spans import span
-from paceline.tables.sparse.rule import Rules
+from paceline.tables.sparse.update_rule import Rules
 from paceline.transport.listener import ShardListener
 from paceline.transport.rpc_server import RpcServer
 from paceline.wire.message import Message

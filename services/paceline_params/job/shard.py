@@ -35,7 +35,7 @@ from paceline.wire.messages.shards import (
     ShardSlot,
     ShardState,
 )
-from paceline_params.job.fold import Fold
+from paceline_params.job.gradient_fold import Fold
 from paceline_params.job.sparse import SparseStep, SparseTables
 from paceline_params.job.staged_gradients import StagedGradients
 
@@ -152,19 +152,20 @@ class Shard:
 
     def _add_to_fold(self, table: DenseTable, push: Push, pushed: memoryview) -> None:
         if self._fold is None or self._fold.generation != push.generation:
-            trained = frozenset(piece.tensor.name for piece in table.part.pieces)
+            trained = table.part.names
             self._fold, self._sparse_step, self._folded = Fold(push, table, self.pool, trained), None, None
         self._fold.add(push, pushed)
 
     def _step(self, table: DenseTable, fold: Fold, order: Apply) -> None:
         try:
-            self._sparse_of(fold).apply(order, self.position.step, deltas=self._mode == "geo")
+            if not order.skip:
+                self._sparse_of(fold).apply(order, self.position.step, deltas=self._mode == "geo")
         except Exception as error:  # A table is full, or a user's rule has raised.
             self.unload()
             known = error if isinstance(error, PacelineError) else JobError(traceback.format_exc().rstrip())
             self._broken = Failed.of(known)
         else:
-            table.step(fold.unused, order.clip_scale, order.lr_factor)
+            table.step(table.part.names if order.skip else fold.unused, order.clip_scale, order.lr_factor)
             self.position, self._last_apply = order.position, order
             self._fold = self._sparse_step = self._folded = None
 

@@ -10,7 +10,7 @@ from paceline.service.spans import span
 from paceline.tables.dense.layout import cut, lay_out
 from paceline.tables.dense.optimizers import check_optimizer
 from paceline.tables.dense.table import DenseTable
-from paceline.tables.sparse.rule import Rules
+from paceline.tables.sparse.update_rule import Rules
 from paceline.wire.messages.shards import Endpoint, Load
 from paceline_params.job.shard import Shard
 from paceline_params.job.sparse import SparseTables

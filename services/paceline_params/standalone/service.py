@@ -11,7 +11,7 @@ from typing import TypeVar
 from paceline.base.errors import JobError
 from paceline.base.tasks import first
 from paceline.service.service import Service
-from paceline.tables.sparse.rule import Rules
+from paceline.tables.sparse.update_rule import Rules
 from paceline.transport.listener import ShardListener
 from paceline.transport.payloads import DONE, NO_PAYLOAD, Allocator, Reply
 from paceline.transport.rpc_server import RpcServer

@@ -18,7 +18,7 @@ from typing import TYPE_CHECKING, cast
 from paceline.base.errors import InputError, JobError, MessageError, PacelineError
 from paceline.checkpoint.shard_file import write_shard_file
 from paceline.storage.folder import open_folder
-from paceline.tables.sparse.rule import Rules
+from paceline.tables.sparse.update_rule import Rules
 from paceline.transport.payloads import DONE, NO_PAYLOAD, Allocator, Reply
 from paceline.wire.message import Message
 from paceline.wire.messages import table_calls as calls

@@ -11,7 +11,7 @@ from paceline.base.errors import InputError
 from paceline.bus import keys
 from paceline.bus.bus import Bus
 from paceline.bus.membership import HEARTBEAT_SECONDS, SILENCE_SECONDS, Membership
-from paceline.checkpoint.document import Document
+from paceline.checkpoint.json_file import Document
 from paceline.wire.messages.table_calls import TableDefinition
 
 _RENEW_SECONDS = 1.0

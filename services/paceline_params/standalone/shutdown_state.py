@@ -6,7 +6,7 @@ It is read once and then deleted, since from then on it is out of date.
 from itertools import chain
 
 from paceline.base.values import FrozenModel
-from paceline.checkpoint.document import Document
+from paceline.checkpoint.json_file import Document
 from paceline.checkpoint.shard_file import write_shard_file
 from paceline.storage.folder import open_folder
 from paceline.wire.messages.model import ShardFile, Stored

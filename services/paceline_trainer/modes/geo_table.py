@@ -11,8 +11,8 @@ from paceline.model.sparse_tables import ReadRows
 from paceline.tables.sparse.gradients import RowGradients
 from paceline.tables.sparse.keys import Floats, Keys
 from paceline.tables.sparse.merging import merge
-from paceline.tables.sparse.rule import Rules
 from paceline.tables.sparse.table import SparseTable
+from paceline.tables.sparse.update_rule import Rules
 from paceline.wire.messages.model import TableSpec
 
 

@@ -19,7 +19,7 @@ from paceline_trainer.devices import Placement
 from paceline_trainer.modes.allreduce.trainer import AllReduceTrainer
 from paceline_trainer.modes.asynchronous import AsyncTrainer
 from paceline_trainer.modes.base import Trainer
-from paceline_trainer.modes.geo import GeoTrainer
+from paceline_trainer.modes.geo_sgd import GeoTrainer
 from paceline_trainer.modes.synchronous import SyncTrainer
 from paceline_trainer.recipe_thread import RecipeThread
 
@@ -64,7 +64,10 @@ class TrainerSelector:
         settings = _fixed_in_a_replica(plan.train)
         if self._current is None or self._current[0] != settings:
             self._close()
-            thread, self._unused = self._unused or await RecipeThread.build(self._job), None
+            thread, self._unused = (
+                self._unused or await RecipeThread.build(self._job, plan.train.shards_the_model),
+                None,
+            )
             thread.replica.description.identity.check_inputs(plan.model)
             kind = _KINDS[plan.train.mode]
             await thread.run(thread.replica.prepare, plan.train)
@@ -79,14 +82,14 @@ class TrainerSelector:
         await trainer.initialize(plan)
 
     async def join(self, order: Join) -> AllReduceTrainer:
-        """If need be with a new replica, and a new thread, as one under FSDP may be stuck in a collective."""
+        """With a new replica, if the group needs first values that this one has lost."""
         if self.rank and not self.rank.can_join(order):
             self._close()
         if not isinstance(rank := await self.trainer(order.plan), AllReduceTrainer):
             raise MessageError(f"there is no group in {order.plan.train.mode} mode")
         self.rank = rank
         await rank.join(order)
-        if self._retired:  # A thread that was in a collective has let go of its own by now.
+        if self._retired:  # Its last task has let go of it by now.
             self._free_retired()
         return rank
 

@@ -20,9 +20,9 @@ from paceline_trainer.tools.restored_model import restore, restoring
 from paceline_trainer.tools.trained_run import TrainedRun
 
 
-def describe_model(job: TrainerJob) -> str:
+def describe_model(job: TrainerJob, on_disk: bool = False) -> str:
     recipe = load_recipe(job)
-    model = build_model(recipe, job.seed)
+    model = build_model(recipe, job.seed, on_disk=on_disk)
     optimizer = job.optimizer or OptimizerConfig.parse(recipe.default_optimizer())
     described = describe(job, recipe, model, {})
     tensors = optimizer.configure(described.tensors)

@@ -23,7 +23,7 @@ from paceline.base.errors import InputError
 from paceline.base.retries import retry_policy
 from paceline.base.tasks import cancel
 from paceline.bus.pipeline import Command, Pipeline
-from paceline.bus.sentinels import Sentinels
+from paceline.bus.redis_sentinel import Sentinels
 from paceline.bus.server_info import ServerInfo
 from paceline.bus.url import RedisUrl
 

@@ -11,7 +11,7 @@ from typing import Any, Self
 
 import psutil
 
-from paceline.checkpoint.document import Document
+from paceline.checkpoint.json_file import Document
 
 RENEW_SECONDS = 5.0
 LAPSE_SECONDS = 30.0

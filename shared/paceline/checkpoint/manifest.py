@@ -4,7 +4,7 @@ from contextlib import suppress
 from typing import Self
 
 from paceline.base.digest import digest
-from paceline.checkpoint.document import DamagedDocument, Document
+from paceline.checkpoint.json_file import DamagedDocument, Document
 from paceline.checkpoint.shard_file import DamagedCheckpoint
 
 

@@ -20,8 +20,8 @@ from pydantic import Field
 from paceline.base.errors import InputError, PacelineError
 from paceline.base.url_secrets import conceal
 from paceline.base.values import Json
-from paceline.checkpoint.document import DamagedDocument, Document
 from paceline.checkpoint.folder_lease import FolderLease
+from paceline.checkpoint.json_file import DamagedDocument, Document
 from paceline.checkpoint.store import CheckpointId, CheckpointStore
 from paceline.config.data import Split
 from paceline.config.job import Job

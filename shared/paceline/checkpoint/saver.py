@@ -8,7 +8,7 @@ from typing import NamedTuple, Self
 
 import numpy as np
 
-from paceline.checkpoint.free_memory import free_memory
+from paceline.checkpoint.available_memory import free_memory
 from paceline.checkpoint.shard_file import Values, write_shard_file
 from paceline.wire.messages.shards import Report, Save, Saved, Snapped
 

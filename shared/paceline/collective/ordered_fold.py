@@ -19,8 +19,8 @@ from paceline.channel.memory import Segment, attach
 from paceline.collective.group import Group
 from paceline.collective.single_threads import SingleThreads
 from paceline.tables.dense.arithmetic import block_squares, fold_into
-from paceline.tables.dense.layout import ALIGNMENT, Layout, Piece, cut
-from paceline.tables.dense.views import typed
+from paceline.tables.dense.layout import ALIGNMENT, Layout, cut
+from paceline.tables.dense.views import part_of, typed, view_of
 from paceline.wire.messages.parameters import SegmentRef
 
 _REF_BYTES = 256
@@ -45,7 +45,7 @@ class OrderedFold:
         self._gradient = gradient
         self.gradient, self.mean = (
             {
-                piece.tensor.name: _view(memory, piece).view(piece.tensor.shape)
+                piece.tensor.name: view_of(memory, piece).view(piece.tensor.shape)
                 for piece in layout.moving_pieces
             }
             for memory in (gradient, self._mean)
@@ -53,8 +53,8 @@ class OrderedFold:
         """By name: where this rank writes its batch's results, and where the step's arrive."""
         shared = {peer: each.split(size) for peer, each in self._attach_peers(may_share).items()}
         self._shared_means = {peer: memory[1] for peer, memory in shared.items()}
-        self._sources = {group.rank: _slice(gradient, self._own)} | {
-            peer: _slice(shared[peer][0], self._own) if shared else gradient.new_empty(self._own.size)
+        self._sources = {group.rank: part_of(gradient, self._own)} | {
+            peer: part_of(shared[peer][0], self._own) if shared else gradient.new_empty(self._own.size)
             for peer in group.peers
         }
         """This rank's slice of each rank's gradient."""
@@ -81,7 +81,7 @@ class OrderedFold:
         if group.peers and not self.is_shared:
             senders = {rank for rank, _ in shares} | ({0} if self._is_first_wave else set())
             takers = group.peers if group.rank in senders else []
-            outgoing = {peer: _slice(self._gradient, self._slices[peer]) for peer in takers}
+            outgoing = {peer: part_of(self._gradient, self._slices[peer]) for peer in takers}
             group.all_to_all(
                 outgoing, {peer: self._sources[peer] for peer in senders - {group.rank}}, self._device
             )
@@ -93,12 +93,12 @@ class OrderedFold:
     def finish(self) -> NDArray[np.float64]:
         """Complete `mean`. Returns the sums of squares of this rank's blocks of it."""
         group = self._group
-        incoming = {peer: _slice(self._mean, self._slices[peer]) for peer in group.peers}
+        incoming = {peer: part_of(self._mean, self._slices[peer]) for peer in group.peers}
         for peer, mean in self._shared_means.items():
-            incoming[peer].copy_(_slice(mean, self._slices[peer]))
+            incoming[peer].copy_(part_of(mean, self._slices[peer]))
         if group.peers and not self.is_shared:
             group.all_to_all(
-                dict.fromkeys(group.peers, _slice(self._mean, self._own)), incoming, self._device
+                dict.fromkeys(group.peers, part_of(self._mean, self._own)), incoming, self._device
             )
         return (
             np.concatenate(self._threads.map(self._squares, self._stripes)) if self._weight else np.empty(0)
@@ -107,15 +107,15 @@ class OrderedFold:
     def _fold(self, stripe: Layout, shares: list[tuple[int, float]]) -> None:
         sources = {rank: source[stripe.offset :] for rank, source in self._sources.items()}
         for piece in stripe.pieces:
-            mean = _view(self._mean[self._own.offset + stripe.offset :], piece)
+            mean = view_of(self._mean[self._own.offset + stripe.offset :], piece)
             if piece.is_trained:
-                fold_into(mean, ((_view(sources[rank], piece), share) for rank, share in shares))
+                fold_into(mean, ((view_of(sources[rank], piece), share) for rank, share in shares))
             elif self._is_first_wave:  # The first batch's buffers are the step's.
-                mean.copy_(_view(sources[0], piece))
+                mean.copy_(view_of(sources[0], piece))
 
     def _squares(self, stripe: Layout) -> NDArray[np.float64]:
         mean = self._mean[self._own.offset + stripe.offset :]
-        return block_squares(_view(mean, piece) for piece in stripe.pieces if piece.is_trained)
+        return block_squares(view_of(mean, piece) for piece in stripe.pieces if piece.is_trained)
 
     def _attach_peers(self, may_share: bool) -> dict[int, torch.Tensor]:
         """The memory of every peer, or of none."""
@@ -128,11 +128,3 @@ class OrderedFold:
         }
         has_all = bytes([len(found) == len(self._group.peers)])
         return found if all(each[0] for each in self._group.all_gather(has_all)) else {}
-
-
-def _slice(memory: torch.Tensor, part: Layout) -> torch.Tensor:
-    return memory[part.offset : part.offset + part.size]
-
-
-def _view(memory: torch.Tensor, piece: Piece) -> torch.Tensor:
-    return memory[piece.offset : piece.end].view(getattr(torch, piece.tensor.dtype))

@@ -16,7 +16,7 @@ from paceline.config.optimizer import ARGUMENTS, OptimizerConfig, is_own_class
 from paceline.config.section import Section
 from paceline.config.table import TableName, TableSettings, is_rule_file
 from paceline.config.train import TrainConfig
-from paceline.config.watch import WatchConfig
+from paceline.config.watch_section import WatchConfig
 from paceline.storage.urls import anchor
 
 BUILT_IN_RECIPES = {
@@ -155,17 +155,11 @@ class Job(TrainerJob):
                 raise ValueError(f"{section}: {key} belongs {place}".removeprefix(": "))
         return values
 
-    @model_validator(mode="after")
-    def _check_parallel(self) -> Self:
-        if (self.model.recipe, self.train.mode, self.train.parallel) == ("gan", "allreduce", "fsdp"):
-            raise ValueError('FSDP takes one loss, and gan has two; set train.parallel = "ddp"')
-        return self
-
 
 _KEYS = {
     "": {*Job.model_fields},
     "data": {*DataConfig.model_fields},
-    "model": {*ModelConfig.model_fields, "pretrained", "config"},
+    "model": {*ModelConfig.model_fields, "pretrained", "config", "activation_checkpointing"},
     "optimizer": {*OptimizerConfig.model_fields, *ARGUMENTS},
     "train": {*TrainConfig.model_fields},
     "replicas": {*Replicas.model_fields},

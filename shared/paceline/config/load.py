@@ -53,6 +53,12 @@ def load_recipe_name(path: str | Path) -> str | None:
     return model.get("recipe") if isinstance(model, dict) else None
 
 
+def asks_for_fsdp(path: str | Path) -> bool:
+    """A trainer builds its model before it hears the job's `[train]`, and may have no room for all of it."""
+    train = _read(Path(path)).get("train")
+    return isinstance(train, dict) and train.get("parallel") == "fsdp"
+
+
 def load_shard_job(path: str | Path) -> TablesJob:
     """The sections that may name the user's code for a shard, whatever else the file holds."""
     return _load(TablesJob, Path(path))

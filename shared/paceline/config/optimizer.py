@@ -1,7 +1,6 @@
 """The `[optimizer]` section: a torch.optim class with its arguments, a schedule, and clipping."""
 
 import math
-from collections.abc import Iterable
 from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Literal, Self
@@ -134,16 +133,6 @@ class OptimizerConfig(Section):
             else tensor
             for tensor in tensors
         )
-
-    def check_element_wise(self, others: Iterable[Json] = ()) -> None:
-        """`others` are a recipe's arguments for single parameters."""
-        for layer in ({"name": self.name}, *self._layers, *others):
-            if (name := str(layer.get("name", self.name)).lower()) not in ELEMENT_WISE:
-                raise InputError(
-                    f"optimizer: {name} looks at whole tensors, of which a rank has only slices under FSDP. "
-                    f'Set train.parallel = "ddp", or choose from: '
-                    f"{', '.join(ELEMENT_WISE)}."
-                )
 
     def lr_factor(self, step: int) -> float:
         """What the learning rate is multiplied by in a step. The first step is 1."""

@@ -25,8 +25,6 @@ def resolve(job: Job, started_as: Job | None = None, default_optimizer: Json | N
     """
     if job.optimizer is None and default_optimizer is not None:
         job = job.model_copy(update={"optimizer": OptimizerConfig.parse(default_optimizer)})
-    if job.optimizer and job.train.shards_the_model:
-        job.optimizer.check_element_wise()
     job = job.model_copy(update={"train": _with_device_defaults(job, started_as)})
     before = started_as or job
     threads = job.train.threads or before.train.threads or max(cores() // job.train.batches_per_step, 1)
@@ -84,7 +82,7 @@ def result_settings(job: Job) -> Json:
 
 
 def read_sources(job: TrainerJob, names: Iterable[str]) -> dict[str, bytes | None]:
-    """The job's rules and optimizer, and these files in the folder of its recipe. One that is missing is None."""
+    """The job's rules and optimizer, and these files beside its recipe. One that is missing is None."""
     rules = (Path(rule.rpartition(":")[0]) for rule in (*job.rule_files, *job.optimizer_files))
     paths = {name: file.parent / name for name in names} if (file := job.model.recipe_file) else {}
     paths |= {path.name: path for path in rules}

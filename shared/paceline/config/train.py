@@ -34,7 +34,7 @@ class TrainConfig(Section):
 
     device: Device = "auto"
     threads: PositiveInt | None = None
-    precision: Literal["float32", "bfloat16"] = "float32"
+    precision: Literal["float32", "bfloat16", "float16"] = "float32"
     compile: bool = False
     micro_batch_size: PositiveInt | None = None
 
@@ -73,17 +73,12 @@ class TrainConfig(Section):
         return {"lr": self.outer_lr, "momentum": self.outer_momentum, "nesterov": True}
 
     @property
-    def replicates_the_model(self) -> bool:
-        """Whether every trainer holds all the weights and the optimizer."""
-        return (self.mode, self.parallel) == ("allreduce", "ddp")
-
-    @property
     def shards_the_model(self) -> bool:
         return (self.mode, self.parallel) == ("allreduce", "fsdp")
 
     @property
     def promises_same_bits(self) -> bool:
-        return self.mode == "sync" or self.replicates_the_model
+        return self.mode in ("sync", "allreduce")
 
     def result_settings(self) -> Json:
         """`allreduce` takes the steps that `sync` takes, and so a run may change between the two."""
@@ -104,4 +99,8 @@ class TrainConfig(Section):
     def _check_device(self) -> Self:
         if self.mode == "allreduce":
             check_group_device(self.device)
+        if self.precision == "float16" and self.mode in ("async", "geo"):
+            raise ValueError(
+                f'{self.mode} mode has no loss scale, which float16 needs; set precision = "bfloat16"'
+            )
         return self

@@ -48,6 +48,7 @@ def find_bottleneck(usage: TimeUsage, job: Job) -> Bottleneck | None:
     largest = sorted(shares, key=lambda name: -shares[name])
     parts = ", ".join(f"{shares[n]:.0%} {_PHRASES[n]}" for n in largest if shares[n] >= _SMALLEST_SHARE_NAMED)
     sentence = f"{finding}: a step takes {_duration(seconds)} ({parts}); {advice}."
+    sentence += _part_empty_wave(job, len(usage.members("trainer")))
     return Bottleneck(cause=cause, sentence=sentence, step_seconds=seconds, shares=shares)
 
 
@@ -141,6 +142,18 @@ def _waiting_advice(job: Job, trainers: int) -> str:
     if batches > trainers and batches % trainers:
         return f"set replicas.trainer to a divisor of train.batches_per_step, which is {batches}"
     return "raise data.batch_size, so that each does more"
+
+
+def _part_empty_wave(job: Job, trainers: int) -> str:
+    batches = job.train.batches_per_step
+    if job.train.mode != "allreduce" or not 0 < trainers < batches or not (last := batches % trainers):
+        return ""
+    more = next(count for count in range(trainers, batches + 1) if not batches % count)
+    return (
+        f" The last wave of each step has batches for only {last} of {trainers} trainers. "
+        f"{more} trainers would fill it, or in a new run "
+        f"train.batches_per_step = {batches + trainers - last}."
+    )
 
 
 def _link_advice(job: Job) -> str:

@@ -4,7 +4,7 @@ from typing import Literal
 
 from pydantic import BaseModel
 
-from paceline.checkpoint.document import Document
+from paceline.checkpoint.json_file import Document
 from paceline.checkpoint.run_folder import RUN_EVENTS, RunFolder
 
 EventKind = Literal["checkpoint", "rollback", "resume", "kill", "join", "leave", "warning"]

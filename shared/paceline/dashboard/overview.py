@@ -3,7 +3,7 @@
 from pydantic import BaseModel
 
 from paceline.base.values import Json
-from paceline.checkpoint.document import Document
+from paceline.checkpoint.json_file import Document
 from paceline.checkpoint.launch_record import MemberStatus, State
 from paceline.checkpoint.run_folder import OVERVIEW, RunFolder
 from paceline.dashboard.bottleneck import Bottleneck

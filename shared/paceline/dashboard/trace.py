@@ -9,7 +9,7 @@ from pydantic import BaseModel
 from paceline.base.values import Json
 from paceline.bus.bus import Bus
 from paceline.bus.membership import Membership
-from paceline.checkpoint.document import Document
+from paceline.checkpoint.json_file import Document
 from paceline.config.launch import SERVICES
 from paceline.dashboard.usage_requests import ask_members
 from paceline.service.spans import Span

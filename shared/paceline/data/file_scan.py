@@ -10,13 +10,13 @@ from urllib.parse import unquote
 
 from paceline.base.values import Json
 from paceline.config.data import Split
-from paceline.data.file_search import find_files
 from paceline.data.fingerprints import take_fingerprint
 from paceline.data.formats.base import File, MissingColumn, Query, find_column
 from paceline.data.formats.detect import detect
 from paceline.data.formats.dispatch import FORMATS
 from paceline.data.formats.generated_text import generated_file
 from paceline.data.formats.user_source import names_user_source, scan_user_source
+from paceline.data.split_files import find_files
 from paceline.storage.hub import is_hub_dataset
 from paceline.storage.urls import is_url
 

@@ -23,7 +23,7 @@ from paceline.data.image.image_set import image_set_change
 from paceline.data.kinds import kind_of
 from paceline.data.order.cursor import check_version
 from paceline.data.records import Bad
-from paceline.data.units import SourceUnits, read_unit
+from paceline.data.unit_reader import SourceUnits, read_unit
 from paceline.data.unused_settings import check_settings_used
 from paceline.storage.files import size_of
 from paceline.storage.hub import is_hub_dataset

@@ -21,7 +21,7 @@ from paceline.data.formats.base import File
 from paceline.data.listing import open_sources
 from paceline.data.record_counts import FAULTS_KEPT, RecordCounts, count_bad, report_faults
 from paceline.data.records import Bad, Block
-from paceline.data.units import UnitReader
+from paceline.data.unit_reader import UnitReader
 
 _PAGE_BYTES = 16 << 10
 _NO_LIMIT = 1 << 62

@@ -55,7 +55,7 @@ def _changes(query: Query, file: File) -> Iterator[str]:
         yield "its records or columns were cut at other places"
     if not source.has_responses:
         return
-    from paceline.data.text.chat import Chat
+    from paceline.data.text.chat_labels import Chat
     from paceline.data.vocabulary import load_vocabulary
 
     vocabulary = load_vocabulary(query.config.tokenizer)

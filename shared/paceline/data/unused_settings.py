@@ -4,10 +4,10 @@ from paceline.base.errors import InputError
 from paceline.config.data import DataConfig, SourceConfig
 from paceline.config.data_text import TextKeys, TextSourceKeys
 from paceline.config.section import spell
-from paceline.data.file_search import held_out_locations
 from paceline.data.formats.base import File
 from paceline.data.formats.detect import format_by_name
 from paceline.data.formats.dispatch import FORMATS_BY_KEY
+from paceline.data.split_files import held_out_locations
 
 _TRUE_OF_ANY = {"text_column": "text", "encoding": "utf-8", "header": False, "quoting": False}
 _TEXT_KEYS = (TextSourceKeys.model_fields | TextKeys.model_fields).keys() - {"tokenizer"}

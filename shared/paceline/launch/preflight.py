@@ -37,7 +37,7 @@ from paceline.launch.supervision.subcommand import run_subcommand
 from paceline.model.lm.options import LanguageModelOptions, check_language_model
 from paceline.model.row_checks import check_rows_for
 from paceline.service.resume import resume
-from paceline.tables.sparse.rule import Rules
+from paceline.tables.sparse.update_rule import Rules
 
 _REDIS_SECONDS = 5
 

@@ -3,19 +3,23 @@
 import pkgutil
 import random
 import sys
+import tempfile
 import traceback
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 
 import numpy as np
 import torch
+from torch.nn.modules.module import register_module_parameter_registration_hook
 
 from paceline.base.errors import InputError
 from paceline.base.user_code import load_class
 from paceline.config.job import BUILT_IN_RECIPES, TrainerJob
 from paceline.model.recipe import Recipe
 from paceline.model.sparse_tables import JobTables
+from paceline.wire.tensors import bytes_of
 
+_LEAST_FILE_BYTES = 1 << 20
 _LOADED = "_was_left_in_eval_mode"
 
 
@@ -36,13 +40,19 @@ def load_recipe(job: TrainerJob) -> Recipe:
     return recipe
 
 
-def build_model(recipe: Recipe, seed: int) -> torch.nn.Module:
-    """The model with its first values, on one thread, since some initializers differ with the number."""
+def build_model(recipe: Recipe, seed: int, *, on_disk: bool = False) -> torch.nn.Module:
+    """The model with its first values, on one thread, since some initializers differ with the number.
+
+    `on_disk` keeps its parameters in temporary files, so that it may be larger than the memory.
+    """
     threads = torch.get_num_threads()
     torch.set_num_threads(1)
     try:
         seed_everything(seed)
-        with _noting_loaded_models():
+        with (
+            _noting_loaded_models(),
+            register_module_parameter_registration_hook(_move_to_disk) if on_disk else nullcontext(),
+        ):
             model = recipe.build()
     finally:
         torch.set_num_threads(threads)
@@ -52,6 +62,18 @@ def build_model(recipe: Recipe, seed: int) -> torch.nn.Module:
         )
     _train_loaded_models(model)
     return model
+
+
+def _move_to_disk(module: torch.nn.Module, name: str, parameter: torch.nn.Parameter) -> None:
+    is_plain = (
+        type(parameter) is torch.nn.Parameter and parameter.is_cpu and parameter.layout == torch.strided
+    )
+    if is_plain and parameter.is_contiguous() and parameter.nbytes >= _LEAST_FILE_BYTES:
+        with tempfile.NamedTemporaryFile() as file:
+            file.write(bytes_of(parameter))  # On a full disk this raises, where a mapped page would crash.
+            file.flush()
+            mapped = torch.from_file(file.name, shared=True, size=parameter.numel(), dtype=parameter.dtype)
+        parameter.data = mapped.view(parameter.shape)
 
 
 @contextmanager

@@ -11,7 +11,7 @@ from paceline.channel.connection import Connection
 from paceline.channel.frames import FrameParser, frame_head
 from paceline.channel.memory import attach
 from paceline.transport.payloads import NO_PAYLOAD, private_buffer
-from paceline.transport.shared_window import SharedWindow
+from paceline.transport.shared_payload_memory import SharedWindow
 from paceline.wire.message import Message
 from paceline.wire.messages.calls import Call, Outcome, Window
 

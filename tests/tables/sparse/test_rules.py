@@ -9,8 +9,8 @@ import torch
 from paceline.base.errors import InputError
 from paceline.config.table import TableConfig
 from paceline.tables.sparse.gradients import RowGradients
-from paceline.tables.sparse.rule import Rules
 from paceline.tables.sparse.table import SparseTable
+from paceline.tables.sparse.update_rule import Rules
 
 MOMENTUM = f"{Path(__file__).with_name('rules.py')}:Momentum"
 KEYS = np.array([0, 1, 7, 2**32, 2**63, 2**64 - 1], np.uint64)

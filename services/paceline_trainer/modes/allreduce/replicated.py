@@ -1,54 +1,44 @@
-"""A rank that holds the whole model and optimizer, and keeps them from one group to the next.
+"""A rank that holds the whole model and optimizer, and keeps them from one group to the next."""
 
-Its result is that of `sync` mode, bit for bit. Nothing but `apply` changes its state, so a step that a fault
-cuts short leaves no trace.
-"""
-
-import math
 from collections.abc import Callable, Iterator, Sequence
 from itertools import groupby
 from operator import attrgetter
+from typing import TypeVar
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 
 from paceline.checkpoint.shard_file import CheckpointReader, Values
 from paceline.collective.group import Group
 from paceline.collective.ordered_fold import OrderedFold
-from paceline.collective.single_threads import SingleThreads
 from paceline.collective.state_transfer import PeerReader, send_state
-from paceline.model.sparse_tables import ReadRows
 from paceline.service.spans import span
-from paceline.tables.dense.layout import Piece, lay_out
+from paceline.tables.dense.layout import Piece
 from paceline.tables.dense.tensor_state import StateReader, TensorState
 from paceline.wire.messages.group import Join, Mustered
-from paceline.wire.messages.shards import Apply, Position, ShardSlot
-from paceline.wire.messages.training import JobPlan, Task
+from paceline.wire.messages.shards import Apply, ShardSlot
+from paceline.wire.messages.training import Figures, JobPlan
 from paceline_trainer.gradient_writer import GradientWriter
-from paceline_trainer.model_description import named_tensors
-from paceline_trainer.modes.allreduce.rank import Reduced, SparsePush
-from paceline_trainer.modes.base import TaskResult
+from paceline_trainer.modes.allreduce.rank import Rank
 from paceline_trainer.mutation_check import MutationCheck
 from paceline_trainer.replica import Parts, Replica
 
+T = TypeVar("T")
 
-class ReplicatedRank:
-    _fold: OrderedFold
 
+class ReplicatedRank(Rank):
     def __init__(self, replica: Replica, plan: JobPlan) -> None:
-        self.position = Position()
-        self.has_first_values = True
-        self._replica, self._device = replica, replica.placement.device
+        super().__init__(replica, plan)
         self._slot: ShardSlot | None = None
         """None while its state is not whole."""
         self._last_apply: Apply | None = None
-        self._has_gradient, self._is_checked = False, False
-        self._threads, self._writer = SingleThreads(self._device), GradientWriter(replica)
-        self._pieces = lay_out(plan.optimizer.configure(replica.description.tensors)).pieces
-        self._values = {name: each.detach() for name, each in named_tensors(replica.model).items()}
-        # Every batch starts from the step's buffers, and leaves its own in the model.
-        self._values |= {name: self._values[name].clone() for name in self._writer.buffers}
+        self._has_first_values, self._has_gradient, self._is_checked = True, False, False
+        self._writer = GradientWriter(replica)
+        self._values = {
+            name: each.detach() for name, each in replica.model.named_parameters()
+        } | self._buffers
         self._stripes = _share_out(self._pieces, self._threads.count)
-        self._optimizer = plan.optimizer.name
         self._states = self._new_states()
         self._mutation_check = MutationCheck()
         self._mutation_check.watch(replica.model.parameters())
@@ -60,6 +50,10 @@ class ReplicatedRank:
             last_apply=self._last_apply,
             has_gradient=self._has_gradient,
         )
+
+    def can_join(self, order: Join, member: str) -> bool:
+        gets_values = order.position.step or order.stored or member in order.receivers
+        return bool(gets_values or self._has_first_values or self._slot == order.seat)
 
     def join(self, order: Join, group: Group) -> None:
         ranks = order.plan.ranks
@@ -82,52 +76,39 @@ class ReplicatedRank:
         )
         self._writer.targets = self._fold.gradient
 
-    def train(self, task: Task, batches: Sequence[Parts], read: ReadRows) -> Reduced:
-        figures, pushes = [], []
-        self._fold.begin()
-        for wave in range(math.ceil(task.total / task.stride)):
-            weight, unused = 0.0, tuple[str, ...]()
-            if wave < len(batches) and not task.spare:
-                with (
-                    span("compute", task.step + 1),
-                    self._mutation_check.checking(wholly=not self._is_checked),
-                ):
-                    self._begin(task, wave, read)
-                    batch, unused = self._writer.write_gradient(batches[wave])
-                figures.append(batch)
-                weight, rows, self._is_checked = batch.weight, self._replica.recipe.tables.gradients(), True
-                pushes.append(SparsePush(task.index + wave * task.stride, task.total, weight, rows))
-            with span("reduce", task.step + 1):
-                self._fold.add_wave(weight, unused)
-        with span("reduce", task.step + 1):
-            squares = self._fold.finish()
-        self._has_gradient = True
-        return Reduced(tuple(figures), squares, pushes)
-
-    def validate(self, task: Task, batches: Sequence[Parts], read: ReadRows) -> TaskResult:
-        if task.spare:
-            return TaskResult()
-        self._begin(task, 0, read)
+    def run_without_gradients(self, work: Callable[[], T]) -> T:
         with self._mutation_check.checking():
-            return TaskResult(*self._replica.validate(task, batches))
-
-    def run_without_gradients(self, work: Callable[[], None]) -> None:
-        work()
+            return work()
 
     @torch.no_grad()
     def apply(self, order: Apply) -> None:
-        slot, self._slot, self.has_first_values = self._slot, None, False
+        slot, self._slot, self._has_first_values = self._slot, None, False
         for name in self._writer.trained:
-            self._values[name].grad = None if name in self._fold.unused else self._fold.mean[name]
+            self._values[name].grad = (
+                None if order.skip or name in self._fold.unused else self._fold.mean[name]
+            )
         self._threads.map(lambda state: state.step(order.lr_factor, order.clip_scale), self._states)
         for name in self._writer.trained:
             self._values[name].grad = None
-        for name in self._writer.buffers:
-            self._values[name].copy_(self._fold.mean[name])
+        self._keep_buffers()
         self._slot, self.position, self._last_apply, self._has_gradient = slot, order.position, order, False
 
     def state(self) -> Iterator[Values]:
         return (values for state in self._states for values in state.state(self._saved.__contains__))
+
+    def _add_wave(self, step: int, parts: Parts | None) -> Figures | None:
+        figures, unused = None, tuple[str, ...]()
+        if parts:
+            with span("compute", step), self._mutation_check.checking(wholly=not self._is_checked):
+                figures, unused = self._writer.write_gradient(parts)
+            self._is_checked = True
+        with span("reduce", step):
+            self._fold.add_wave(figures.weight if figures else 0.0, unused)
+        return figures
+
+    def _finish(self) -> NDArray[np.float64]:
+        squares, self._has_gradient = self._fold.finish(), True
+        return squares
 
     def _new_states(self) -> list[TensorState]:
         return [
@@ -136,19 +117,13 @@ class ReplicatedRank:
         ]
 
     def _restore(self, reader: StateReader) -> None:
-        self._slot, self.has_first_values, self._states = None, False, self._new_states()
+        self._slot, self._has_first_values, self._states = None, False, self._new_states()
         for state in self._states:
             state.restore(reader)
 
     def _by_tensor(self) -> Iterator[list[Values]]:
         for state in self._states:
             yield from (list(slots) for _, slots in groupby(state.state(), attrgetter("tensor")))
-
-    @torch.no_grad()
-    def _begin(self, task: Task, offset: int, read: ReadRows) -> None:
-        for name in self._writer.buffers:
-            self._replica.model.get_buffer(name).copy_(self._values[name])
-        self._replica.begin(task, offset, read)
 
 
 def _share_out(pieces: Sequence[Piece], count: int) -> list[list[Piece]]:

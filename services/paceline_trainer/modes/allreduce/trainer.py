@@ -8,7 +8,7 @@ from functools import partial
 from paceline.checkpoint.saver import Saver, Snapshot
 from paceline.checkpoint.shard_file import CheckpointReader
 from paceline.collective.group import Group
-from paceline.collective.process_group import choose_interface
+from paceline.collective.network_interface import choose_interface
 from paceline.collective.redis_store import BusStore
 from paceline.config.job import TrainerJob
 from paceline.service.service import Service
@@ -33,13 +33,10 @@ log = logging.getLogger(__name__)
 
 
 class AllReduceTrainer(Trainer):
-    _rank: Rank
-
     def __init__(self, service: Service, job: TrainerJob, thread: RecipeThread) -> None:
         super().__init__(service, job, thread)
-        self._store: BusStore | None = None
         self._group: Group | None = None
-        self._replicated: ReplicatedRank | None = None
+        self._built: Rank | None = None
         self._generation: int | None = None
         """While it is in a group."""
         self._folded: Folded | None = None
@@ -50,28 +47,20 @@ class AllReduceTrainer(Trainer):
     async def muster(self) -> Mustered:
         """Leave the group. The answer waits for any step that is being applied."""
         self._leave_group()
-        return await self._thread.run(self._replicated.held) if self._replicated else Mustered()
+        return await self._thread.run(self._built.held) if self._built else Mustered()
 
     def can_join(self, order: Join) -> bool:
-        """With this model. One under FSDP is cut for its group, and first values cannot be had back."""
-        needs_first_values = not (
-            order.position.step or order.stored or self._service.member in order.receivers
-        )
-        rank = self._replicated
-        return bool(
-            rank and (not needs_first_values or rank.has_first_values or rank.held().seat == order.seat)
-        )
+        return bool(self._built and self._built.can_join(order, self._service.member))
 
     async def join(self, order: Join) -> None:
         self._leave_group()
         choose_interface(self._service.options)
         self._order, self._number, self._folded = order, order.plan.ranks.index(self._service.member), None
-        self._store = BusStore(self._service.bus, order.plan.generation)
-        if order.plan.train.replicates_the_model:
-            self._group = Group(self._store, self._number, len(order.plan.ranks))
-            await self._thread.run(self._join_replicated, order, self._group)
-        else:
-            self._rank = await self._thread.run(ShardedRank, self._replica, order, self._number, self._store)
+        store = BusStore(self._service.bus, order.plan.generation)
+        self._group = Group(store, self._number, len(order.plan.ranks))
+        await self._thread.run(self._join, order, self._group)
+        if order.plan.train.shards_the_model:  # Its ranks make that check together.
+            self._has_checked_micro_batches = False
         self._generation = order.plan.generation
         is_copy = self._service.member in order.receivers
         source = "a checkpoint" if order.stored else "a peer" if is_copy else "its own state"
@@ -83,9 +72,10 @@ class AllReduceTrainer(Trainer):
             source,
         )
 
-    def _join_replicated(self, order: Join, group: Group) -> None:
-        self._rank = self._replicated = self._replicated or ReplicatedRank(self._replica, order.plan)
-        self._replicated.join(order, group)
+    def _join(self, order: Join, group: Group) -> None:
+        kind = ShardedRank if order.plan.train.shards_the_model else ReplicatedRank
+        self._rank = self._built = self._built or kind(self._replica, order.plan)
+        self._rank.join(order, group)
 
     def hear(self, order: Order) -> None:
         self._orders.put_nowait(order)
@@ -104,8 +94,6 @@ class AllReduceTrainer(Trainer):
         self._generation = None
         if self._group:
             self._group.close()
-        if self._store:
-            self._store.is_closed = True
 
     async def _carry_out(self, order: Order) -> Message | None:
         match order:
@@ -150,7 +138,10 @@ class AllReduceTrainer(Trainer):
     async def _export(self, order: Export) -> dict[str, bytes]:
         """From the checkpoint, into a whole model on the CPU."""
         assert order.stored
-        thread, reader = await RecipeThread.build(self._job), CheckpointReader(order.stored)
+        thread, reader = (
+            await RecipeThread.build(self._job, order.plan.train.shards_the_model),
+            CheckpointReader(order.stored),
+        )
         await thread.run(lambda: thread.replica.tensor_state().restore(reader))
         async with self._connected(order.plan, order.step) as shards:
             reads = SparseReads(partial(shards.pull_rows, order.step))

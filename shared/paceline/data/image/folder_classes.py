@@ -10,11 +10,11 @@ from paceline.base.digest import digest
 from paceline.base.errors import InputError
 from paceline.base.values import Json
 from paceline.config.data import DataConfig, SourceConfig
-from paceline.data.file_search import resolved
 from paceline.data.image.columns import PICTURE_SUFFIXES
 from paceline.data.image.folder_listing import FolderContents, PictureFile, list_folder
 from paceline.data.image.folders import group_by_folder, without_links
 from paceline.data.image.label_tables import find_tables, group_by_label
+from paceline.data.split_files import resolved
 from paceline.data.split_names import plain_splits
 
 log = logging.getLogger(__name__)

@@ -11,7 +11,7 @@ from itertools import accumulate
 from paceline.base.values import Json
 from paceline.data.order.shuffle import derive_seed, permutation
 from paceline.data.records import Block
-from paceline.data.units import SourceUnits, UnitReader
+from paceline.data.unit_reader import SourceUnits, UnitReader
 
 _GOLDEN = 0x9E3779B97F4A7C15
 """Its multiples, modulo 2**64, are spread more evenly than random numbers."""

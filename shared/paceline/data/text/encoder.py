@@ -15,8 +15,8 @@ from paceline.data.order.shuffle import derive_seed
 from paceline.data.record_counts import RecordCounts
 from paceline.data.rows import Array, Ragged, Rows, offsets_of
 from paceline.data.text.cells import texts_of
-from paceline.data.text.engine import TokenizerEngine
 from paceline.data.text.packing import Packing, lay_out
+from paceline.data.text.tokenizer_engine import TokenizerEngine
 from paceline.data.vocabulary import fits_pin, load_vocabulary
 
 
@@ -31,7 +31,7 @@ class TextEncoder:
         self._chat = None
         has_template = self._has_responses and self._vocabulary.chat_template
         if has_template or any(source.messages_column for source in sources):
-            from paceline.data.text.chat import Chat
+            from paceline.data.text.chat_labels import Chat
 
             self._chat = Chat(self._vocabulary)
 

@@ -8,8 +8,8 @@ import numpy as np
 from paceline.config.data import DataConfig
 from paceline.data.chunk import Chunk
 from paceline.data.rows import Array, Batch, Rows
-from paceline.data.text.engine import TokenizerEngine
 from paceline.data.text.token_cells import NO_LABEL
+from paceline.data.text.tokenizer_engine import TokenizerEngine
 from paceline.data.vocabulary import Vocabulary, load_vocabulary
 
 

@@ -24,8 +24,8 @@ from paceline.data.text.cells import document_records, response_records
 from paceline.data.text.conversation import BESIDE_MESSAGES
 from paceline.data.text.encoder import TextEncoder
 from paceline.data.text.inspection import TextMeasurer, describe_rows
-from paceline.data.text.markers import check_markers
 from paceline.data.text.pairs import format_columns, input_columns
+from paceline.data.text.special_token_check import check_markers
 from paceline.data.text.token_cells import BESIDE_IDS, IDS_COLUMN, NO_LABEL
 from paceline.data.vocabulary import load_vocabulary
 

@@ -16,7 +16,7 @@ from contextlib import suppress
 from dataclasses import replace
 
 from paceline.base.errors import InputError, PacelineError
-from paceline.checkpoint.document import Document
+from paceline.checkpoint.json_file import Document
 from paceline.checkpoint.run_folder import SUBMISSIONS, RunFolder, Summary
 from paceline.launch.backends.base import SchedulerReport
 from paceline.launch.backends.calls import CALL_SECONDS, TRIES, as_outage, retry_until_found, with_retries

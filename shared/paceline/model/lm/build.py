@@ -1,7 +1,7 @@
 """Turns the `lm` recipe's options into a transformers model that fits the job's tokenizer and rows."""
 
 import inspect
-from typing import Any
+from typing import Any, cast
 
 import torch
 import transformers
@@ -34,11 +34,13 @@ def create_model(options: LanguageModelOptions, data: DataConfig) -> torch.nn.Mo
         ):
             config.get_text_config().output_router_logits = True  # Without it, the coefficient does nothing.
         check_sizes(data, config.get_text_config().to_dict())
-        model: torch.nn.Module = (
+        model: Any = (
             auto.from_pretrained(pretrained, config=config, dtype=torch.float32, **_NO_CODE)
             if pretrained
             else auto.from_config(config)
         )
+        if options.activation_checkpointing:
+            model.gradient_checkpointing_enable({"use_reentrant": False})
     except Exception as error:  # transformers reports a wrong setting with any type of exception.
         if isinstance(error, PacelineError) or is_device_fault(error):
             raise
@@ -49,7 +51,7 @@ def create_model(options: LanguageModelOptions, data: DataConfig) -> torch.nn.Mo
             ) from None
         key = "pretrained" if pretrained else "config"
         raise InputError(f"model.{key}: transformers cannot build this model: {str(error)[:600]}") from None
-    return model
+    return cast(torch.nn.Module, model)
 
 
 def _new_config(given: Json, vocabulary: Vocabulary, max_length: int) -> Any:

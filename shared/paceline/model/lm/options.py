@@ -22,6 +22,7 @@ class LanguageModelOptions(RecipeOptions):
     pretrained: str | None = None
     config: Json = Field(default_factory=dict)
     """A new model's configuration, or changes to a pretrained one's."""
+    activation_checkpointing: bool = False
 
     @model_validator(mode="after")
     def _check_origin(self) -> Self:

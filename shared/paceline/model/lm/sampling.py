@@ -49,7 +49,7 @@ class Sampler:
         return "\n\n".join(filter(None, documents))
 
     def _answer(self, question: str, length: int) -> str:
-        from paceline.data.text.chat import Chat
+        from paceline.data.text.chat_labels import Chat
 
         answer = self._continue(Chat(self._vocabulary).ask(question), length)
         return f"user: {question}\nassistant: {self._vocabulary.decode(answer)}"

@@ -54,6 +54,10 @@ class Layout:
         """Those before the frozen parameters, which are pulled and pushed."""
         return tuple(piece for piece in self.pieces if piece.tensor.role != "frozen")
 
+    @cached_property
+    def names(self) -> frozenset[str]:
+        return frozenset(piece.tensor.name for piece in self.pieces)
+
     @property
     def moving_size(self) -> int:
         return self.moving_pieces[-1].end if self.moving_pieces else 0

@@ -4,7 +4,7 @@ import warnings
 
 import torch
 
-from paceline.tables.dense.layout import Piece
+from paceline.tables.dense.layout import Layout, Piece
 
 # Another process's memory is read-only on purpose.
 warnings.filterwarnings("ignore", "The given buffer is not writable", module=__name__)
@@ -17,3 +17,12 @@ def view(memory: memoryview, piece: Piece) -> torch.Tensor:
 
 def typed(memory: memoryview, dtype: str) -> torch.Tensor:
     return torch.frombuffer(memory, dtype=getattr(torch, dtype))
+
+
+def view_of(memory: torch.Tensor, piece: Piece) -> torch.Tensor:
+    """The same within bytes on any device."""
+    return memory[piece.offset : piece.end].view(getattr(torch, piece.tensor.dtype))
+
+
+def part_of(memory: torch.Tensor, part: Layout) -> torch.Tensor:
+    return memory[part.offset : part.offset + part.size]

@@ -25,9 +25,9 @@ from paceline.tables.sparse.delta_tracking import DeltaTracker
 from paceline.tables.sparse.gradients import RowGradients, is_moderate
 from paceline.tables.sparse.keys import Floats, Indices, Keys, partitions_held, scramble
 from paceline.tables.sparse.merging import Chains, chain, merge
-from paceline.tables.sparse.rule import Rules, accessor_for
 from paceline.tables.sparse.store import INDEX_BYTES, RowStore, TableFull
 from paceline.tables.sparse.thread_pool import parallel_for
+from paceline.tables.sparse.update_rule import Rules, accessor_for
 from paceline.wire.row_layout import CANDIDATE, SHOW_SCORE, Rows, scores
 
 Absent = Literal["create", "initial", "zeros"]

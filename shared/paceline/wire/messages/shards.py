@@ -33,6 +33,11 @@ class Position(FrozenModel):
     open: tuple[Json, ...] = ()
     """In `async` mode, the figures of the batches that have been applied since the last whole step."""
 
+    loss_scale: float | None = None
+    """Under float16, what the next step's losses are multiplied by, once a step has been made."""
+    steady_steps: NonNegativeInt = 0
+    """Since the loss scale last changed."""
+
     @property
     def progress(self) -> tuple[int, int]:
         """It rises with each `Apply`, in every mode."""
@@ -97,6 +102,8 @@ class Apply(Order):
     position: Position
     clip_scale: float = 1.0
     lr_factor: float = 1.0
+    skip: bool = False
+    """Under float16 the gradient has overflowed. Only the buffers and the position change."""
     staged: tuple[Generation, int] | None = None
     """In `async` mode, the generation and the index of the push to apply."""
     oldest: int = 0

@@ -62,6 +62,7 @@ class Task(FrozenModel):
     """How far apart their numbers are. In `allreduce` mode a rank has one batch of each wave."""
     total: NonNegativeInt = 0
     """In `allreduce` mode, how many batches its step has."""
+    loss_scale: float = 1.0
     spare: bool = False
     """It does not count, and only keeps a rank in step with its group."""
 

@@ -16,7 +16,7 @@ class GeoUpdates(RoundUpdates):
     def was_cut_short(position: Position, train: TrainConfig) -> bool:
         return False
 
-    def _apply(self, norm: float) -> Apply:
+    def _apply(self, norm: float, loss_scale: float) -> Apply:
         """Each trainer has clipped and scheduled its own steps."""
         return Apply(generation=self._plan.generation, position=self._position)
 

@@ -16,10 +16,10 @@ from paceline.model.warm_start_checks import check_same_meaning
 from paceline.service.resume import resume
 from paceline.storage.folder import inside
 from paceline.wire.messages.model import AskSources, Describe, Described, Sources
-from paceline_coordinator.folder_thread import FolderThread
 from paceline_coordinator.members import Members
 from paceline_coordinator.modes.mode import mode_of
 from paceline_coordinator.protocol.pinned_run import PinnedRun
+from paceline_coordinator.run_folder_io import FolderThread
 
 log = logging.getLogger(__name__)
 
@@ -46,8 +46,6 @@ class Pinner:
         await self._disk.run(folder.pin, job, pins)
         assert job.optimizer
         tensors = job.optimizer.configure(pins.model.tensors)
-        if job.train.shards_the_model:
-            job.optimizer.check_element_wise(tensor.optimizer for tensor in tensors)
         stepper, tensors = mode_of(job.train).stepping(job, job.optimizer.short_name, tensors)
         return PinnedRun(job, job.optimizer, pins, tensors, stepper)
 

@@ -7,7 +7,7 @@ from paceline.data.feed.batch_info import BatchInfo
 from paceline.model.metrics import Combined, combine
 from paceline.wire.messages.training import Done, Figures, Task
 from paceline_coordinator.protocol.actions import Action, Validate, WriteSample
-from paceline_coordinator.protocol.dealer import Dealing
+from paceline_coordinator.protocol.batch_dealer import Dealing
 
 
 class Validation:
