@@ -4,6 +4,7 @@ Both keep freed memory, as trainers do. Memory is a trainer's proportional set s
 count half for each.
 """
 
+import signal
 import tempfile
 import time
 from pathlib import Path
@@ -11,6 +12,8 @@ from statistics import median
 
 import psutil
 
+from tests.benchmarks import faults_peer
+from tests.benchmarks.faults import Bench
 from tests.benchmarks.step import KEPT_MEMORY, ROUNDS, STEPS, compare, ddp, paceline
 from tests.benchmarks.workload import LLAMA, write_job
 from tests.system.harness import Run, StepWatch
@@ -33,6 +36,17 @@ def main():
             turns = compare(contestants, ROUNDS)
         ours, theirs = trainer_memory(job), median(turn["DDP"]["memory"] for turn in turns)
         print(f"Memory: {ours / 1e6:.0f} MB, and DDP {theirs / 1e6:.0f} MB (mark: DDP's, plus 68 MB)")
+        compare_deaths(write_job(Path(scratch), batches_per_step=3, mode="allreduce"))
+
+
+def compare_deaths(job):
+    with Run(job, "replicas.trainer=3") as run:
+        bench = Bench(run, trainers=3)
+        usual = bench.usual_step()
+        stall = median(bench.strike("trainer", signal.SIGKILL)[0] for _ in range(ROUNDS)) - usual
+    theirs = median(faults_peer.stall(job, faults_peer.SETTINGS["tuned"], 3) for _ in range(min(ROUNDS, 3)))
+    print(f"One of three trainers is killed, with steps of {usual:.2f} s (mark: one step and 0.3 s):")
+    print(f"  a stall of {stall:.2f} s; torchft tuned {theirs:.2f} s, and it loses the batch")
 
 
 def trainer_memory(job):

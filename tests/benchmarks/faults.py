@@ -65,7 +65,8 @@ def gaps(times):
 
 
 class Bench:
-    def __init__(self, run):
+    def __init__(self, run, trainers=2):
+        self.trainers = trainers
         self.run, self.watch, self.rng = run, StepWatch(run.out), random.Random(0)
         self.settle()
 
@@ -77,7 +78,7 @@ class Bench:
         return self.watch.times[max(seen - 1, 0) :]
 
     def settle(self):
-        self.run.until_ready("trainer", 2)
+        self.run.until_ready("trainer", self.trainers)
         self.steps(4)
 
     def usual_step(self):

@@ -1,4 +1,4 @@
-"""torchft's stall when one of two replicas is killed.
+"""torchft's stall when one of its replicas is killed.
 
 It listens beyond loopback, so it runs in a network namespace that has nothing else. It is installed into the
 user's cache, and never becomes a dependency.
@@ -27,8 +27,8 @@ PACKAGES = {
 STEPS_BEFORE, STEPS_AFTER = 10, 4
 
 
-def stall(job, settings):
-    command = isolated([sys.executable, "-m", __name__, "lead", job, json.dumps(settings)])
+def stall(job, settings, replicas=2):
+    command = isolated([sys.executable, "-m", __name__, "lead", job, json.dumps(settings), str(replicas)])
     environment = os.environ | {"PYTHONPATH": str(install()), "GLOO_SOCKET_IFNAME": "lo"}
     result = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=300)
     if result.returncode:
@@ -46,17 +46,20 @@ def install():
     return home
 
 
-def lead(job, settings):
+def lead(job, settings, replicas):
     from torchft.coordination import LighthouseServer
 
     lighthouse = LighthouseServer(bind="127.0.0.1:29510", min_replicas=1, **json.loads(settings))
     command = [sys.executable, "-m", __spec__.name, "replica", job]
-    survivor, victim = (
-        subprocess.Popen([*command, rank], stdout=subprocess.PIPE, text=True) for rank in "01"
-    )
+    ranks = range(int(replicas))
+    processes = [
+        subprocess.Popen([*command, str(rank % 2), str(rank)], stdout=subprocess.PIPE, text=True)
+        for rank in ranks
+    ]
+    survivor, victim = processes[0], processes[-1]
     try:
         steps = (line.split()[1:] for line in survivor.stdout if line.startswith("committed"))
-        together = (float(at) for at, participants in steps if participants == "2")
+        together = (float(at) for at, participants in steps if participants == replicas)
         before = [next(together) for _ in range(STEPS_BEFORE)]
         usual = median(later - earlier for earlier, later in pairwise(before))
         time.sleep(usual / 2)
@@ -64,16 +67,16 @@ def lead(job, settings):
         after = [before[-1], *(float(next(steps)[0]) for _ in range(STEPS_AFTER))]
         print(max(later - earlier for earlier, later in pairwise(after)) - usual)
     finally:
-        for process in (survivor, victim):
+        for process in processes:
             process.kill()
         lighthouse.shutdown()
 
 
-def replica(job, rank):
+def replica(job, share, rank):
     import torch
     import torchft
 
-    recipe, model, optimizer, batches = plain_parts(job, int(rank), 200)
+    recipe, model, optimizer, batches = plain_parts(job, int(share), 200)
     store = torch.distributed.TCPStore("127.0.0.1", 0, is_master=True, wait_for_workers=False)
 
     def load(state):

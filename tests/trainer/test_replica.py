@@ -126,6 +126,7 @@ def test_a_models_own_train_method_runs_before_the_first_batch_too(tmp_path):
     (tmp_path / "probe.py").write_text(RECIPE)
     model = {"recipe": f"{tmp_path}/probe.py:Probe", "also": ""}
     replica, modes = Replica(TrainerJob.parse({"data": {"path": "x"}, "model": model})), []
+    replica.prepare(TrainConfig(steps=1, device="cpu"))
     replica.model.train = lambda mode=True: modes.append(mode)
     replica.begin(Task(kind="train", step=0, index=0), 0, None)
     assert modes == [True]
