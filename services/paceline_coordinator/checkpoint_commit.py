@@ -5,7 +5,7 @@ from contextlib import suppress
 
 from paceline.checkpoint.run_folder import RunFolder
 from paceline.checkpoint.store import CheckpointId, Manifest
-from paceline_coordinator.metrics_log import MetricsLog
+from paceline.checkpoint.metrics_log import MetricsLog
 from paceline_coordinator.modes.mode import mode_of
 from paceline_coordinator.protocol.actions import Commit, Regroup
 from paceline_coordinator.protocol.pinned_run import PinnedRun

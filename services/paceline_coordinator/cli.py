@@ -5,7 +5,7 @@ from pathlib import Path
 
 from paceline.base.errors import InputError
 from paceline.base.terminal import echo
-from paceline.config.load import load_job
+from paceline.config.load import load_any_job
 from paceline.dashboard.token import token_of
 from paceline.service.command import new_app, run_app
 from paceline.service.options import ServeOptions
@@ -25,7 +25,7 @@ def serve_command(job: Path, /, *, options: ServeOptions | None = None) -> None:
         "coordinator",
         options or ServeOptions(),
         job,
-        lambda service: Coordinator(service, load_job(job)).run(),
+        lambda service: Coordinator(service, load_any_job(job)).run(),
     )
 
 

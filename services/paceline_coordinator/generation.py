@@ -11,7 +11,8 @@ from paceline.base.tasks import cancel, first
 from paceline.bus.membership import MemberGone
 from paceline.checkpoint.folder_lease import RENEW_SECONDS
 from paceline.checkpoint.run_folder import SUMMARY, Generation, Summary
-from paceline.config.job import Job
+from paceline.config.data_source import HELD_OUT
+from paceline.config.job import AnyJob, ScriptJob
 from paceline.wire.message import Message, Outgoing
 from paceline.wire.messages.members import Ending
 from paceline.wire.messages.shards import Fence, Position
@@ -23,8 +24,10 @@ from paceline_coordinator.pin_run_inputs import Pinner
 from paceline_coordinator.protocol.actions import Ask, Event, GroupBroken, Regroup
 from paceline_coordinator.protocol.pinned_run import PinnedRun
 from paceline_coordinator.protocol.recovery import Recovery, RecoveryHistory, RestoreFailed
+from paceline_coordinator.protocol.script_steering import ScriptSteering
 from paceline_coordinator.restore_point import find_restore_point
 from paceline_coordinator.run_folder_io import FolderThread
+from paceline_coordinator.script_loop import steer_script
 from paceline_coordinator.training_loop import TrainingLoop, open_metrics
 
 log = logging.getLogger(__name__)
@@ -48,7 +51,7 @@ class GenerationRunner:
         self._state, self._history = state, history
         self._training: TrainingLoop | None = None
 
-    async def serve(self, job: Job, *, is_checked: bool) -> Summary:
+    async def serve(self, job: AnyJob, *, is_checked: bool) -> Summary:
         """Until the job is finished or halted. Raises Regroup if another generation must take over.
 
         A job that is under way `is_checked` against its pins already, by this coordinator or an earlier one.
@@ -78,16 +81,8 @@ class GenerationRunner:
             self._training.steps.position if self._training else self._state.position or Position()
         )
         results = self._training.steps.results if self._training else {}
-        return Summary(
-            state=state,
-            steps=position.step,
-            batches=position.batches,
-            skipped_records=position.skipped_records,
-            loss=position.loss,
-            validation=results.get("validation"),
-            test=results.get("test"),
-            seconds=round(position.seconds, 3),
-            data=position.data_report,
+        return Summary.at(position, state).model_copy(
+            update={split: results.get(split) for split in HELD_OUT}
         )
 
     async def _claim(self, claim: Generation) -> int:
@@ -119,12 +114,16 @@ class GenerationRunner:
             await self._members.membership.changed(_WATCH_SECONDS)
         raise Regroup("Redis has lost its state")
 
-    async def _work(self, job: Job, bus_id: str, is_checked: bool) -> Summary:
-        if prepared := await first(self._prepare(job, bus_id, is_checked), self._halted()):
-            return await first(self._train(*prepared), self._watch_holders(prepared[1]))
+    async def _work(self, job: AnyJob, bus_id: str, is_checked: bool) -> Summary:
+        holders = "trainer" if isinstance(job, ScriptJob) else "params"
+        if prepared := await first(self._prepare(job, bus_id, is_checked), self._halted(holders)):
+            run, recovery = prepared
+            await self._reopen()
+            work = self._steer_script(recovery) if isinstance(job, ScriptJob) else self._train(run, recovery)
+            return await first(work, self._watch_holders(recovery))
         return self.summary("stopped", await self._disk.run(self._saved_position))
 
-    async def _prepare(self, job: Job, bus_id: str, is_checked: bool) -> tuple[PinnedRun, Recovery] | None:
+    async def _prepare(self, job: AnyJob, bus_id: str, is_checked: bool) -> tuple[PinnedRun, Recovery] | None:
         members, disk, store = self._members, self._disk, self._disk.folder.checkpoints
         run = self._state.run = await Pinner(members, disk).pin(job, is_checked=is_checked)
         restore = await disk.run(find_restore_point, disk.folder, run, self._history.damaged)
@@ -175,12 +174,24 @@ class GenerationRunner:
             return await self._members.ask_a_trainer(ask.request, ask.expect)
         return await self._members.bus.request(ask.member, ask.request, ask.expect, resend=1)
 
-    async def _train(self, run: PinnedRun, recovery: Recovery) -> Summary:
-        members, disk = self._members, self._disk
+    async def _reopen(self) -> None:
         if not await self.is_newest():
             raise Regroup("a later generation has been claimed")
-        await disk.run(disk.folder.files.remove, SUMMARY)
-        await disk.run(disk.folder.files.reserve, SUMMARY)
+        await self._disk.run(self._disk.folder.files.remove, SUMMARY)
+        await self._disk.run(self._disk.folder.files.reserve, SUMMARY)
+
+    async def _steer_script(self, recovery: Recovery) -> Summary:
+        steering = ScriptSteering(recovery)
+        try:
+            await steer_script(steering, self._members, self._controls, self._state)
+        finally:
+            self._history.step = steering.position.step
+        return (
+            Summary.model_validate(steering.summary) if steering.summary else await self._hand_over(recovery)
+        )
+
+    async def _train(self, run: PinnedRun, recovery: Recovery) -> Summary:
+        members, disk = self._members, self._disk
         with closing(await open_metrics(members.bus, disk, self._state, recovery.position.step)) as metrics:
             self._training = TrainingLoop(members, disk, self._controls, self._state, recovery, metrics)
             steps = self._training.steps
@@ -196,15 +207,19 @@ class GenerationRunner:
                 )
             sha256 = await export(members, disk, recovery.plan, steps.position.step)
             return self.summary("succeeded").model_copy(update={"weights_sha256": sha256})
-        await members.bus.send_all(dismissals := recovery.dismissals())
+        return await self._hand_over(recovery)
+
+    async def _hand_over(self, recovery: Recovery) -> Summary:
+        """The holders have a checkpoint of their last step."""
+        await self._members.bus.send_all(dismissals := recovery.dismissals())
         if self._controls.halting.is_set():
             return self.summary("stopped")
         leaving = ", ".join(member for member, _ in dismissals)
         raise Regroup(f"{leaving} is leaving" if leaving else "the job is changing its size")
 
-    async def _halted(self) -> None:
+    async def _halted(self, holders: str) -> None:
         await self._controls.halting.wait()
-        if any(beat.generation for beat in self._members.membership.live("params")):
+        if any(beat.generation for beat in self._members.membership.live(holders)):
             await asyncio.sleep(_HALT_SECONDS)
 
     def _saved_position(self) -> Position:

@@ -5,10 +5,10 @@ from collections import deque
 from dataclasses import dataclass, field
 
 from paceline.base.values import Json
+from paceline.bus.keys import EVENTS_KEPT
 from paceline.data.feed.feed import Feed
 from paceline.wire.messages.shards import Position
 from paceline_coordinator.monitor.event_log import EventLog
-from paceline_coordinator.monitor.log_forwarding import EVENTS_KEPT
 from paceline_coordinator.protocol.pinned_run import PinnedRun
 
 

@@ -8,14 +8,17 @@ from paceline.base.values import Json
 from paceline.checkpoint.run_folder import Pins
 from paceline.config.data import Split
 from paceline.config.data_source import HELD_OUT
-from paceline.config.job import Job
+from paceline.config.job import AnyJob, Job, ScriptJob
 from paceline.config.locations import PINNED_CODE, PINNED_TOKENIZER
+from paceline.config.optimizer import OptimizerConfig
 from paceline.config.resolve import check_sources_unchanged, digest_sources, resolve
 from paceline.data.feed.feed import survey
 from paceline.model.warm_start_checks import check_same_meaning
 from paceline.service.resume import resume
+from paceline.service.script_pins import pin_script
 from paceline.storage.folder import inside
 from paceline.wire.messages.model import AskSources, Describe, Described, Sources
+from paceline.wire.messages.scripts import DescribeScript, ScriptDescribed
 from paceline_coordinator.members import Members
 from paceline_coordinator.modes.mode import mode_of
 from paceline_coordinator.protocol.pinned_run import PinnedRun
@@ -28,7 +31,9 @@ class Pinner:
     def __init__(self, members: Members, disk: FolderThread) -> None:
         self._members, self._disk = members, disk
 
-    async def pin(self, job: Job, *, is_checked: bool) -> PinnedRun:
+    async def pin(self, job: AnyJob, *, is_checked: bool) -> PinnedRun:
+        if isinstance(job, ScriptJob):
+            return await self._pin_script(job, is_checked)
         folder, tokenizer = self._disk.folder, {}
         if pins := await self._disk.run(folder.read_pins):
             job, pins = await self._disk.run(resume, job, folder, pins)
@@ -48,6 +53,26 @@ class Pinner:
         tensors = job.optimizer.configure(pins.model.tensors)
         stepper, tensors = mode_of(job.train).stepping(job, job.optimizer.short_name, tensors)
         return PinnedRun(job, job.optimizer, pins, tensors, stepper)
+
+    async def _pin_script(self, job: ScriptJob, is_checked: bool) -> PinnedRun:
+        folder = self._disk.folder
+        pins = await self._disk.run(folder.read_pins)
+        if not (is_checked and pins):
+            script = await self._members.ask_a_trainer(DescribeScript(), ScriptDescribed)
+            where = job.model_dump(
+                include={"script", "working_folder"}
+            )  # A worker may have a copy elsewhere.
+            await self._disk.run(pin_script, folder, script.model_copy(update={"job": script.job | where}))
+            pins = await self._disk.run(folder.read_pins)
+        assert pins and pins.job
+        pinned = ScriptJob.parse(pins.job)
+        return PinnedRun(
+            job.model_copy(update={"train": pinned.train, "seed": pinned.seed}),
+            OptimizerConfig(),
+            pins,
+            (),
+            "",
+        )
 
     async def _survey(
         self, job: Job, pinned: dict[Split, Json]

@@ -9,7 +9,7 @@ from paceline.base.tasks import at_most, first
 from paceline.bus import leader_lease as lease
 from paceline.bus.membership import HEARTBEAT_SECONDS
 from paceline.checkpoint.run_folder import RunFolder, Summary
-from paceline.config.job import Job
+from paceline.config.job import AnyJob, Job
 from paceline.service.resume import resume
 from paceline.service.service import Service
 from paceline.wire.message import Outgoing
@@ -33,7 +33,7 @@ _FINISH_SECONDS = 5.0
 
 
 class Coordinator:
-    def __init__(self, service: Service, job: Job) -> None:
+    def __init__(self, service: Service, job: AnyJob) -> None:
         self._service = service
         self._job = job
         self._members, self._disk = Members(service), FolderThread(RunFolder(job.out))
@@ -50,9 +50,8 @@ class Coordinator:
         if self._job.watch.tensorboard:
             check_installed()
         await self._disk.run(self._disk.folder.check_usable)
-        if pins := await self._disk.run(
-            self._disk.folder.read_pins
-        ):  # A refusal must leave the run as it was.
+        pins = await self._disk.run(self._disk.folder.read_pins)
+        if pins and isinstance(self._job, Job):  # A refusal must leave the run as it was.
             await self._disk.run(resume, self._job, self._disk.folder, pins)
         self._summary_at_start = await self._disk.run(self._disk.folder.read_summary)
         if self._summary_at_start:

@@ -12,11 +12,14 @@ from paceline.base.tasks import at_most, first
 from paceline.base.values import Json
 from paceline.bus import keys
 from paceline.bus.bus import Bus
+from paceline.bus.keys import EVENTS_KEPT
 from paceline.bus.pipeline import Command
+from paceline.checkpoint.metrics_log import MetricsLog
 from paceline.checkpoint.run_folder import SAMPLES
 from paceline.checkpoint.store import CheckpointId
 from paceline.config.data import Split
 from paceline.config.data_source import HELD_OUT
+from paceline.config.job import Job
 from paceline.data.feed.feed import Feed, sweep_feeds
 from paceline.service.spans import record
 from paceline.wire.cursor import Cursor
@@ -26,9 +29,7 @@ from paceline.wire.messages.training import Done, Dropped, Progress
 from paceline_coordinator.checkpoint_commit import Committer
 from paceline_coordinator.job_state import Controls, JobState
 from paceline_coordinator.members import Members
-from paceline_coordinator.metrics_log import MetricsLog
 from paceline_coordinator.modes.mode import mode_of
-from paceline_coordinator.monitor.log_forwarding import EVENTS_KEPT
 from paceline_coordinator.protocol.actions import (
     Action,
     Commit,
@@ -196,6 +197,7 @@ class TrainingLoop:
 
     def _feed(self, split: Split, cursor: Cursor | None, epochs: int | None) -> Feed:
         job, listing = self._run.job, self._run.pins.listings[split]
+        assert isinstance(job, Job)
         return Feed(
             self._bus,
             self._members.membership,

@@ -1,8 +1,11 @@
 """The `paceline` command. A subcommand's module is imported only when it runs, so that all start quickly."""
 
+import json
 import signal
 import sys
+from contextlib import suppress
 
+from paceline.base.errors import InputError
 from paceline.launch.model_commands.declarations import model_commands
 from paceline.service.command import new_app, run_app
 from paceline_launcher.commands.trainer_tools import run_trainer_tool
@@ -26,7 +29,9 @@ _add("status:status", "Show a run's state, step and members.")
 _add("control:logs", "Print the logs of a run's processes, merged by time.")
 _add("control:stop", "Write a checkpoint and end a running job.")
 _add("control:scale", "Add or remove processes while a job runs.")
-_add("init:init", "Write a commented job file, and for `custom` a recipe beside it.")
+_add(
+    "init:init", "Write a commented job file, with a recipe for `custom`, or for `script` a training script."
+)
 for command in model_commands(run_trainer_tool):
     app.command(command, sort_key=len(list(app)))
 _add("dashboard:dashboard", "Show runs from their folders, and compare their curves.")
@@ -48,8 +53,23 @@ bus.command(
 )
 
 
+def _with_script_arguments(words: list[str]) -> list[str]:
+    """In `run SCRIPT -- ARGS`, the arguments become one setting. The parser would take each for a setting."""
+    end = words.index("--") if "--" in words else 0
+    job = next((each for each in words[:end] if each.endswith((".py", ".toml")) and "=" not in each), None)
+    if words[:1] != ["run"] or not job:
+        return words
+    from paceline.config.load import names_script
+
+    with suppress(InputError):  # `run` reports it.
+        if not names_script(job):
+            return words
+    return [*words[:end], f"arguments={json.dumps(words[end + 1 :], ensure_ascii=False)}"]
+
+
 def main() -> None:
     try:
+        sys.argv[1:] = _with_script_arguments(sys.argv[1:])
         run_app(app)
     except KeyboardInterrupt:  # While a subcommand's module was being imported.
         sys.exit(128 + signal.SIGINT)

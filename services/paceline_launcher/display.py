@@ -82,8 +82,10 @@ class Display:
         log.info("dashboard: %s", url)
         self._console.print(f"dashboard: {link_to(url, secret)}")
 
-    def show_step(self, line: Json) -> None:
-        self._throughput.observe(line)
+    def show_step(self, line: Json, total_steps: int | None = None) -> None:
+        self._throughput.observe(line, total_steps)
+        if total_steps != self._train.steps and total_steps:
+            self._train = self._train.model_copy(update={"steps": total_steps})
         text = describe_step(self._throughput, self._train)
         now, is_live = time.monotonic(), self._console.is_terminal
         is_milestone = "validation_loss" in line or line["step"] in (1, self._train.steps)

@@ -1,5 +1,6 @@
 """The `paceline-trainer` command. torch is imported only once a subcommand runs."""
 
+import json
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -7,9 +8,10 @@ from cyclopts import Parameter
 
 from paceline.base.terminal import echo
 from paceline.checkpoint.run_folder import open_run
-from paceline.config.load import asks_for_fsdp, load_trainer_job
+from paceline.config.job import ScriptJob
+from paceline.config.load import asks_for_fsdp, load_any_job, load_trainer_job, names_script
 from paceline.launch.model_commands.declarations import model_commands
-from paceline.launch.service_commands import ERROR_FILE_FLAG
+from paceline.launch.service_commands import ERROR_FILE_FLAG, override
 from paceline.launch.supervision.error_file import writing_error_file
 from paceline.service.command import new_app, run_app
 from paceline.service.options import ServeOptions
@@ -17,11 +19,17 @@ from paceline.service.service import serve
 from paceline_trainer.tools.trained_run import as_trained
 
 app = new_app("paceline-trainer", "Computes gradients for a job, and runs whatever else needs its model.")
+ErrorFile = Annotated[Path | None, Parameter(name=ERROR_FILE_FLAG, show=False)]
 
 
 @app.command(name="serve")
 def serve_command(job: Path, /, *, options: ServeOptions | None = None) -> None:
     """Join a job as a trainer. It reads only `seed`, `[data]`, `[model]` and `[tables]`."""
+    if names_script(job) and isinstance(script_job := load_any_job(job), ScriptJob):
+        from paceline_trainer.script.runner import serve_script
+
+        serve_script(script_job, options or ServeOptions(), job)
+        return
     from paceline_trainer.service import main as run_server
 
     serve(
@@ -32,15 +40,30 @@ def serve_command(job: Path, /, *, options: ServeOptions | None = None) -> None:
     )
 
 
+@app.command(name="script-settings", show=False)
+def script_settings_command(script: Path, /, *overrides: str, error_file: ErrorFile = None) -> None:
+    """Print, as a JSON list of KEY=VALUE, the settings of a script that its launcher must know."""
+    from paceline_trainer.script.runner import script_settings
+
+    with writing_error_file(error_file):
+        job = load_any_job(script, overrides)
+        assert isinstance(job, ScriptJob)
+        job = script_settings(job)
+    echo(json.dumps([override("out", job.out), f"train.batches_per_step={job.train.batches_per_step}"]))
+
+
 @app.command
-def check(
-    job: Path, /, *, error_file: Annotated[Path | None, Parameter(name=ERROR_FILE_FLAG, show=False)] = None
-) -> None:
+def check(job: Path, /, *, error_file: ErrorFile = None) -> None:
     """Build the job's model and optimizer, and say how large the model is."""
+    from paceline_trainer.script.runner import script_settings
     from paceline_trainer.tools.model_tools import describe_model
 
     with writing_error_file(error_file):
-        echo(describe_model(load_trainer_job(job), asks_for_fsdp(job)))
+        if names_script(job) and isinstance(script_job := load_any_job(job), ScriptJob):
+            count = script_settings(script_job).train.batches_per_step
+            echo(f"{Path(script_job.script).name}, with {count} batches a step")
+        else:
+            echo(describe_model(load_trainer_job(job), asks_for_fsdp(job)))
 
 
 def _run_model_command(name: str, run: str, file: str | None = None, **options: Any) -> int:

@@ -51,13 +51,6 @@ class Placement:
             return {name: tensor.to(self.device) for name, tensor in batch.items()}
         return {name: each.pin_memory().to(self.device, non_blocking=True) for name, each in batch.items()}
 
-    def make_deterministic(self) -> None:
-        """CUDA's quickest kernels add in any order. An operation that has no other kernel now raises."""
-        if self.is_cuda:
-            os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
-            torch.backends.cudnn.benchmark = False
-            torch.use_deterministic_algorithms(True)
-
     @contextmanager
     def pinned(self, memory: memoryview) -> Iterator[None]:
         """While it lasts, the GPU copies to and from this memory by itself."""

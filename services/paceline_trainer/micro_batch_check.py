@@ -17,7 +17,7 @@ from torch.nn.modules.batchnorm import _BatchNorm
 from paceline.base.errors import InputError
 from paceline.data.kinds import kind_of
 from paceline.data.rows import Rows
-from paceline.model.load import seed_everything
+from paceline.model.determinism import seed_everything
 from paceline.model.recipe import name_losses
 from paceline.tables.sparse.keys import Floats, Keys
 from paceline_trainer.replica import Replica

@@ -4,7 +4,6 @@ A batch's result is a pure function of the weights, the buffers, the batch and i
 random state.
 """
 
-import hashlib
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import cached_property
@@ -19,8 +18,9 @@ from paceline.base.scratch_folder import scratch_folder
 from paceline.checkpoint.weights_file import WEIGHTS_FILE
 from paceline.config.job import TrainerJob
 from paceline.config.train import TrainConfig
+from paceline.model.determinism import batch_seed, seed_everything, use_deterministic_kernels
 from paceline.model.evaluation import evaluate, weigh
-from paceline.model.load import build_model, load_recipe, seed_everything
+from paceline.model.load import build_model, load_recipe
 from paceline.model.recipe import Batch
 from paceline.model.samples import as_file
 from paceline.model.sparse_tables import ReadRows
@@ -70,7 +70,7 @@ class Replica:
         torch.set_num_threads(train.threads or 1)
         self.placement = Placement.of(train.device, train.precision)
         if train.promises_same_bits:
-            self.placement.make_deterministic()
+            use_deterministic_kernels(self.placement.device)
         for tensor in named_tensors(self.model).values():
             tensor.data = tensor.data.contiguous()
         self._is_sharded = train.shards_the_model
@@ -182,7 +182,3 @@ def _figures_of(micros: Sequence[MicroBatch], losses: Sequence[Losses]) -> Figur
             values[name] = values.get(name, 0.0) + loss.item() * (micro.weight / total)
     masks = (micro.batch["attention_mask"] for micro in micros if "attention_mask" in micro.batch)
     return Figures(weight=total, values=values, tokens=sum(int(mask.sum()) for mask in masks))
-
-
-def batch_seed(seed: int, kind: str, number: int) -> int:
-    return int.from_bytes(hashlib.sha256(f"{seed} {kind} {number}".encode()).digest()[:8], "little")

@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     from paceline.client.loader.loader import Loader
     from paceline.client.params.client import ParamClient
     from paceline.client.params.errors import BarrierBroken, ShardRestarted, ShardUnreachable, TableLost
+    from paceline.client.training.training import Training
     from paceline.data.source import Source
     from paceline.data.table.keys import key
     from paceline.launch.local_cluster import LocalCluster
@@ -38,6 +39,7 @@ _NAMES_BY_MODULE = {
     "client.loader.loader": ["Loader"],
     "client.params.client": ["ParamClient"],
     "client.params.errors": ["BarrierBroken", "ShardRestarted", "ShardUnreachable", "TableLost"],
+    "client.training.training": ["Training"],
     "data.source": ["Source"],
     "data.table.keys": ["key"],
     "launch.local_cluster": ["LocalCluster"],
@@ -76,6 +78,7 @@ __all__ = [
     "Source",
     "Status",
     "TableLost",
+    "Training",
     "dry_run",
     "key",
     "submit",

@@ -44,7 +44,9 @@ def compare_deaths(job):
         bench = Bench(run, trainers=3)
         usual = bench.usual_step()
         stall = median(bench.strike("trainer", signal.SIGKILL)[0] for _ in range(ROUNDS)) - usual
-    theirs = median(faults_peer.stall(job, faults_peer.SETTINGS["tuned"], 3) for _ in range(min(ROUNDS, 3)))
+    # With a join timeout of 100 ms, three replicas on fewer cores keep leaving each other behind.
+    tuned = faults_peer.SETTINGS["tuned"] | {"join_timeout_ms": 2000}
+    theirs = median(faults_peer.stall(job, tuned, 3) for _ in range(min(ROUNDS, 3)))
     print(f"One of three trainers is killed, with steps of {usual:.2f} s (mark: one step and 0.3 s):")
     print(f"  a stall of {stall:.2f} s; torchft tuned {theirs:.2f} s, and it loses the batch")
 

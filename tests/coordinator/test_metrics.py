@@ -1,7 +1,7 @@
 import json
 
 from paceline.storage.folder import open_folder
-from paceline_coordinator.metrics_log import MetricsLog
+from paceline.checkpoint.metrics_log import MetricsLog
 
 
 def steps_in(path):

@@ -4,6 +4,7 @@ Shards hold only the sparse tables, and with none there are no shards. To the ru
 - Under FSDP a slice dies with its rank, so the group always starts from a checkpoint.
 - Otherwise one living rank is enough, with the shards that it was loaded with. A rank that missed the last
   `Apply` still holds its gradient, and any other trainer gets the state from the first rank.
+- A script's ranks first finish the step that they are in. Only the generation after that takes in newcomers.
 - A group that starts from a checkpoint waits a while for the trainers that are expected.
 - A rank that is leaving is dismissed once another rank, or a checkpoint, has its state.
 """
@@ -132,19 +133,23 @@ class ReplicatedRecovery(GroupRecovery):
         if not holders:
             return self._may_a_holder_be_late()
         self._assign(shards)
-        self._ahead = max([*holders.values(), *shards], key=lambda each: each.position.step)  # type: ignore[attr-defined,assignment]
+        self._ahead = max([*holders.values(), *shards], key=lambda each: each.position.commits)  # type: ignore[attr-defined,assignment]
         step, staying = self._ahead.position.step, self._membership.working("trainer")
         current = [
-            each for each, held in holders.items() if step - held.position.step in (0, held.has_gradient)
+            each
+            for each, held in sorted(holders.items(), key=lambda entry: entry[1].rank or 0)
+            if self._ahead.position.commits - held.position.commits in (0, held.has_gradient)
         ]
         if step < self.committed or not current:
             return self._may_a_holder_be_late()
-        if step == self.committed and (self._must_change_shards() or not staying):
+        is_saved = step == self.committed and not holders[current[0]].is_within_step
+        if is_saved and (self._must_change_shards() or not staying):
             return False
         self._slot = holders[current[0]].seat or self._slot
         sources = [each for each in current if each in staying] or current[:1]
         most = max(self.plan.train.batches_per_step, 1 if sources[0] in staying else 2)
-        ranks = list(dict.fromkeys([*sources, *staying]))[:most]
+        newcomers = [] if any(holders[each].is_within_step for each in sources) else staying
+        ranks = list(dict.fromkeys([*sources, *newcomers]))[:most]
         self._receivers = tuple(each for each in ranks if each not in current)
         self.plan, self._history.ranks_expected = (
             self.plan.model_copy(update={"ranks": tuple(ranks)}),

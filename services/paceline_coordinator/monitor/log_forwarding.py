@@ -7,9 +7,9 @@ from collections.abc import Callable
 
 from paceline.bus import keys
 from paceline.bus.bus import Bus
+from paceline.bus.keys import EVENTS_KEPT
 from paceline.wire.messages.members import Notice
 
-EVENTS_KEPT = 4000
 _NOT_FORWARDED = ("paceline.service", "paceline.bus.connection", "aiohttp")
 """The launcher sees a service's start and its trouble with Redis for itself. Bad HTTP is not the job's."""
 

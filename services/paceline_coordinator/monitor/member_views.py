@@ -4,7 +4,7 @@ from collections.abc import Mapping
 
 from paceline.bus.membership import Membership
 from paceline.checkpoint.launch_record import members_of
-from paceline.config.job import Job
+from paceline.config.job import AnyJob
 from paceline.dashboard.overview import MemberView, ServiceView
 from paceline.dashboard.time_usage import TimeUsage
 from paceline.wire.messages.members import Usage
@@ -13,7 +13,7 @@ _FEW_CHUNKS = 5
 
 
 def describe_stages(
-    membership: Membership, usage_times: TimeUsage, whole: TimeUsage, queues: Mapping[str, int], job: Job
+    membership: Membership, usage_times: TimeUsage, whole: TimeUsage, queues: Mapping[str, int], job: AnyJob
 ) -> tuple[ServiceView, ...]:
     def chunks(service: str, span: str) -> float:
         """A chunk may last for minutes, and then only the whole run gives a rate."""
@@ -29,6 +29,8 @@ def describe_stages(
     }
     if job.train.mode == "allreduce" and not whole.service("params").spent:
         del done["params"]  # It has work only where there are sparse tables.
+    if not job.replicas.loader:  # A script loads its own data.
+        done = {"trainer": done["trainer"]}
     return tuple(
         ServiceView(
             service=service,

@@ -12,10 +12,11 @@ from contextlib import suppress
 from paceline.base.tasks import at_most, first
 from paceline.base.values import Json
 from paceline.bus import keys
+from paceline.bus.keys import EVENTS_KEPT
 from paceline.checkpoint.folder_lease import RENEW_SECONDS
 from paceline.checkpoint.json_file import Document
 from paceline.checkpoint.run_folder import OVERVIEW, RUN_EVENTS, SPANS, RunFolder, Summary
-from paceline.config.job import Job
+from paceline.config.job import AnyJob
 from paceline.dashboard.bottleneck import find_bottleneck
 from paceline.dashboard.events import EventKind, RunEvents, read_events
 from paceline.dashboard.overview import Overview, read_overview
@@ -29,7 +30,6 @@ from paceline.wire.messages.training import Progress
 from paceline_coordinator.job_state import JobState
 from paceline_coordinator.members import Members
 from paceline_coordinator.monitor.event_log import EventLog
-from paceline_coordinator.monitor.log_forwarding import EVENTS_KEPT
 from paceline_coordinator.monitor.member_views import describe_members, describe_stages
 from paceline_coordinator.monitor.tensorboard import TensorBoardWriter
 from paceline_coordinator.monitor.usage_windows import UsageWindows
@@ -48,13 +48,13 @@ _DISTURBING: tuple[EventKind, ...] = ("kill", "rollback", "resume")
 
 
 class Monitor:
-    def __init__(self, members: Members, folder: RunFolder, state: JobState, job: Job) -> None:
+    def __init__(self, members: Members, folder: RunFolder, state: JobState, job: AnyJob) -> None:
         self.overview: Overview | None = None
         self.event_log = state.events = EventLog()
         self.unpublished: deque[Json] = deque(maxlen=EVENTS_KEPT)
         """Recent lines of the metrics, where the run folder is on an object store, which gets them late."""
         self._members, self._folder, self._state = members, folder, state
-        self._job, self._bus = job, members.bus
+        self._launched_as, self._bus = job, members.bus
         self._is_remote = self._folder.files.local_path(OVERVIEW) is None
         self.throughput, self._windows = Throughput(job.train), UsageWindows()
         self._tensorboard = TensorBoardWriter(self._folder.files) if job.watch.tensorboard else None
@@ -110,6 +110,11 @@ class Monitor:
         whole = self._compose(self._windows.whole)
         self.overview = whole.model_copy(update={"state": state, "throughput": mean})
         await self._publish(is_last=True)
+
+    @property
+    def _job(self) -> AnyJob:
+        """A script's settings are known only once its run is pinned."""
+        return self._state.run.job if self._state.run else self._launched_as
 
     @property
     def _step(self) -> int:
@@ -175,10 +180,10 @@ class Monitor:
         for delivery in await self._bus.history(keys.EVENTS, self._after):
             self._after = f"({delivery.id}"
             if isinstance(progress := delivery.message, Progress) and progress.run == run.digest:
-                self._take_step(progress.line, delivery.id)
+                self._take_step(progress, delivery.id)
 
-    def _take_step(self, line: Json, entry_id: str) -> None:
-        self.throughput.observe(line)
+    def _take_step(self, progress: Progress, entry_id: str) -> None:
+        self.throughput.observe(line := progress.line, progress.total_steps)
         if end := StepEnd.of(line, entry_id):
             self._windows.observe(end)
         self._stepped_at = time.monotonic()
@@ -232,7 +237,8 @@ class Monitor:
             if not membership.is_live(shard):
                 fate = "has left" if membership.departure(shard) else "is silent"
                 return f"a shard: {shard} {fate}, and no other has taken its place"
-        absent = (name for name in ("trainer", "loader", "tokenizer") if not membership.working(name))
+        needed = ("trainer", "loader", "tokenizer") if self._job.replicas.loader else ("trainer",)
+        absent = (name for name in needed if not membership.working(name))
         return next((f"a {name}: none is running" for name in absent), None)
 
     def _stalled_seconds(self) -> float | None:

@@ -7,13 +7,11 @@ import logging
 from collections.abc import Callable
 
 from paceline.base.errors import JobError
+from paceline.checkpoint.store import CHECKPOINT_SECONDS, MOST_FAILED_CHECKPOINTS
 from paceline.wire.messages.shards import Position, Save, Saved, Snapped
 from paceline_coordinator.protocol.actions import Commit, Regroup
 
 log = logging.getLogger(__name__)
-
-DEFAULT_INTERVAL_SECONDS = 180.0
-MOST_FAILURES = 3
 
 
 class CheckpointSchedule:
@@ -82,7 +80,7 @@ class CheckpointSchedule:
             return
         self._failures += 1
         failure = f"cannot write the checkpoint of step {self._tried}: {problem}"
-        if self._required or self._failures >= MOST_FAILURES:
+        if self._required or self._failures >= MOST_FAILED_CHECKPOINTS:
             raise JobError(f"{failure}. Earlier checkpoints are whole; mend this and run again.")
         log.warning("%s. Training goes on, and the next one is tried when it is due.", failure)
 
@@ -92,4 +90,4 @@ class CheckpointSchedule:
         if self._every or self._tried < 0:
             every = self._every or 1
             return step // every > self._tried // every
-        return step > self._tried and not self.is_busy and now - self._finished_at >= DEFAULT_INTERVAL_SECONDS
+        return step > self._tried and not self.is_busy and now - self._finished_at >= CHECKPOINT_SECONDS

@@ -5,7 +5,7 @@ from functools import cached_property
 
 from paceline.base.digest import digest
 from paceline.checkpoint.run_folder import Pins
-from paceline.config.job import Job
+from paceline.config.job import AnyJob, Job
 from paceline.config.optimizer import OptimizerConfig
 from paceline.config.resolve import result_settings
 from paceline.config.tensor_spec import TensorSpec
@@ -17,7 +17,7 @@ from paceline.wire.messages.training import JobPlan
 
 @dataclass(frozen=True)
 class PinnedRun:
-    job: Job
+    job: AnyJob
     optimizer: OptimizerConfig
     pins: Pins
     tensors: tuple[TensorSpec, ...]
@@ -37,8 +37,10 @@ class PinnedRun:
     def tables(self) -> tuple[TableSpec, ...]:
         """As they were pinned, with this launch's `max_bytes`."""
 
+        settings = self.job.tables if isinstance(self.job, Job) else {}
+
         def limited(table: TableSpec) -> TableSpec:
-            limit = self.job.tables.get(table.name, {}).get("max_bytes", table.config.max_bytes)
+            limit = settings.get(table.name, {}).get("max_bytes", table.config.max_bytes)
             return table.model_copy(update={"config": table.config.model_copy(update={"max_bytes": limit})})
 
         return tuple(map(limited, self.pins.model.tables))

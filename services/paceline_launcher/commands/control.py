@@ -36,6 +36,6 @@ def scale(run: str, /, *replicas: str) -> None:
     counts = {service: int(count) if count.isdecimal() else 0 for service, _, count in pairs}
     Run(run).scale(**counts)
     echo("scaled to", ", ".join(f"{service}={count}" for service, count in counts.items()))
-    job = RunFolder(run).read_job()
+    job = RunFolder(run).read_any_job()
     if job and (warning := spares_warning(counts.get("trainer", 0), job.train)):
         echo(warning)

@@ -12,7 +12,7 @@ from paceline.bus.access import Access
 from paceline.checkpoint.launch_record import live_launch
 from paceline.checkpoint.run_folder import RunFolder
 from paceline.config.launch import LaunchConfig
-from paceline.config.load import load_job, load_launch
+from paceline.config.load import load_any_job, load_launch
 from paceline.config.train import Device
 from paceline.launch.backends.selection import check_backend_name, scheduler_for
 from paceline.launch.redis_binary import check_server
@@ -39,7 +39,7 @@ def doctor(job: Path | None = None, /, *, on: str = "local", job_id: str | None 
 def _run_checks(job: Path | None, on: str, job_id: str | None) -> Iterator[tuple[str, CheckResult]]:
     settings = load_launch(job) if job else None
     check_backend_name(on)
-    device: Device = load_job(job).train.device if job and on == "local" else "auto"
+    device: Device = load_any_job(job).train.device if job and on == "local" else "auto"
     is_running = settings and on == "local" and live_launch(RunFolder(settings.out))
     has_redis = is_running or job_id or os.environ.get("PACELINE_REDIS_URL")
 

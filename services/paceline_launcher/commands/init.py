@@ -12,6 +12,7 @@ _FILES = {
     "ctr": {"job.toml": "ctr.toml"},
     "gan": {"job.toml": "gan.toml"},
     "custom": {"job.toml": "custom.toml", "recipe.py": "recipe.py.txt"},
+    "script": {"train.py": "train.py.txt"},
 }
 
 
@@ -19,7 +20,7 @@ def template(name: str) -> str:
     return (files("paceline_launcher") / "templates" / name).read_text(encoding="utf-8")
 
 
-def init(kind: Literal["lm", "ctr", "gan", "custom"] = "lm", /, *, folder: Path = Path()) -> None:
+def init(kind: Literal["lm", "ctr", "gan", "custom", "script"] = "lm", /, *, folder: Path = Path()) -> None:
     write_job(kind, folder)
 
 
@@ -34,4 +35,5 @@ def write_job(kind: str, folder: Path) -> None:
     except OSError as error:
         raise InputError(f"cannot write to {folder}: {error.strerror}") from None
     echo(f"wrote {' and '.join(map(str, targets))}")
-    echo(f"Set data.path to your data, then run: paceline run {folder / 'job.toml'}")
+    first = "Put your data and model into it" if kind == "script" else "Set data.path to your data"
+    echo(f"{first}, then run: paceline run {next(iter(targets))}")

@@ -16,7 +16,7 @@ from paceline.base.errors import InputError, suggest
 from paceline.checkpoint.launch_record import newest_launch
 from paceline.checkpoint.run_folder import RunFolder
 from paceline.checkpoint.start_refusals import finished_already
-from paceline.config.job import Job
+from paceline.config.job import AnyJob
 from paceline.config.launch import SERVICES
 from paceline.config.machine import cores, gpus
 from paceline.launch.backends.base import HIDDEN
@@ -50,7 +50,7 @@ def join(
     if not secret and sys.stdin.isatty():
         secret = getpass.getpass("the job's secret: ")
 
-    def share(job: Job) -> dict[str, int]:
+    def share(job: AnyJob) -> dict[str, int]:
         return {"trainer": trainers or trainers_here(job)}
 
     return run_worker(NodeSettings(info, _checked(secret), share, patience, is_scheduled=False))
@@ -79,7 +79,7 @@ def node(
         raise InputError(f"there is no service {service!r}. {suggest(str(service), SERVICES)}")
     rank = _rank(rank_from, nodes)
 
-    def share(job: Job) -> dict[str, int]:
+    def share(job: AnyJob) -> dict[str, int]:
         if service:
             return {service: job.replicas.coordinator if service == "coordinator" else 1}
         return share_of(replicas_across(job, nodes), rank, nodes)
@@ -119,19 +119,19 @@ def _run_scheduled_head(settings: NodeSettings, bundle: JobBundle, nodes: int, h
     return report_ending(summary, folder, signal)
 
 
-def trainers_here(job: Job) -> int:
+def trainers_here(job: AnyJob) -> int:
     by_cores = min(max(cores() // (job.train.threads or 1), 1), job.train.batches_per_step)
     return _usable_gpus(job) or by_cores
 
 
-def replicas_across(job: Job, nodes: int) -> dict[str, int]:
+def replicas_across(job: AnyJob, nodes: int) -> dict[str, int]:
     """Every node comes to the same numbers, since all are alike."""
     by_cores = max(min(job.train.batches_per_step, nodes * cores()), nodes)
     trainers = job.replicas.trainer or nodes * _usable_gpus(job) or by_cores
     return job.replicas.model_dump() | {"trainer": trainers}
 
 
-def _usable_gpus(job: Job) -> int:
+def _usable_gpus(job: AnyJob) -> int:
     return gpus() if job.train.device in ("auto", "cuda") else 0
 
 

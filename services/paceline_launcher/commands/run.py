@@ -16,6 +16,7 @@ from paceline.checkpoint.run_folder import RunFolder, Summary
 from paceline.checkpoint.start_refusals import FINISHED
 from paceline.launch import run as runs
 from paceline.launch.run import Run
+from paceline.launch.script_settings import with_script_settings
 from paceline.launch.service_commands import ERROR_FILE_FLAG
 from paceline.launch.status import Status
 from paceline.launch.submission import current_submission
@@ -36,7 +37,7 @@ def run(
 ) -> int:
     """
     Args:
-        job: The job file.
+        job: The job file, or a script that uses paceline.Training. A script's own arguments follow `--`.
         overrides: KEY=VALUE settings, such as train.steps=100.
         on: Where to run it: local, docker, kubernetes, slurm or dlc.
         detach: Return once the job has started or been queued, and leave it running.
@@ -49,7 +50,7 @@ def run(
     if detach or on != "local":
         return _submit(job, overrides, on, listen, detach)
     with writing_error_file(error_file):
-        return run_job(job, overrides, listen)
+        return run_job(job, with_script_settings(job, overrides), listen)
 
 
 def _submit(path: Path, overrides: Sequence[str], on: str, listen: str | None, detach: bool) -> int:

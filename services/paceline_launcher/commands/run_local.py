@@ -27,7 +27,8 @@ def run_job(path: Path, overrides: Sequence[str], listen: str | None = None) -> 
     job, folder = preflight.load_checked_job(path, overrides)
     preflight.check_redis()
     if summary := finished_already(job, folder):
-        _note_moves(job, folder)
+        if isinstance(job, Job):
+            _note_moves(job, folder)
         echo(FINISHED)
         return report_ending(summary, folder, None)
     join = None

@@ -11,8 +11,8 @@ from paceline.base.terminal import echo
 from paceline.base.url_secrets import known_secrets
 from paceline.checkpoint.run_folder import JOB, RunFolder
 from paceline.checkpoint.start_refusals import FINISHED, finished_already
-from paceline.config.job import Job
-from paceline.config.load import dump_job, load_job, load_out
+from paceline.config.job import AnyJob
+from paceline.config.load import dump_job, load_any_job, load_out
 from paceline.config.section import spell
 from paceline.launch.backends.calls import as_input_error
 from paceline.launch.preflight import check_job
@@ -61,11 +61,11 @@ def result(*, state: ComposeState) -> None:
         echo(f"weights sha256: {summary.weights_sha256}")
 
 
-def _load(path: Path, runs: Path, overrides: Sequence[str]) -> Job:
+def _load(path: Path, runs: Path, overrides: Sequence[str]) -> AnyJob:
     """A folder in place of a job file means the demo."""
     if path.is_dir():
         out, path = str(runs / "demo"), write_demo(runs / "demo" / "demo")
         overrides = ["transport=bus", *overrides]
     elif not is_url(out := load_out(path)):
         out = str(runs / Path(out).name)
-    return load_job(path, [override("out", out), *overrides])
+    return load_any_job(path, [override("out", out), *overrides])

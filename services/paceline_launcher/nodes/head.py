@@ -159,7 +159,7 @@ class HeadNode:
         """Over and over, since coordinators and Redis come and go. A new one knows only the job file."""
         while True:
             if coordinator := await lease.holder(self._bus):
-                scale = Scale(replicas={"params": self._policy.replicas["params"]})
+                scale = Scale(replicas={"params": self._policy.replicas["params"] or 1})
                 await self._bus.send(coordinator, Stop() if self._stopping.is_set() else scale, keep=1000)
             is_urgent = self._stopping.is_set() or self._policy.replicas["params"] != self._initial_shards
             async with at_most(_INSTRUCT_SECONDS if is_urgent else _REMIND_SECONDS):
@@ -192,10 +192,10 @@ class HeadNode:
             match delivery.message:
                 case Notice(text=text):
                     self._display.say(text)
-                case Progress(line=line):
+                case Progress(line=line, total_steps=total_steps):
                     self._progress = {"step": line["step"], "loss": line["loss"]}
                     self._policy.note_step(line["step"])
-                    self._display.show_step(line)
+                    self._display.show_step(line, total_steps)
 
     def _on_signal(self, number: int) -> None:
         if self.signal == number == signal.SIGINT:

@@ -15,7 +15,7 @@ from paceline.base.tasks import first
 from paceline.bus.access import Access
 from paceline.checkpoint.launch_record import ACCESS_FILE
 from paceline.checkpoint.run_folder import RunFolder, Summary
-from paceline.config.job import Job
+from paceline.config.job import AnyJob
 from paceline.launch.backends.calls import as_input_error
 from paceline.launch.nodes.job_bundle import JobBundle
 from paceline.launch.nodes.join_info import REDIS_URL, SECRET, JoinInfo, redis_password
@@ -48,7 +48,7 @@ class JoinSettings:
     http: str | None = None
 
 
-def run_head(job: Job, folder: RunFolder, join: JoinSettings | None = None) -> tuple[Summary, int | None]:
+def run_head(job: AnyJob, folder: RunFolder, join: JoinSettings | None = None) -> tuple[Summary, int | None]:
     """Returns how the job ended, and the signal that stopped it."""
     ignore_output_errors()
     with ChildProcesses() as group:
@@ -58,7 +58,7 @@ def run_head(job: Job, folder: RunFolder, join: JoinSettings | None = None) -> t
 
 
 async def _run_head(
-    job: Job,
+    job: AnyJob,
     folder: RunFolder,
     join: JoinSettings | None,
     group: ChildProcesses,

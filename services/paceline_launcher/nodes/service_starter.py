@@ -11,7 +11,7 @@ from paceline.bus.access import Access
 from paceline.bus.heartbeats import new_member_id
 from paceline.checkpoint.run_folder import JOB
 from paceline.config.grace_period import checkpoint_seconds
-from paceline.config.job import Job
+from paceline.config.job import AnyJob
 from paceline.config.launch import SERVICES
 from paceline.config.load import dump_job
 from paceline.launch.nodes.job_bundle import JobBundle
@@ -41,7 +41,7 @@ class ServiceSettings:
 
 class ServiceStarter:
     def __init__(
-        self, group: ChildProcesses, settings: ServiceSettings, job: Job, bundle: JobBundle | None
+        self, group: ChildProcesses, settings: ServiceSettings, job: AnyJob, bundle: JobBundle | None
     ) -> None:
         """With a bundle, the user's code is taken from that, and not from where the job says."""
         self._group, self._settings, self.job = group, settings, job
@@ -89,7 +89,7 @@ class ServiceStarter:
         flags = [part for flag, value in values.items() if value for part in (flag, value)]
         return command_of(service, "serve", self._job_files[service], *flags)
 
-    def _write(self, job: Job, name: str) -> Path:
+    def _write(self, job: AnyJob, name: str) -> Path:
         """The services read a copy, so that editing the job file disturbs no restart."""
         temporary = self._group.folder / f".{name}"
         temporary.write_text(dump_job(job), encoding="utf-8")

@@ -22,7 +22,7 @@ from paceline.bus import keys
 from paceline.bus.bus import Bus
 from paceline.bus.heartbeats import HeartbeatSender, announce_departure
 from paceline.config.grace_period import checkpoint_seconds
-from paceline.config.job import Job
+from paceline.config.job import AnyJob
 from paceline.launch.nodes.join_info import SECRET, JoinInfo
 from paceline.launch.nodes.placement import describe_replicas
 from paceline.launch.service_commands import LAUNCHER
@@ -49,7 +49,7 @@ _LINES_KEPT = 10_000
 class NodeSettings:
     info: JoinInfo
     secret: str = field(repr=False)
-    share: Callable[[Job], dict[str, int]]
+    share: Callable[[AnyJob], dict[str, int]]
     """How many of each service to run."""
     patience: float
     """How many seconds to wait for a head."""
@@ -78,7 +78,7 @@ class WorkerNode:
         self._heartbeats = HeartbeatSender(bus, LAUNCHER)
         self._signals: list[int] = []
         self._signalled = asyncio.Event()
-        self._serving: tuple[Supervisor, Job] | None = None
+        self._serving: tuple[Supervisor, AnyJob] | None = None
         self._unsent = LogTailer(group.folder)
         self._host = re.sub(r"[^\w-]", "_", socket.gethostname(), flags=re.ASCII)
 

@@ -23,9 +23,9 @@ from paceline.data.listing import RULES, check_unchanged, class_labels, list_fil
 from paceline.data.order.plan import Plan
 from paceline.data.pipeline import run_inline
 from paceline.data.reading_rules import rules_of
+from paceline.model.determinism import batch_seed
 from paceline.model.metrics import Combined, combine, spell_figure
 from paceline.wire.messages.training import Figures
-from paceline_trainer.replica import batch_seed
 from paceline_trainer.tools.restored_model import RestoredModel, restoring
 from paceline_trainer.tools.trained_run import TrainedRun
 

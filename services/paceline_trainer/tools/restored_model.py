@@ -15,7 +15,7 @@ from paceline.checkpoint.shard_file import CheckpointReader
 from paceline.checkpoint.store import Manifest
 from paceline.checkpoint.weights_file import WEIGHTS_FILE
 from paceline.config.train import Device
-from paceline.model.load import seed_everything
+from paceline.model.determinism import seed_everything
 from paceline.model.sparse_tables import ServedTables
 from paceline.storage.folder import Folder, open_folder
 from paceline.tables.sparse.export_file import StoredTable, table_file

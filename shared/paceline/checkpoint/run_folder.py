@@ -24,12 +24,13 @@ from paceline.checkpoint.folder_lease import FolderLease
 from paceline.checkpoint.json_file import DamagedDocument, Document
 from paceline.checkpoint.store import CheckpointId, CheckpointStore
 from paceline.config.data import Split
-from paceline.config.job import Job
+from paceline.config.job import AnyJob, Job, ScriptJob, parse_any_job
 from paceline.config.load import dump_job, load_out, load_run_job
 from paceline.storage.folder import Folder, open_folder
 from paceline.storage.urls import anchor
 from paceline.wire.messages.members import Ending
 from paceline.wire.messages.model import Described
+from paceline.wire.messages.shards import Position
 
 D = TypeVar("D", bound=Document)
 
@@ -72,6 +73,17 @@ class Summary(Document):
     data: Json = Field(default_factory=dict)
     error: str | None = None
     exit_status: int = 0
+
+    @classmethod
+    def at(cls, position: Position, state: Ending) -> Self:
+        shared = position.model_dump(include={"batches", "skipped_records", "loss"})
+        return cls(
+            state=state,
+            steps=position.step,
+            seconds=round(position.seconds, 3),
+            data=position.data_report,
+            **shared,
+        )
 
     def failed_with(self, error: PacelineError) -> Self:
         return self.model_copy(
@@ -192,12 +204,21 @@ class RunFolder:
         return self.read(Summary, SUMMARY)
 
     def read_job(self, pins: Pins | None = None) -> Job | None:
+        """For what works only with a recipe."""
+        if isinstance(job := self.read_any_job(pins), ScriptJob):
+            raise InputError(
+                f"{self.location} is the run of a script, {Path(job.script).name}, and has no recipe. "
+                f"Its weights are in {MODEL}/ once it has finished."
+            )
+        return job
+
+    def read_any_job(self, pins: Pins | None = None) -> AnyJob | None:
         """The job as it was last launched, if its training has begun."""
         if not (pins := pins or self.read_pins()):
             return None
         try:
             values = pins.job or tomllib.loads((self.files.read(JOB) or b"").decode())
-            return Job.parse(values) if values else None
+            return parse_any_job(values) if values else None
         except ValueError as error:
             raise InputError(f"{self.files.url(PINS if pins.job else JOB)} is damaged: {error}") from None
 
@@ -205,6 +226,7 @@ class RunFolder:
         """Its job.toml, with the locations that hold for where the run lies now."""
         if not ((raw := self.files.read(JOB)) and self.files.exists(PINS)):
             raise InputError(f"{self.location} has no job.toml or pins.json; its training has not begun")
+        self.read_job()
         return load_run_job(raw, anchor(self.location, Path()), lambda: self.files.read(PINS) or b"")
 
     def choose_checkpoint(self, step: int | None) -> CheckpointId:
@@ -219,7 +241,7 @@ class RunFolder:
             f"{self.location} has no checkpoint of step {step}; it has {[each.step for each in kept]}"
         )
 
-    def pin(self, job: Job, pins: Pins) -> None:
+    def pin(self, job: AnyJob, pins: Pins) -> None:
         self.files.write(JOB, dump_job(job).encode())
         self.files.write(PINS, pins.model_copy(update={"job": tomllib.loads(dump_job(job))}).dump())
 

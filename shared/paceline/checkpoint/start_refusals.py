@@ -4,14 +4,19 @@ from paceline.base.errors import InputError
 from paceline.checkpoint.folder_lease import FolderLease
 from paceline.checkpoint.run_folder import MODEL, RunFolder, Summary
 from paceline.checkpoint.weights_file import WEIGHTS_FILE
-from paceline.config.job import Job
+from paceline.config.job import AnyJob
 
 FINISHED = "this run has finished already; raise train.steps or train.epochs to continue it"
 
 
-def finished_already(job: Job, folder: RunFolder) -> Summary | None:
-    summary, before = folder.read_summary(), folder.read_job()
-    if not (summary and before and summary.state == "succeeded" and before.train.length == job.train.length):
+def finished_already(job: AnyJob, folder: RunFolder) -> Summary | None:
+    summary, before = folder.read_summary(), folder.read_any_job()
+    if not (
+        summary
+        and before
+        and summary.state == "succeeded"
+        and job.train.length in (before.train.length, (None, None))
+    ):
         return None
     return summary if folder.files.exists(f"{MODEL}/{WEIGHTS_FILE}") else None
 

@@ -13,6 +13,9 @@ from paceline.storage.folder import Folder
 from paceline.wire.messages.model import ShardFile, Stored, TableSpec
 from paceline.wire.messages.shards import Position
 
+CHECKPOINT_SECONDS = 180.0
+"""Between two checkpoints, unless `checkpoint_every` is set."""
+MOST_FAILED_CHECKPOINTS = 3
 _MANIFEST = "manifest.json"
 _DAMAGED = "damaged.txt"
 

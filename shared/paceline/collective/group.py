@@ -13,9 +13,10 @@ from concurrent.futures import FIRST_COMPLETED, Future, wait
 from datetime import timedelta
 from typing import Any, TypeVar
 
+import msgpack
 import torch
 from torch import distributed
-from torch._C._distributed_c10d import PrefixStore
+from torch._C._distributed_c10d import PrefixStore, Store
 
 from paceline.base.errors import PeerFault
 from paceline.collective.redis_store import BusStore
@@ -27,13 +28,16 @@ _CONNECTING = timedelta(seconds=30)
 _WAITING = timedelta(hours=12)
 """The coordinator knows who is alive, and a rank that is may take any time."""
 _POLL_SECONDS = 1e-4
+_HEAD_BYTES = 2048
 
 
 class Group:
     """Its methods block, and raise PeerFault once a peer is lost or the group is closed."""
 
-    def __init__(self, store: BusStore, rank: int, size: int) -> None:
-        self.rank, self.size, self._store = rank, size, store
+    def __init__(self, store: Store | None, rank: int, size: int) -> None:
+        """A group of one needs no store."""
+        self.rank, self.size = rank, size
+        self._store: Any = store
         self.peers = [each for each in range(size) if each != rank]
         self._gloo: Any = None
         self._nccl: Any = None
@@ -51,21 +55,41 @@ class Group:
             if device.type == "cuda":
                 self._connect_gpus(device)
 
+    @property
+    def is_closed(self) -> bool:
+        return self._closed.done()
+
     def close(self) -> None:
         """From any thread, at once."""
         if not self._closed.done():
             self._closed.set_result(None)
-            self._store.is_closed = True
+            if isinstance(self._store, BusStore):
+                self._store.is_closed = True
             self._calls.put(None)
             if self._nccl:
                 threading.Thread(target=self._nccl.abort, name="abort", daemon=True).start()
 
     def all_gather(self, own: bytes) -> list[bytes]:
         """Every rank's bytes, which are equally many. It is a barrier too."""
+        if not self.peers:
+            return [own]
         gathered = [torch.frombuffer(bytearray(own), dtype=torch.uint8) for _ in range(self.size)]
-        if self.peers:
-            self._run(lambda: self._gloo.allgather([gathered], [gathered[self.rank].clone()]).wait())
+        self._run(lambda: self._gloo.allgather([gathered], [gathered[self.rank].clone()]).wait())
         return [each.numpy().tobytes() for each in gathered]
+
+    def all_gather_values(self, own: Any) -> list[Any]:
+        """Every rank's value, which msgpack can encode. Short ones take a single round."""
+        if not self.peers:
+            return [own]
+        packed = msgpack.packb(own)
+        heads = self.all_gather(len(packed).to_bytes(8) + packed[:_HEAD_BYTES].ljust(_HEAD_BYTES))
+        sizes = [int.from_bytes(head[:8]) for head in heads]
+        rest = max(sizes) - _HEAD_BYTES
+        tails = self.all_gather(packed[_HEAD_BYTES:].ljust(rest)) if rest > 0 else [b""] * self.size
+        return [
+            msgpack.unpackb((head[8:] + tail)[:size])
+            for head, tail, size in zip(heads, tails, sizes, strict=True)
+        ]
 
     def exchange(self, outgoing: ByRank, incoming: ByRank) -> None:
         """Bytes on the CPU. Only the ranks that send or receive take part."""

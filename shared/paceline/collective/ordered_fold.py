@@ -9,7 +9,8 @@ Ranks on one host's CPU read each other's slices in place, through shared memory
 """
 
 import struct
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -26,6 +27,12 @@ from paceline.wire.messages.parameters import SegmentRef
 _REF_BYTES = 256
 
 
+class _PieceViews(NamedTuple):
+    is_trained: bool
+    mean: torch.Tensor
+    by_rank: dict[int, torch.Tensor]
+
+
 class OrderedFold:
     def __init__(
         self, layout: Layout, group: Group, device: torch.device, threads: SingleThreads, *, may_share: bool
@@ -34,7 +41,6 @@ class OrderedFold:
         self._group, self._device, self._threads = group, device, threads
         self._slices = cut(Layout(0, layout.moving_pieces), group.size)
         self._own = self._slices[group.rank]
-        self._stripes = cut(self._own, threads.count)
         self._trained = [piece.tensor.name for piece in layout.pieces if piece.is_trained]
         size = layout.moving_size + ALIGNMENT - layout.moving_size % ALIGNMENT
         self._segment = Segment(2 * size) if device.type == "cpu" else None
@@ -58,6 +64,7 @@ class OrderedFold:
             for peer in group.peers
         }
         """This rank's slice of each rank's gradient."""
+        self._stripes = [self._views_of(stripe) for stripe in cut(self._own, threads.count)]
         self.begin()
 
     @property
@@ -71,8 +78,14 @@ class OrderedFold:
 
     def add_wave(self, weight: float, unused: Collection[str]) -> None:
         """Once this rank has written `gradient`. One that has no batch in this wave gives a weight of 0."""
+        self.fold_wave(self._group.all_gather(self.note(weight, unused)))
+
+    def note(self, weight: float, unused: Collection[str]) -> bytes:
+        return struct.pack("d", weight) + bytes(name in unused for name in self._trained)
+
+    def fold_wave(self, notes: Sequence[bytes]) -> None:
+        """The second half of `add_wave`, for a caller that has gathered every rank's `note` itself."""
         group, shares = self._group, []
-        notes = group.all_gather(struct.pack("d", weight) + bytes(name in unused for name in self._trained))
         for rank, note in enumerate(notes):
             if theirs := struct.unpack_from("d", note)[0]:
                 self._weight += theirs
@@ -90,8 +103,8 @@ class OrderedFold:
         if self.is_shared:
             group.all_gather(b"\0")  # From now on a gradient may be overwritten, and a mean be read.
 
-    def finish(self) -> NDArray[np.float64]:
-        """Complete `mean`. Returns the sums of squares of this rank's blocks of it."""
+    def finish(self) -> None:
+        """Complete `mean`."""
         group = self._group
         incoming = {peer: part_of(self._mean, self._slices[peer]) for peer in group.peers}
         for peer, mean in self._shared_means.items():
@@ -100,22 +113,28 @@ class OrderedFold:
             group.all_to_all(
                 dict.fromkeys(group.peers, part_of(self._mean, self._own)), incoming, self._device
             )
-        return (
-            np.concatenate(self._threads.map(self._squares, self._stripes)) if self._weight else np.empty(0)
-        )
 
-    def _fold(self, stripe: Layout, shares: list[tuple[int, float]]) -> None:
-        sources = {rank: source[stripe.offset :] for rank, source in self._sources.items()}
-        for piece in stripe.pieces:
-            mean = view_of(self._mean[self._own.offset + stripe.offset :], piece)
-            if piece.is_trained:
-                fold_into(mean, ((view_of(sources[rank], piece), share) for rank, share in shares))
-            elif self._is_first_wave:  # The first batch's buffers are the step's.
-                mean.copy_(view_of(sources[0], piece))
+    def squares(self) -> NDArray[np.float64]:
+        """The sums of squares of this rank's blocks of `mean`."""
+        means = ([each.mean for each in stripe if each.is_trained] for stripe in self._stripes)
+        return np.concatenate(self._threads.map(block_squares, means)) if self._weight else np.empty(0)
 
-    def _squares(self, stripe: Layout) -> NDArray[np.float64]:
+    def _views_of(self, stripe: Layout) -> list[_PieceViews]:
         mean = self._mean[self._own.offset + stripe.offset :]
-        return block_squares(view_of(mean, piece) for piece in stripe.pieces if piece.is_trained)
+        sources = {rank: source[stripe.offset :] for rank, source in self._sources.items()}
+        return [
+            _PieceViews(
+                each.is_trained, view_of(mean, each), {rank: view_of(sources[rank], each) for rank in sources}
+            )
+            for each in stripe.pieces
+        ]
+
+    def _fold(self, stripe: list[_PieceViews], shares: list[tuple[int, float]]) -> None:
+        for is_trained, mean, by_rank in stripe:
+            if is_trained:
+                fold_into(mean, ((by_rank[rank], share) for rank, share in shares))
+            elif self._is_first_wave:  # The first batch's buffers are the step's.
+                mean.copy_(by_rank[0])
 
     def _attach_peers(self, may_share: bool) -> dict[int, torch.Tensor]:
         """The memory of every peer, or of none."""

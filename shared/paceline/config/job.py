@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import ConfigDict, Field, field_validator, model_validator
 
@@ -15,7 +15,7 @@ from paceline.config.machine import cores, gpus
 from paceline.config.optimizer import ARGUMENTS, OptimizerConfig, is_own_class
 from paceline.config.section import Section
 from paceline.config.table import TableName, TableSettings, is_rule_file
-from paceline.config.train import TrainConfig
+from paceline.config.train import ScriptTrainConfig, TrainConfig
 from paceline.config.watch_section import WatchConfig
 from paceline.storage.urls import anchor
 
@@ -25,6 +25,7 @@ BUILT_IN_RECIPES = {
     "gan": "paceline.model.gan:Gan",
 }
 
+Seed = Annotated[int, Field(ge=0, lt=2**63)]
 Transport = Literal["auto", "tcp", "bus"]
 
 
@@ -70,7 +71,7 @@ class Replicas(Section):
 class DataJob(Section):
     """As much of a job as the loader and the tokenizer read."""
 
-    seed: int = Field(default=0, ge=0, lt=2**63)
+    seed: Seed = 0
     data: DataConfig
 
 
@@ -117,7 +118,9 @@ def _without_paths(settings: Json) -> Json:
     }
 
 
-class Job(TrainerJob):
+class BaseJob(Section):
+    """What every job has, whether a recipe or a script trains it."""
+
     out: str = Field(min_length=1)
     transport: Transport = "auto"
     train: TrainConfig
@@ -142,6 +145,27 @@ class Job(TrainerJob):
         """An absent [train] is reported as the missing length that it is."""
         return {"train": {}, **values} if isinstance(values, dict) else values
 
+
+class ScriptReplicas(Replicas):
+    """A script's workers load their own data, and hold the parameters."""
+
+    loader: Literal[0] = 0
+    tokenizer: Literal[0] = 0
+    params: Literal[0] = 0
+
+
+class ScriptJob(BaseJob):
+    """A script that uses `paceline.Training`. What is set here overrides what the script sets."""
+
+    script: str = Field(pattern=r"\.py$")
+    arguments: list[str] = Field(default_factory=list)
+    working_folder: str = "."
+    seed: Seed | None = None
+    train: ScriptTrainConfig
+    replicas: ScriptReplicas = Field(default_factory=ScriptReplicas)
+
+
+class Job(BaseJob, TrainerJob):
     @model_validator(mode="before")
     @classmethod
     def _check_places(cls, values: Any) -> Any:
@@ -154,6 +178,13 @@ class Job(TrainerJob):
                 )
                 raise ValueError(f"{section}: {key} belongs {place}".removeprefix(": "))
         return values
+
+
+AnyJob = Job | ScriptJob
+
+
+def parse_any_job(values: Json) -> AnyJob:
+    return ScriptJob.parse(values) if "script" in values else Job.parse(values)
 
 
 _KEYS = {

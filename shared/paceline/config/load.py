@@ -12,7 +12,7 @@ import tomli_w
 from paceline.base.errors import InputError
 from paceline.base.values import Json
 from paceline.config.data import DataConfig
-from paceline.config.job import DataJob, Job, TablesJob, TrainerJob
+from paceline.config.job import AnyJob, BaseJob, DataJob, Job, ScriptJob, TablesJob, TrainerJob
 from paceline.config.launch import LaunchConfig, LaunchJob
 from paceline.config.locations import as_seen_from
 from paceline.config.section import Section
@@ -27,6 +27,15 @@ _DEEPEST_NESTING = 32
 
 def load_job(path: str | Path, overrides: Iterable[str] = ()) -> Job:
     return _load(Job, Path(path), overrides)
+
+
+def load_any_job(path: str | Path, overrides: Iterable[str] = ()) -> AnyJob:
+    """`path` may be a script itself. Relative paths then start at the working folder, as they do for it."""
+    return _load(ScriptJob, Path(path), overrides) if names_script(path) else load_job(path, overrides)
+
+
+def names_script(path: str | Path) -> bool:
+    return "script" in _read(Path(path))
 
 
 def load_trainer_job(path: str | Path) -> TrainerJob:
@@ -70,7 +79,7 @@ def load_run_job(raw: bytes, run: str, pins: Callable[[], bytes]) -> Job:
     return _parse(Job, _of_run(_decode(raw, path), run, pins), path, Path() if is_url(run) else Path(run))
 
 
-def dump_job(job: Job) -> str:
+def dump_job(job: AnyJob) -> str:
     """`[launch]` is long, and is left out if it sets nothing."""
     unset = {"launch"} if job.launch == LaunchConfig() else None
     return tomli_w.dumps(job.model_dump(exclude_none=True, exclude=unset))
@@ -80,13 +89,16 @@ def _load(kind: type[J], path: Path, overrides: Iterable[str] = ()) -> J:
     values = {"out": _default_out(path), **_read(path)}
     for override in overrides:
         _override(values, override)
-    return _parse(kind, values, str(path), path.parent)
+    return _parse(kind, values, str(path), Path() if path.suffix == ".py" else path.parent)
 
 
 def _parse(kind: type[J], values: Json, path: str, folder: Path) -> J:
     _check_depth(values, path)
     _default_tokenizer(values, folder)
-    unread = Job.model_fields.keys() - kind.model_fields.keys()
+    if "script" in values and kind not in (ScriptJob, LaunchJob):
+        raise InputError(f"{path} is the job of a script, and this needs one with [data] and a recipe")
+    of_scripts = ScriptJob.model_fields if "script" in values else {}
+    unread = set() if kind is ScriptJob else {*Job.model_fields, *of_scripts} - kind.model_fields.keys()
     try:
         job = kind.parse({key: value for key, value in values.items() if key not in unread})
     except InputError as error:
@@ -95,10 +107,14 @@ def _parse(kind: type[J], values: Json, path: str, folder: Path) -> J:
 
 
 def _default_out(path: Path) -> str:
-    return f"runs/{path.stem}"
+    return str(path.absolute().with_name("runs") / path.stem) if path.suffix == ".py" else f"runs/{path.stem}"
 
 
 def _read(path: Path) -> Json:
+    if path.suffix == ".py":
+        if not path.is_file():
+            raise InputError(f"there is no script {path}. `paceline init script` writes one.")
+        return {"script": str(path)}
     try:
         with path.open("rb") as file:
             raw = file.read(_LARGEST_FILE_BYTES + 1)
@@ -211,7 +227,9 @@ def _anchored(job: J, folder: Path) -> J:
             update["optimizer"] = job.optimizer.model_copy(
                 update={"name": anchor(job.optimizer.name, folder)}
             )
-    if isinstance(job, Job | LaunchJob):
+    if isinstance(job, ScriptJob):
+        update |= {"script": anchor(job.script, folder), "working_folder": anchor(job.working_folder, folder)}
+    if isinstance(job, BaseJob | LaunchJob):
         update["out"] = anchor(job.out, folder)
         update["launch"] = job.launch.anchored(folder)
     if isinstance(job, Job) and job.train.init_from:

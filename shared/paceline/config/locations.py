@@ -64,7 +64,7 @@ def copy_of(key: str, location: str) -> str | None:
     is_code = (key in ("model.recipe", "optimizer.name") or key.startswith("tables.")) and _CLASS.search(
         location
     )
-    return f"{PINNED_CODE}/{Path(location).name}" if is_code else None
+    return f"{PINNED_CODE}/{Path(location).name}" if is_code or key == "script" else None
 
 
 def _is_there(location: str) -> bool:
@@ -78,6 +78,7 @@ def _slots(values: Json) -> Iterator[tuple[str, Any, str | int]]:
     data, tables = _table(values.get("data")), _table(values.get("tables"))
     mix = data["mix"] if isinstance(data.get("mix"), list) else []
     sections = [
+        ("", values, ("script", "working_folder")),
         ("data", data, (*LOCATION_KEYS, "tokenizer", "cache_dir")),
         *((f"data.mix.{index}", entry, LOCATION_KEYS) for index, entry in enumerate(mix)),
         ("model", values.get("model"), ("recipe", "pretrained")),
@@ -89,7 +90,7 @@ def _slots(values: Json) -> Iterator[tuple[str, Any, str | int]]:
     for prefix, section, names in sections:
         for name in names:
             if isinstance(value := _table(section).get(name), str):
-                yield f"{prefix}.{name}", section, name
+                yield f"{prefix}.{name}".lstrip("."), section, name
             elif isinstance(value, list):
                 places = (index for index, each in enumerate(value) if isinstance(each, str))
                 yield from ((f"{prefix}.{name}.{index}", value, index) for index in places)

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from paceline.base.errors import InputError
 from paceline.base.values import Json
-from paceline.config.job import Job, TrainerJob
+from paceline.config.job import AnyJob, Job, ScriptJob, TrainerJob
 from paceline.config.locations import PINNED_CODE
 from paceline.config.machine import cores
 from paceline.config.optimizer import OptimizerConfig
@@ -39,7 +39,7 @@ def resolve(job: Job, started_as: Job | None = None, default_optimizer: Json | N
             update={"optimizer": job.optimizer.model_copy(update={"decay_steps": decay_steps})}
         )
     if started_as:
-        _refuse_changes(
+        refuse_changes(
             started_as if job.optimizer else started_as.model_copy(update={"optimizer": None}), job
         )
     if job.train.steps and not (started_as and started_as.train.steps == job.train.steps):
@@ -69,8 +69,11 @@ def check_rate_lasts(job: Job, step: int, *, has_begun: bool) -> None:
         )
 
 
-def result_settings(job: Job) -> Json:
+def result_settings(job: AnyJob) -> Json:
     """Every setting that can alter the weights at a given step, under its dotted key."""
+    if isinstance(job, ScriptJob):
+        train = {"batches_per_step": job.train.batches_per_step, "threads": job.train.threads}
+        return _flatten({"arguments": job.arguments, "seed": job.seed, "train": train})
     sections = {
         "data": job.data.result_settings(),
         "model": job.model.model_dump(mode="json"),
@@ -112,7 +115,7 @@ def check_length(train: TrainConfig, step: int, epoch: int) -> None:
         raise InputError(f"train.epochs is {train.epochs}, but the run is already in epoch {epoch + 1}")
 
 
-def _refuse_changes(before: Job, after: Job) -> None:
+def refuse_changes(before: AnyJob, after: AnyJob, advice: str = START_ANEW) -> None:
     old, new = result_settings(before), result_settings(after)
     changes = [
         f"    {key}: {_show(old.get(key))} -> {_show(new.get(key))}"
@@ -121,7 +124,7 @@ def _refuse_changes(before: Job, after: Job) -> None:
     ]
     if changes:
         heading = f"the run in {after.out} cannot resume, since these changes would alter its result:"
-        raise InputError("\n".join([heading, *changes, f"Undo them. {START_ANEW}"]))
+        raise InputError("\n".join([heading, *changes, f"Undo them. {advice}"]))
 
 
 def _show(value: object) -> str:

@@ -2,7 +2,15 @@
 
 from typing import Literal, Self
 
-from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
+from pydantic import (
+    Field,
+    NonNegativeInt,
+    PositiveFloat,
+    PositiveInt,
+    SerializerFunctionWrapHandler,
+    model_serializer,
+    model_validator,
+)
 
 from paceline.base.errors import InputError
 from paceline.base.values import Json
@@ -13,6 +21,7 @@ Device = Literal["auto", "cpu", "cuda", "mps"]
 
 _BATCHES_ALONG_THE_WAY = 1000
 _DECIDING = {"batches_per_step", "threads", "init_from", "precision", "compile", "micro_batch_size"}
+_FOR_SCRIPTS = {"steps", "epochs", "batches_per_step", "threads", "checkpoint_every", "keep_checkpoints"}
 
 
 def check_group_device(device: str) -> None:
@@ -104,3 +113,23 @@ class TrainConfig(Section):
                 f'{self.mode} mode has no loss scale, which float16 needs; set precision = "bfloat16"'
             )
         return self
+
+
+class ScriptTrainConfig(TrainConfig):
+    """It is written out with only the keys that are set, since the script decides the others."""
+
+    mode: Mode = "allreduce"
+
+    @model_validator(mode="after")
+    def _check_length(self) -> Self:
+        for key in sorted(
+            self.model_fields_set - _FOR_SCRIPTS - ({"mode"} if self.mode == "allreduce" else set())
+        ):
+            raise ValueError(
+                f"a script decides {key} itself. A job may set: {', '.join(sorted(_FOR_SCRIPTS))}."
+            )
+        return self
+
+    @model_serializer(mode="wrap")
+    def _only_what_is_set(self, serialize: SerializerFunctionWrapHandler) -> Json:
+        return {key: value for key, value in serialize(self).items() if key in self.model_fields_set}

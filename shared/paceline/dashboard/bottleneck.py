@@ -10,7 +10,7 @@ from typing import Literal
 
 from pydantic import BaseModel
 
-from paceline.config.job import Job
+from paceline.config.job import AnyJob, ScriptJob
 from paceline.dashboard.time_usage import TimeUsage
 
 Cause = Literal[
@@ -30,6 +30,17 @@ _SMALLEST_SHARE_NAMED = 0.03
 _BUSY_SHARE = 0.5
 _STRAGGLER_FACTOR = 2.0
 _STRAGGLER_WAIT = 0.2
+_ADVICE_FOR_SCRIPTS: dict[str, tuple[Cause, str, str]] = {
+    "data": ("data", "Loading the batches is the bottleneck", "raise the DataLoader's num_workers"),
+    "link": ("link", "The link that carries the gradients is the bottleneck", "raise the batch size"),
+    "update": ("optimizer", "The optimizer is the bottleneck", "raise the batch size"),
+    "validate": ("validation", "Evaluation is the bottleneck", "evaluate less often, or on less data"),
+    "others": (
+        "waiting",
+        "The work between batches is the bottleneck",
+        "raise the batch size, or do less there",
+    ),
+}
 
 
 class Bottleneck(BaseModel):
@@ -40,7 +51,7 @@ class Bottleneck(BaseModel):
     """The fractions of a step's time. They add up to 1."""
 
 
-def find_bottleneck(usage: TimeUsage, job: Job) -> Bottleneck | None:
+def find_bottleneck(usage: TimeUsage, job: AnyJob) -> Bottleneck | None:
     if not (usage.steps and usage.service("trainer").spent):
         return None
     shares, seconds = _shares(usage, job), usage.seconds / usage.steps
@@ -52,7 +63,7 @@ def find_bottleneck(usage: TimeUsage, job: Job) -> Bottleneck | None:
     return Bottleneck(cause=cause, sentence=sentence, step_seconds=seconds, shares=shares)
 
 
-def _shares(usage: TimeUsage, job: Job) -> dict[str, float]:
+def _shares(usage: TimeUsage, job: AnyJob) -> dict[str, float]:
     trainers = usage.service("trainer")
     if job.train.mode != "async":  # A spare's idleness holds nothing up.
         at_work = min(trainers.seconds, usage.seconds * job.train.batches_per_step)
@@ -78,7 +89,7 @@ def _highest_share(usage: TimeUsage, service: str, *spans: str) -> float:
     return max((each.share(*spans) * each.seconds / usage.seconds for each in times), default=0.0)
 
 
-def _diagnose(usage: TimeUsage, job: Job, shares: Mapping[str, float]) -> tuple[Cause, str, str]:
+def _diagnose(usage: TimeUsage, job: AnyJob, shares: Mapping[str, float]) -> tuple[Cause, str, str]:
     groups = {name: shares[name] for name in ("data", "compute", "update", "validate", "others")}
     groups["link"] = shares["pull"] + shares["push"]
     largest = max(groups, key=lambda name: groups[name])
@@ -86,6 +97,8 @@ def _diagnose(usage: TimeUsage, job: Job, shares: Mapping[str, float]) -> tuple[
     waits_for_others = largest in ("compute", "others") and shares["others"] >= _STRAGGLER_WAIT
     if waits_for_others and (slow := _straggler(usage)):
         return "straggler", slow, "stop or replace that trainer"
+    if isinstance(job, ScriptJob) and largest in _ADVICE_FOR_SCRIPTS:
+        return _ADVICE_FOR_SCRIPTS[largest]
     match largest:
         case "data":
             return _diagnose_data(usage)
@@ -128,14 +141,14 @@ def _straggler(usage: TimeUsage) -> str | None:
     return f"{slowest}, {factor:.1f} times as slow as the other trainers, is the bottleneck"
 
 
-def _compute_advice(job: Job, trainers: int) -> str:
+def _compute_advice(job: AnyJob, trainers: int) -> str:
     if job.train.mode == "async" or trainers < job.train.batches_per_step:
         limit = "" if job.train.mode == "async" else f", up to {job.train.batches_per_step}"
         return f"raise replicas.trainer{limit}, if there are cores or GPUs to spare"
     return "to go faster, use a faster device, or more trainers with a larger train.batches_per_step"
 
 
-def _waiting_advice(job: Job, trainers: int) -> str:
+def _waiting_advice(job: AnyJob, trainers: int) -> str:
     batches = job.train.batches_per_step
     if job.train.mode == "async":
         return "raise data.batch_size, or train.max_staleness"
@@ -144,7 +157,7 @@ def _waiting_advice(job: Job, trainers: int) -> str:
     return "raise data.batch_size, so that each does more"
 
 
-def _part_empty_wave(job: Job, trainers: int) -> str:
+def _part_empty_wave(job: AnyJob, trainers: int) -> str:
     batches = job.train.batches_per_step
     if job.train.mode != "allreduce" or not 0 < trainers < batches or not (last := batches % trainers):
         return ""
@@ -156,7 +169,7 @@ def _part_empty_wave(job: Job, trainers: int) -> str:
     )
 
 
-def _link_advice(job: Job) -> str:
+def _link_advice(job: AnyJob) -> str:
     if job.transport == "bus":
         return 'set transport = "auto", so that parameters need not pass through Redis'
     if job.train.mode == "geo":

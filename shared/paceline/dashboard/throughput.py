@@ -13,6 +13,7 @@ class Throughput:
         self._train = train
         self._recent: deque[Json] = deque()
         self._steps_per_epoch: float | None = None
+        self._total_steps: int | None = None
 
     @property
     def line(self) -> Json:
@@ -23,7 +24,8 @@ class Throughput:
     def unit(self) -> str:
         return "tokens" if self.line.get("tokens") else "batches"
 
-    def observe(self, line: Json) -> None:
+    def observe(self, line: Json, total_steps: int | None = None) -> None:
+        self._total_steps = total_steps
         if self._recent and line["step"] <= self.line["step"]:
             self._recent.clear()
         if self._recent and line["epoch"] > self.line["epoch"]:
@@ -41,7 +43,7 @@ class Throughput:
     def total_steps(self) -> int | None:
         """With `epochs`, an estimate that is known once the first has ended."""
         by_epochs = round((self._train.epochs or 0) * (self._steps_per_epoch or 0))
-        return min(filter(None, (self._train.steps, by_epochs)), default=None)
+        return min(filter(None, (self._train.steps, self._total_steps, by_epochs)), default=None)
 
     def seconds_left(self) -> float | None:
         total, rate = self.total_steps(), self.rate("step")

@@ -6,6 +6,8 @@ Its status comes from the run folder. It is asked over the job's Redis to stop o
 import asyncio
 import logging
 import os
+import signal
+import socket
 import time
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
@@ -20,7 +22,7 @@ from paceline.bus import leader_lease as lease
 from paceline.bus.access import Access
 from paceline.bus.membership import Membership
 from paceline.checkpoint.launch_record import Launch, live_launch, members_of, newest_launch
-from paceline.checkpoint.run_folder import RunFolder
+from paceline.checkpoint.run_folder import Generation, RunFolder
 from paceline.config.grace_period import GRACE_SECONDS
 from paceline.launch.backends.calls import TRIES, as_outage, with_retries
 from paceline.launch.logs import folder_lines
@@ -58,7 +60,11 @@ def access_of(folder: RunFolder) -> Access | None:
     if launch := live_launch(folder):
         return launch.access()
     generation = folder.live_generation()
-    return Access.from_environment(generation.job_id) if generation and os.environ.get(REDIS_URL) else None
+    return (
+        Access.from_environment(generation.job_id)
+        if generation and generation.redis and os.environ.get(REDIS_URL)
+        else None
+    )
 
 
 class LocalRun:
@@ -76,7 +82,9 @@ class LocalRun:
         if launch := live_launch(folder):
             seconds = launch.grace_seconds
             _send_until(lambda: not live_launch(folder), launch.access(), LAUNCHER, Stop(), seconds)
-        elif generation := folder.live_generation():
+        elif (generation := folder.live_generation()) and not generation.redis:
+            _signal_script(folder, generation)
+        elif generation:
             access = Access.from_environment(generation.job_id)
             _send_until(lambda: bool(folder.read_summary()), access, None, Stop(), GRACE_SECONDS)
 
@@ -102,6 +110,15 @@ class LocalRun:
         raise InputError(
             f"no `paceline run` is running {self._folder.location}, so there are no processes to scale"
         )
+
+
+def _signal_script(folder: RunFolder, generation: Generation) -> None:
+    """One that runs under `python` or torchrun has no Redis."""
+    if generation.host != socket.gethostname():
+        raise InputError(f"send SIGTERM to its process {generation.pid} on {generation.host}")
+    os.kill(generation.pid, signal.SIGTERM)
+    while folder.live_generation():
+        time.sleep(_RESEND_SECONDS)
 
 
 async def _ask_redis(access: Access, status: Status) -> Status:

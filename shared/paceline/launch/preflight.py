@@ -18,8 +18,8 @@ from paceline.checkpoint.launch_record import live_launch
 from paceline.checkpoint.run_folder import JOB, Pins, RunFolder, open_run
 from paceline.checkpoint.shard_file import DamagedCheckpoint
 from paceline.checkpoint.start_refusals import already_running, finished_already
-from paceline.config.job import Job
-from paceline.config.load import dump_job, load_job
+from paceline.config.job import AnyJob, Job, ScriptJob
+from paceline.config.load import dump_job, load_any_job
 from paceline.config.machine import check_device
 from paceline.config.resolve import (
     check_length,
@@ -37,24 +37,30 @@ from paceline.launch.supervision.subcommand import run_subcommand
 from paceline.model.lm.options import LanguageModelOptions, check_language_model
 from paceline.model.row_checks import check_rows_for
 from paceline.service.resume import resume
+from paceline.service.script_pins import check_script
 from paceline.tables.sparse.update_rule import Rules
 
 _REDIS_SECONDS = 5
 
 
-def load_checked_job(path: Path, overrides: Sequence[str]) -> tuple[Job, RunFolder]:
-    job = load_job(path, overrides)
+def load_checked_job(path: Path, overrides: Sequence[str]) -> tuple[AnyJob, RunFolder]:
+    job = load_any_job(path, overrides)
     with as_input_error(job.out):
         refuse_if_submitted(folder := RunFolder(job.out))
         return check_job(job, folder), folder
 
 
-def check_job(job: Job, folder: RunFolder) -> Job:
+def check_job(job: AnyJob, folder: RunFolder) -> AnyJob:
     """Returns the job, resolved. A run with no results has nothing to resume, and takes any settings."""
     check_device(job.train.device)
     folder.check_usable()
     if holder := live_launch(folder) or folder.live_generation():
         raise already_running(folder, holder)
+    if isinstance(job, ScriptJob):
+        if not Path(job.script).is_file():
+            raise InputError(f"script: there is no file {job.script}")
+        check_script(job, folder)
+        return job
     pins = folder.read_pins() if folder.has_results() else None
     if not pins and folder.checkpoints.committed():
         raise InputError(
@@ -79,7 +85,7 @@ def check_job(job: Job, folder: RunFolder) -> Job:
     return job
 
 
-def check_model(job: Job) -> str:
+def check_model(job: AnyJob) -> str:
     """Build the model and the optimizer. Returns a line that describes the model."""
     with tempfile.TemporaryDirectory() as scratch:
         Path(scratch, JOB).write_text(dump_job(job), encoding="utf-8")

@@ -10,7 +10,7 @@ from paceline.base.errors import InputError, error_for, suggest
 from paceline.base.values import MOST_REPLICAS
 from paceline.checkpoint.run_folder import RunFolder, open_run
 from paceline.config.launch import SERVICES
-from paceline.config.load import dump_job, load_job
+from paceline.config.load import dump_job, load_any_job
 from paceline.launch.backends.calls import as_input_error, as_outage
 from paceline.launch.backends.selection import check_backend_name
 from paceline.launch.local_run import LocalRun, start_launcher
@@ -18,6 +18,7 @@ from paceline.launch.nodes.placement import describe_replicas
 from paceline.launch.scheduling import scheduled_run as scheduled
 from paceline.launch.scheduling.scheduled_run import ScheduledRun
 from paceline.launch.scheduling.submit import describe_submission, submit_to_scheduler
+from paceline.launch.script_settings import with_script_settings
 from paceline.launch.status import Status
 from paceline.launch.submission import current_submission
 
@@ -72,6 +73,11 @@ class Run:
             if type(count) is not int or not 1 <= count <= MOST_REPLICAS:
                 raise InputError(f"{service} needs a count from 1 to {MOST_REPLICAS}, such as {service}=2")
         with as_outage(self.location):
+            job = self._folder.read_any_job()
+            if job and (
+                unused := [name for name in replicas if dict(job.replicas)[name] == 0 and name != "trainer"]
+            ):
+                raise InputError(f"a script has no {unused[0]} service; scale its trainer")
             self._job().scale(replicas)
 
     def _job(self) -> LocalRun | ScheduledRun:
@@ -87,15 +93,16 @@ def submit(job: Location, /, *overrides: str, on: str = "local", listen: str | N
     """Check a job file, start or resume its job, and leave that running, as `paceline run --detach` does.
 
     Args:
-        job: The job file.
+        job: The job file, or a script.
         overrides: Settings that take the place of the file's, such as "train.steps=100".
         on: "local", "docker", "kubernetes", "slurm" or "dlc".
         listen: HOST or HOST:PORT of this machine, at which others may join a local job.
     """
     _check_choice(on, listen)
+    overrides = tuple(with_script_settings(Path(job), overrides))
     if on != "local":
         return Run(submit_to_scheduler(Path(job), overrides, on).location)
-    folder = RunFolder(load_job(Path(job), overrides).out)
+    folder = RunFolder(load_any_job(Path(job), overrides).out)
     with as_input_error(folder.location):
         start_launcher(folder, Path(job), overrides, listen)
     return Run(folder.location)
@@ -104,6 +111,7 @@ def submit(job: Location, /, *overrides: str, on: str = "local", listen: str | N
 def dry_run(job: Location, /, *overrides: str, on: str = "local") -> str:
     """Check a job file, and return exactly what `submit` would run or send, less its secrets."""
     _check_choice(on, None)
+    overrides = tuple(with_script_settings(Path(job), overrides))
     if on != "local":
         return describe_submission(Path(job), overrides, on)
     from paceline.launch import preflight

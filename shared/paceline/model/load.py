@@ -1,20 +1,19 @@
 """From a job's `[model]` section to its recipe and its model."""
 
 import pkgutil
-import random
 import sys
 import tempfile
 import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 
-import numpy as np
 import torch
 from torch.nn.modules.module import register_module_parameter_registration_hook
 
 from paceline.base.errors import InputError
 from paceline.base.user_code import load_class
 from paceline.config.job import BUILT_IN_RECIPES, TrainerJob
+from paceline.model.determinism import seed_everything
 from paceline.model.recipe import Recipe
 from paceline.model.sparse_tables import JobTables
 from paceline.wire.tensors import bytes_of
@@ -101,13 +100,3 @@ def _train_loaded_models(module: torch.nn.Module, is_trained: bool | None = None
         module.training |= is_trained
     for child in module.children():
         _train_loaded_models(child, is_trained)
-
-
-def seed_everything(seed: int) -> None:
-    torch.default_generator.manual_seed(seed)
-    if torch.cuda.is_initialized():
-        torch.cuda.manual_seed(seed)
-    elif torch.backends.mps.is_available():
-        torch.mps.manual_seed(seed)
-    np.random.seed(seed % 2**32)
-    random.seed(seed)

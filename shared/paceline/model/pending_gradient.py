@@ -9,6 +9,8 @@ So `clip_grad_norm_` counts the right norm, GradScaler sees an overflow, and Dis
 ranks the same norm to clip by. Whatever they multiply by shows in the constant, and `zero_grad` clears it.
 """
 
+from collections.abc import Sequence
+
 import torch
 
 from paceline.base.errors import InputError
@@ -39,6 +41,11 @@ class Pending:
 
     def add(self, gradients: RowGradients) -> None:
         self._fresh.append(gradients)
+
+    def put(self, parts: Sequence[RowGradients]) -> None:
+        """After a `take`: hold their sum, as if one `backward` had given it."""
+        self._fresh = list(parts)
+        self.handle.grad = self._after_backward(self.handle.detach()) if parts else None
 
     def take(self) -> RowGradients | None:
         held, factor, grad = self._held, self._factor(), self.handle.grad

@@ -12,6 +12,7 @@ import os
 import signal
 import socket
 import sys
+import threading
 import time
 from collections.abc import AsyncIterator, Callable, Coroutine, Iterable, Iterator
 from contextlib import suppress
@@ -222,7 +223,8 @@ async def _exit_status(name: str, options: ServeOptions, job_file: Path | None, 
 async def _join(name: str, options: ServeOptions, access: Access, main: Main) -> None:
     async with access.bus() as bus:
         service = Service(name, bus, options, access.secret)
-        for number in (signal.SIGTERM, signal.SIGINT):
+        is_main_thread = threading.current_thread() is threading.main_thread()  # A script may have that.
+        for number in (signal.SIGTERM, signal.SIGINT) if is_main_thread else ():
             asyncio.get_running_loop().add_signal_handler(number, service.leaving.set)
         service.open_http()
         await service.run(main)

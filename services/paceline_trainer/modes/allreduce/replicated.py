@@ -1,6 +1,6 @@
 """A rank that holds the whole model and optimizer, and keeps them from one group to the next."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from itertools import groupby
 from operator import attrgetter
 from typing import TypeVar
@@ -14,7 +14,7 @@ from paceline.collective.group import Group
 from paceline.collective.ordered_fold import OrderedFold
 from paceline.collective.state_transfer import PeerReader, send_state
 from paceline.service.spans import span
-from paceline.tables.dense.layout import Piece
+from paceline.tables.dense.layout import share_out
 from paceline.tables.dense.tensor_state import StateReader, TensorState
 from paceline.wire.messages.group import Join, Mustered
 from paceline.wire.messages.shards import Apply, ShardSlot
@@ -38,7 +38,7 @@ class ReplicatedRank(Rank):
         self._values = {
             name: each.detach() for name, each in replica.model.named_parameters()
         } | self._buffers
-        self._stripes = _share_out(self._pieces, self._threads.count)
+        self._stripes = share_out(self._pieces, self._threads.count)
         self._states = self._new_states()
         self._mutation_check = MutationCheck()
         self._mutation_check.watch(replica.model.parameters())
@@ -69,7 +69,7 @@ class ReplicatedRank(Rank):
         elif order.receivers and not group.rank:
             send_state(group, [ranks.index(each) for each in order.receivers], self._by_tensor())
         self._slot, self.position, self._last_apply = order.seat, order.position, order.last_apply
-        self._saved = {piece.tensor.name for piece in _share_out(self._pieces, group.size)[group.rank]}
+        self._saved = {piece.tensor.name for piece in share_out(self._pieces, group.size)[group.rank]}
         may_share = order.plan.transport == "auto"
         self._fold = OrderedFold(
             self._replica.layout, group, self._device, self._threads, may_share=may_share
@@ -107,8 +107,9 @@ class ReplicatedRank(Rank):
         return figures
 
     def _finish(self) -> NDArray[np.float64]:
-        squares, self._has_gradient = self._fold.finish(), True
-        return squares
+        self._fold.finish()
+        self._has_gradient = True
+        return self._fold.squares()
 
     def _new_states(self) -> list[TensorState]:
         return [
@@ -124,14 +125,3 @@ class ReplicatedRank(Rank):
     def _by_tensor(self) -> Iterator[list[Values]]:
         for state in self._states:
             yield from (list(slots) for _, slots in groupby(state.state(), attrgetter("tensor")))
-
-
-def _share_out(pieces: Sequence[Piece], count: int) -> list[list[Piece]]:
-    """Into about equal shares of whole tensors."""
-    shares: list[list[Piece]] = [[] for _ in range(count)]
-    sizes = [0] * count
-    for piece in sorted(pieces, key=lambda each: -each.stop):
-        smallest = sizes.index(min(sizes))
-        shares[smallest].append(piece)
-        sizes[smallest] += piece.stop
-    return shares

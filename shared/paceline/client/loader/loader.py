@@ -249,14 +249,10 @@ class Loader(IterableDataset[Tensors]):
         """A DataLoader asks its workers in turn, so each gives its share and the order is kept."""
         worker, per_step = get_worker_info(), self._framework.batches_per_step
         epoch, number = self._cursor["epoch"], 0
-
-        def has_more() -> bool:
-            return not ends_epoch(self._cursor) and self._peek()[0]["epoch"] == epoch
-
-        while has_more():
+        while self._has_more_of(epoch):
             self._taken = self._cursor if self._framework.reads_ahead else None
             step = [self._advance()]
-            while len(step) < per_step and has_more():
+            while len(step) < per_step and self._has_more_of(epoch):
                 step.append(self._advance())
             # Only whole steps show where the framework stands.
             for rows in step + [step[0].between(0, 0) for _ in range(len(step), per_step)]:
@@ -266,6 +262,9 @@ class Loader(IterableDataset[Tensors]):
         self._taken = None
         if self.epoch == epoch:
             self._cursor = start_of_epoch(epoch + 1, self._listing["lanes"], counts_at(self._cursor))
+
+    def _has_more_of(self, epoch: int) -> bool:
+        return not ends_epoch(self._cursor) and self._peek()[0]["epoch"] == epoch
 
     def _rows_of(self, batch: Tensors) -> Iterator[Tensors]:
         """transformers keeps packed documents apart only where there is no mask."""

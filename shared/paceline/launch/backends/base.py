@@ -13,7 +13,7 @@ from typing import ClassVar
 
 from paceline.base.errors import InputError, JobError
 from paceline.checkpoint.launch_record import State
-from paceline.config.job import Job
+from paceline.config.job import AnyJob
 from paceline.config.launch import LaunchConfig, Mount
 from paceline.launch.submission import Submission
 
@@ -67,7 +67,7 @@ class Scheduler(ABC):
         """The settings, with nothing left to defaults that another shell might not share."""
         return self.config
 
-    def count_trainers(self, job: Job) -> int | None:
+    def count_trainers(self, job: AnyJob) -> int | None:
         """For a job that does not say. With None, each node decides by what it has."""
         return job.train.batches_per_step
 

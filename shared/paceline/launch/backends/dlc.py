@@ -16,7 +16,7 @@ from paceline.base.errors import InputError, PacelineError
 from paceline.base.terminal import echo
 from paceline.base.values import Json
 from paceline.checkpoint.launch_record import State
-from paceline.config.job import Job
+from paceline.config.job import AnyJob
 from paceline.config.launch import LaunchConfig, Mount, mebibytes
 from paceline.launch.backends.base import JobPayload, Scheduler, SchedulerReport, Unanswered
 from paceline.launch.backends.calls import retry_until_found, with_retries
@@ -65,7 +65,7 @@ class Dlc(Scheduler):
         except Unanswered as error:
             raise InputError(f"{error}\nCheck launch.dlc.region, and this machine's network.") from None
 
-    def count_trainers(self, job: Job) -> int | None:
+    def count_trainers(self, job: AnyJob) -> int | None:
         dlc = self._dlc
         if dlc.ecs_spec:
             return None

@@ -15,7 +15,7 @@ from pathlib import Path
 from paceline.base.errors import InputError
 from paceline.base.values import Json
 from paceline.checkpoint.launch_record import State
-from paceline.config.job import Job
+from paceline.config.job import AnyJob
 from paceline.config.launch import Mount, mebibytes
 from paceline.launch.backends.base import (
     JobPayload,
@@ -51,7 +51,7 @@ class Docker(Scheduler):
         except Unanswered as error:
             raise InputError(f"{error}\nStart the Docker engine.") from None
 
-    def count_trainers(self, job: Job) -> int:
+    def count_trainers(self, job: AnyJob) -> int:
         return job.replica_counts()["trainer"]
 
     def describe(self, payload: JobPayload) -> str:

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from paceline.base.errors import InputError
 from paceline.checkpoint.launch_record import State
-from paceline.config.job import Job
+from paceline.config.job import AnyJob
 from paceline.config.launch import Mount
 from paceline.launch.backends.base import JobPayload, Scheduler, SchedulerReport, Unanswered
 from paceline.launch.backends.calls import Program
@@ -53,7 +53,7 @@ class Slurm(Scheduler):
         except Unanswered as error:
             raise InputError(f"{error}. See whether `scontrol ping` finds the controller.") from None
 
-    def count_trainers(self, job: Job) -> int:
+    def count_trainers(self, job: AnyJob) -> int:
         return max(job.train.batches_per_step, self.config.slurm.nodes)
 
     def mounts(self, service: str) -> list[Mount]:

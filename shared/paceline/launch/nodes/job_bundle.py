@@ -18,7 +18,7 @@ import tomli_w
 
 from paceline.base.errors import InputError
 from paceline.base.user_code import named_in_imports
-from paceline.config.job import Job
+from paceline.config.job import AnyJob, ScriptJob, parse_any_job
 
 BUNDLE = "PACELINE_BUNDLE"
 """The variable in which a scheduler hands it to the head."""
@@ -29,12 +29,12 @@ _PACKED = "zlib:"
 
 @dataclass(frozen=True)
 class JobBundle:
-    job: Job
+    job: AnyJob
     files: dict[str, str]
     """By their absolute paths."""
 
     @classmethod
-    def of(cls, job: Job) -> Self:
+    def of(cls, job: AnyJob) -> Self:
         paths: set[Path] = set()
         for key, file in _code_files(job):
             if not file.is_file():
@@ -65,14 +65,16 @@ class JobBundle:
             raise InputError("this job was launched by a newer Paceline; install the same version here")
         if odd := [name for name in files if name != os.path.normpath(name) or not name.startswith("/")]:
             raise InputError(f"the job's bundle is damaged: {odd[0]!r} is not an absolute path")
-        return cls(Job.parse(job), files)
+        return cls(parse_any_job(job), files)
 
-    def unpack(self, folder: Path) -> Job:
+    def unpack(self, folder: Path) -> AnyJob:
         """Write the code under `folder`. Returns the job that finds it there."""
         for name, text in self.files.items():
             path = folder / name.lstrip("/")
             path.parent.mkdir(parents=True, exist_ok=True)
             path.write_bytes(text.encode())
+        if isinstance(self.job, ScriptJob):
+            return self.job.model_copy(update={"script": f"{folder}{self.job.script}"})
         job, rules = self.job, self.job.rule_files
         recipe = f"{folder}{job.model.recipe}" if job.model.recipe_file else job.model.recipe
         tables = {
@@ -100,7 +102,10 @@ def as_variable(text: str, longest: int = _LONGEST_VARIABLE_BYTES, *, pack: bool
     return text
 
 
-def _code_files(job: Job) -> Iterator[tuple[str, Path]]:
+def _code_files(job: AnyJob) -> Iterator[tuple[str, Path]]:
+    if isinstance(job, ScriptJob):
+        yield "script", Path(job.script)
+        return
     if job.model.recipe_file:
         yield "model.recipe", job.model.recipe_file
     for rule in (*job.rule_files, *job.optimizer_files):

@@ -9,7 +9,7 @@ from collections.abc import Mapping
 from typing import NamedTuple
 
 from paceline.config.launch import SERVICES, LaunchConfig, mebibytes
-from paceline.config.train import TrainConfig
+from paceline.config.train import ScriptTrainConfig, TrainConfig
 
 HEAD = "coordinator"
 """The service whose node is the head."""
@@ -51,7 +51,8 @@ def describe_replicas(replicas: Mapping[str, int]) -> str:
 
 def spares_warning(trainers: int, train: TrainConfig) -> str | None:
     """In `async` mode every batch is a step of its own, so all trainers work."""
-    if trainers <= train.batches_per_step or train.mode == "async":
+    is_unknown = isinstance(train, ScriptTrainConfig) and "batches_per_step" not in train.model_fields_set
+    if trainers <= train.batches_per_step or train.mode == "async" or is_unknown:
         return None
     return (
         f"a step has {train.batches_per_step} batches (train.batches_per_step), "

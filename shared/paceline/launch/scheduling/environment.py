@@ -8,7 +8,7 @@ import os
 from pathlib import Path
 from typing import NamedTuple
 
-from paceline.config.job import Job
+from paceline.config.job import AnyJob
 from paceline.config.launch import LaunchConfig
 from paceline.launch.backends.base import Scheduler
 from paceline.launch.nodes.join_info import REDIS_URL
@@ -54,7 +54,7 @@ def uses_of_settings(settings: dict[str, str]) -> list[PathUse]:
     return [PathUse(TLS, settings[TLS], service) for service in ("params", "trainer") if TLS in settings]
 
 
-def warn_of_missing_keys(job: Job, scheduler: Scheduler) -> None:
+def warn_of_missing_keys(job: AnyJob, scheduler: Scheduler) -> None:
     passed = {*scheduler.config.secrets, *scheduler.config.env}
     if os.environ.get(REDIS_URL) and REDIS_URL not in passed:
         log.warning("the job gets a Redis of its own; to use yours, add %s to launch.secrets", REDIS_URL)

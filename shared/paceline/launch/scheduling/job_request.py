@@ -13,8 +13,8 @@ from paceline.base.digest import digest
 from paceline.base.errors import InputError
 from paceline.base.url_secrets import URL_SECRETS, known_secrets
 from paceline.checkpoint.run_folder import SUBMISSIONS, RunFolder
-from paceline.config.job import Job
-from paceline.config.load import dump_job, load_job, load_launch
+from paceline.config.job import AnyJob
+from paceline.config.load import dump_job, load_any_job, load_launch
 from paceline.launch.backends.base import HIDDEN, JobPayload
 from paceline.launch.backends.selection import scheduler_for
 from paceline.launch.nodes.job_bundle import JobBundle
@@ -38,7 +38,7 @@ class JobRequest:
         overrides = [*overrides, *(override(f"launch.env.{name}", from_shell[name]) for name in from_shell)]
         self._path, self._overrides = path, overrides
         self.scheduler = scheduler_for(on, launch.model_copy(update={"env": launch.env | from_shell}))
-        self.job = None if is_own_command else self._counted(load_job(path, overrides))
+        self.job = None if is_own_command else self._counted(load_any_job(path, overrides))
         settings_text = dump_job(self.job) if self.job else ""
         self._urls = {name: url for name, url in known_secrets().items() if name in settings_text}
         if self._urls:
@@ -54,7 +54,7 @@ class JobRequest:
         """The run folder, or if only the cluster has that, one here that remembers the job."""
 
     def submission(self, name: str | None = None) -> Submission:
-        replicas = self.job.replicas.model_dump(exclude_none=True) if self.job else {}
+        replicas = {name: count for name, count in self.job.replicas if count} if self.job else {}
         return Submission.of_this_process(
             folder=self.folder.location,
             number=newest_number(self.folder) + 1,
@@ -106,7 +106,7 @@ class JobRequest:
                 overrides = [*self._overrides, *out, "train.device=cpu"]
                 preflight.check_model(preflight.load_checked_job(self._path, overrides)[0])
 
-    def _check_gpus(self, job: Job) -> None:
+    def _check_gpus(self, job: AnyJob) -> None:
         if job.train.device == "cpu" or not (fix := self.scheduler.explain_no_gpu()):
             return
         problem = f'train.device is "{job.train.device}", but a trainer would get no GPU; {fix}'
@@ -114,7 +114,7 @@ class JobRequest:
             raise InputError(problem)
         log.warning('%s, or train.device = "cpu"', problem)
 
-    def _counted(self, job: Job) -> Job:
+    def _counted(self, job: AnyJob) -> AnyJob:
         if job.replicas.trainer == 0:
             raise InputError(
                 f"replicas.trainer is 0, but on {self.scheduler.NAME} none would come from elsewhere"

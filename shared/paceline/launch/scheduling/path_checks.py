@@ -7,7 +7,7 @@ from typing import NamedTuple, get_args
 
 from paceline.base.errors import InputError
 from paceline.config.data import Split
-from paceline.config.job import Job
+from paceline.config.job import AnyJob, ScriptJob
 from paceline.config.launch import SERVICES
 from paceline.launch.backends.base import Scheduler
 
@@ -19,12 +19,14 @@ class PathUse(NamedTuple):
     writes: bool = False
 
 
-def uses_of(job: Job) -> list[PathUse]:
+def uses_of(job: AnyJob) -> list[PathUse]:
     """URLs and hub ids are left out, as is the code, which travels."""
     return [use for use in locations_of(job) if use.path.startswith("/")]
 
 
-def locations_of(job: Job) -> list[PathUse]:
+def locations_of(job: AnyJob) -> list[PathUse]:
+    if isinstance(job, ScriptJob):
+        return [PathUse("out", job.out, service, writes=True) for service in ("coordinator", "trainer")]
     savers = ["coordinator", "params", *(["trainer"] if job.train.mode == "allreduce" else [])]
     named = [
         ("out", job.out, savers, True),

@@ -6,6 +6,7 @@ own start. Vector kernels then treat each element alike wherever the cuts fall, 
 shards changes no bit of the result. A tensor whose optimizer looks at all of it, as Muon does, is never cut.
 """
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -80,6 +81,17 @@ def cut(whole: Layout, count: int) -> list[Layout]:
     """
     edges = [whole.moving_size * index // count for index in range(count)] + [whole.size]
     return [_between(whole, edges[index], edges[index + 1]) for index in range(count)]
+
+
+def share_out(pieces: Sequence[Piece], count: int) -> list[list[Piece]]:
+    """Into about equal shares of whole tensors."""
+    shares: list[list[Piece]] = [[] for _ in range(count)]
+    sizes = [0] * count
+    for piece in sorted(pieces, key=lambda each: -each.stop):
+        smallest = sizes.index(min(sizes))
+        shares[smallest].append(piece)
+        sizes[smallest] += piece.stop
+    return shares
 
 
 def _between(whole: Layout, low: int, high: int) -> Layout:

@@ -17,13 +17,15 @@ class Muster(Message):
 class Mustered(Message):
     rank: NonNegativeInt | None = None
     world: PositiveInt | None = None
-    """As torchrun has set them."""
+    """As torchrun has set them. A script's main worker has rank 0."""
     seat: ShardSlot | None = None
     """Which run's state it holds whole, if any, and in which generation that was last loaded."""
     position: Position = Field(default_factory=Position)
     last_apply: Apply | None = None
     has_gradient: bool = False
     """Whether it holds the next step's, and so could take that step's `Apply`."""
+    is_within_step: bool = False
+    """A script can then neither send its state nor take another."""
 
 
 class Join(Message):

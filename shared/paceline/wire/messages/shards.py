@@ -38,6 +38,14 @@ class Position(FrozenModel):
     steady_steps: NonNegativeInt = 0
     """Since the loss scale last changed."""
 
+    exchanges: NonNegativeInt = 0
+    """What a script's workers have committed, of which a step has several. No checkpoint holds it."""
+
+    @property
+    def commits(self) -> int:
+        """A rank that is one behind, and holds the result of the next, can catch up by itself."""
+        return self.exchanges or self.step
+
     @property
     def progress(self) -> tuple[int, int]:
         """It rises with each `Apply`, in every mode."""

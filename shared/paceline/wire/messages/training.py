@@ -175,6 +175,8 @@ class Progress(Message):
     run: str
     line: Json
     """Its line in metrics.jsonl."""
+    total_steps: int | None = None
+    """From a script, whose length no job file has."""
 
     @field_validator("line")
     @classmethod

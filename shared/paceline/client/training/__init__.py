@@ -1,0 +1,1 @@
+"""`Training`: the promise for a script that has its own loop."""

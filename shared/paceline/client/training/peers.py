@@ -1,0 +1,112 @@
+"""What a script's worker needs of the others, and of whatever has started them.
+
+Every worker runs the same code, and so comes to the same *exchanges* in the same order: a pass over a step's
+batches, an evaluation, the boundary between two steps, and the end. A fault changes nothing before the
+exchange in hand is committed, so the workers that are left make that exchange again.
+"""
+
+import enum
+from abc import ABC, abstractmethod
+from collections.abc import Iterator
+from typing import Any, ClassVar, NoReturn, Protocol
+
+import torch
+
+from paceline.base.errors import InputError, PacelineError
+from paceline.base.values import Json
+from paceline.checkpoint.run_folder import RunFolder, Summary
+from paceline.collective.group import Group
+from paceline.config.job import ScriptJob
+from paceline.tables.dense.tensor_state import StateReader
+from paceline.wire.messages.scripts import ScriptDescribed
+from paceline.wire.messages.shards import Position
+
+
+class Request(enum.IntEnum):
+    """What is to happen at the next boundary. The highest of all workers' counts."""
+
+    TRAIN = enum.auto()
+    CHECKPOINT = enum.auto()
+    PAUSE = enum.auto()
+    STOP = enum.auto()
+
+
+class Healable(Protocol):
+    position: Position
+
+    @property
+    def device(self) -> torch.device: ...
+
+    def restore(self, reader: StateReader) -> None: ...
+
+    def send(self, group: Group, receivers: list[int]) -> None: ...
+
+
+class Peers(ABC):
+    launched: ClassVar["Peers | None"] = None
+    """Set by the trainer service, before it runs a script."""
+
+    def __init__(self) -> None:
+        self.generation, self.request = 0, Request.TRAIN
+        self.saved_step = -1
+        """That of the newest checkpoint."""
+
+    @property
+    @abstractmethod
+    def is_main(self) -> bool: ...
+
+    @abstractmethod
+    def settle(self, declared: ScriptJob) -> ScriptJob:
+        """The script's own settings, with those of whatever has started it."""
+
+    @abstractmethod
+    def join(self, folder: RunFolder, script: ScriptDescribed, state: Healable) -> None:
+        """Pin the run, and bring `state` to where it stands."""
+
+    @abstractmethod
+    def attempts(self) -> Iterator[Group]:
+        """A group for each attempt at an exchange, until one is committed here or by another worker."""
+
+    @abstractmethod
+    def hold(self) -> None:
+        """This worker needs nothing more from the exchange in hand, and may go on if another has."""
+
+    @abstractmethod
+    def commit(self) -> None:
+        """Once every worker is known to `hold`. Raises PeerFault if it is too late for that."""
+
+    def hold_and_commit(self, group: Group) -> None:
+        self.hold()
+        group.all_gather(b"\0")
+        self.commit()
+
+    @abstractmethod
+    def wait_between_steps(self) -> None:
+        """After PAUSE or STOP. It returns if the run goes on."""
+
+    @abstractmethod
+    def publish(self, line: Json, total_steps: int | None) -> None: ...
+
+    @abstractmethod
+    def end(self, summary: Summary) -> None:
+        """The loop is over, and the script goes on. A later evaluation calls it again."""
+
+    @abstractmethod
+    def fail(self, summary: Summary) -> None:
+        """An exception is leaving the loop."""
+
+    @abstractmethod
+    def exit(self, error: PacelineError) -> NoReturn:
+        """For an error that cannot be raised, as it comes during a `break`."""
+
+
+def agree_on(group: Group, place: str, own: Any) -> list[Any]:
+    """Every worker's value, if all have come to the same place in the script."""
+    places, values = zip(*group.all_gather_values([place, own]), strict=True)
+    if other := next((each for each in places if each != places[0]), None):
+        raise InputError(
+            f"one worker has come to {places[0]}, and another to {other}. Every worker must run each loop "
+            "over a step or an evaluation, and each `break`: decide by step.means or an evaluation's, not by "
+            "is_main, the clock or a worker's own batches."
+        )
+    return list(values)
