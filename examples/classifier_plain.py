@@ -10,8 +10,8 @@ from torch.utils.data import DataLoader, Dataset
 
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("--epochs", type=int, default=3)
-parser.add_argument("--batch-size", type=int, default=16)
-parser.add_argument("--lr", type=float, default=0.05)
+parser.add_argument("--batch-size", type=int, default=8)
+parser.add_argument("--lr", type=float, default=0.03)
 parser.add_argument("--no-random", action="store_true", help="no shuffling, dropout or augmentation")
 args = parser.parse_args()
 torch.manual_seed(0)
@@ -44,11 +44,11 @@ def accuracy(model, data):
 
 
 is_random = not args.no_random
-loader = DataLoader(Bars(900, is_random), args.batch_size, shuffle=is_random, num_workers=1)
+loader = DataLoader(Bars(1000, is_random), args.batch_size, shuffle=is_random, num_workers=1)
 held_out = Bars(200, augment=False)
 model = nn.Sequential(
     *(nn.Conv2d(1, 16, 3, padding=1), nn.GroupNorm(4, 16), nn.GELU(), nn.AvgPool2d(2)),
-    *(nn.Conv2d(16, 32, 3, padding=1), nn.GELU(), nn.AvgPool2d(8)),
+    *(nn.Conv2d(16, 32, 3, padding=1), nn.GELU(), nn.MaxPool2d(8)),
     *(nn.Flatten(), nn.Dropout(0.1 * is_random), nn.Linear(32, 4)),
 )
 optimizer = torch.optim.SGD(model.parameters(), args.lr, momentum=0.9)

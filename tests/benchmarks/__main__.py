@@ -10,6 +10,7 @@ import psutil
 DATA_NEEDED = {
     "step": None,
     "allreduce": None,
+    "script": None,
     "modes": "tinyshakespeare",
     "slow_link": "tinyshakespeare",
     "faults": None,

@@ -29,6 +29,9 @@ def follow(name):
             printed.append(python("-c", block))
         elif language == "sh":
             for program, *arguments in map(shlex.split, block.splitlines()):
+                if program == "python":
+                    printed.append(python(*arguments))
+                    continue
                 service = program.partition("-")[2] or "launcher"
                 printed.append(python("-m", f"paceline_{service}", *arguments))
     return printed
@@ -40,6 +43,12 @@ def python(*arguments):
     )
     assert done.returncode == 0, done.stdout + done.stderr
     return done.stdout
+
+
+def test_script():
+    alone, together, _ = follow("script.md")
+    assert alone.startswith("best loss 0.0") and alone in together
+    assert Results(Path("runs/train").absolute()).summary["weights_sha256"] in together
 
 
 def test_text():

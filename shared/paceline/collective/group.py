@@ -43,7 +43,8 @@ class Group:
         self._nccl: Any = None
         self._closed: Future[Any] = Future()
         self._calls: queue.SimpleQueue[tuple[Callable[[], Any], Future[Any]] | None] = queue.SimpleQueue()
-        threading.Thread(target=self._serve, name="group", daemon=True).start()
+        self._thread = threading.Thread(target=self._serve, name="group", daemon=True)
+        self._thread.start()
 
     def connect(self, device: torch.device) -> None:
         def connect() -> None:
@@ -68,6 +69,10 @@ class Group:
             self._calls.put(None)
             if self._nccl:
                 threading.Thread(target=self._nccl.abort, name="abort", daemon=True).start()
+
+    def wait_closed(self, seconds: float) -> None:
+        """A process aborts if Python ends while gloo is closing."""
+        self._thread.join(seconds)
 
     def all_gather(self, own: bytes) -> list[bytes]:
         """Every rank's bytes, which are equally many. It is a barrier too."""

@@ -27,7 +27,7 @@ class StepEnd(NamedTuple):
     @classmethod
     def of(cls, line: Json, entry_id: str) -> Self | None:
         """None within a round of `geo` mode, whose lines all come when it ends."""
-        if line["gradient_norm"] is None and "delta_norm" not in line:
+        if line.get("gradient_norm", 0) is None and not line.keys() & {"delta_norm", "loss_scale"}:
             return None
         return cls(line["step"], line["batches"], entry_time(entry_id))
 

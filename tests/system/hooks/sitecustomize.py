@@ -1,6 +1,7 @@
 """Python runs this in every process of a job under test. It wraps a few functions in fault points.
 
     mid_step         a trainer is about to compute a batch
+    in_main          the same, in a script's main worker; in_other, in another
     mid_push         a trainer has pushed to the first shard and not to the second
     between_updates  the first shard has been told to apply a step, and the second has not
     mid_checkpoint   a shard has written part of its file
@@ -86,10 +87,13 @@ def wrap(owner, name):
 
 
 def hook_trainer():
+    from paceline.client.training.gradients import Gradients
+    from paceline.client.training.peers import Peers
     from paceline.collective.ordered_fold import OrderedFold
     from paceline.service import spans
     from paceline_trainer.modes.allreduce.replicated import ReplicatedRank
     from paceline_trainer.replica import Replica
+    from paceline_trainer.script.elastic_peers import ElasticPeers
     from paceline_trainer.shard_client import ShardClient
 
     @wrap(Replica, "begin")
@@ -101,6 +105,22 @@ def hook_trainer():
                 log.write(f"{os.getpid()} {task.step + 1}\n")
             reach("mid_step", task.step + 1)
         return original(replica, task, *rest)
+
+    @wrap(Gradients, "begin_batch")
+    def begin_batch(original, gradients):
+        step = gradients._state.position.step + 1
+        while is_held(step):
+            time.sleep(0.02)
+        with (FOLDER / "computed").open("a") as log:
+            log.write(f"{os.getpid()} {step}\n")
+        reach("in_main" if Peers.launched.is_main else "in_other", step)
+        reach("mid_step", step)
+        return original(gradients)
+
+    @wrap(ElasticPeers, "commit")
+    def commit(original, peers):
+        reach("before_exchange_commit", peers.position.step)
+        return original(peers)
 
     @wrap(OrderedFold, "finish")
     def finish(original, fold):

@@ -36,6 +36,8 @@ from paceline.wire.messages.scripts import ScriptDescribed
 
 log = logging.getLogger(__name__)
 
+_CLOSING_SECONDS = 5.0
+
 
 class FixedPeers(Peers):
     def __init__(self) -> None:
@@ -109,6 +111,7 @@ class FixedPeers(Peers):
         self._released.set()
         self._restore_handlers()
         self._group.close()
+        self._group.wait_closed(_CLOSING_SECONDS)
 
     def fail(self, summary: Summary) -> None:
         if self.generation and not self._released.is_set():

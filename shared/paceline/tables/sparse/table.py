@@ -38,7 +38,7 @@ _SET_ROW_SCORE = 10
 """In thresholds. At the default decay it lasts for more than a hundred shrinks with no push."""
 
 
-class _RuleSettings(NamedTuple):
+class _Settings(NamedTuple):  # numba's cache on disk holds this name, and fails to load without it.
     lr: float
     weight_decay: float
     eps: float
@@ -232,7 +232,7 @@ class SparseTable:
         eps = config.eps or (1e-8 if rule == kernels.ADAM else 1e-10)
         decay = 0 if deltas else config.weight_decay or 0
         given = (lr, decay, eps, *(config.betas or (0.9, 0.999)), *self._bounds)
-        settings, floats = _RuleSettings(*map(float, given)), tuple(map(kernels.read_only, gradients[1:]))
+        settings, floats = _Settings(*map(float, given)), tuple(map(kernels.read_only, gradients[1:]))
 
         def step(part: slice) -> None:
             entries = (chains.firsts[part], chains.later, *floats)

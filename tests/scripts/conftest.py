@@ -1,0 +1,1 @@
+from tests.system.conftest import faults  # noqa: F401
