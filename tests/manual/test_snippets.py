@@ -14,7 +14,7 @@ import torch
 import zstandard
 
 import paceline
-from paceline.config.load import load_job
+from paceline.config.load import load_any_job
 from tests.manual.test_pages import PAGES, ROOT
 from tests.recipes.samples import write_pictures
 
@@ -43,8 +43,9 @@ def run(page, words, **given):
 
 def test_every_job_file_loads():
     for block in blocks("toml"):
-        Path("job.toml").write_text(tomli_w.dumps(LEAST_JOB | tomllib.loads(block)))
-        assert load_job("job.toml"), block
+        values = tomllib.loads(block)
+        Path("job.toml").write_text(tomli_w.dumps(values if "script" in values else LEAST_JOB | values))
+        assert load_any_job("job.toml"), block
 
 
 def test_every_command_is_understood():
