@@ -3,9 +3,9 @@
 import logging
 from contextlib import suppress
 
+from paceline.checkpoint.metrics_log import MetricsLog
 from paceline.checkpoint.run_folder import RunFolder
 from paceline.checkpoint.store import CheckpointId, Manifest
-from paceline.checkpoint.metrics_log import MetricsLog
 from paceline_coordinator.modes.mode import mode_of
 from paceline_coordinator.protocol.actions import Commit, Regroup
 from paceline_coordinator.protocol.pinned_run import PinnedRun
@@ -54,6 +54,6 @@ class Committer:
         try:
             keep = run.job.train.keep_checkpoints  # More epochs go on from the one before a short step.
             is_short = mode_of(run.train).updates.was_cut_short(position, run.job.train)
-            store.prune(max(keep, 2) if is_short else keep, self._generation)
+            self._folder.prune(max(keep, 2) if is_short else keep, self._generation, position)
         except OSError as error:
             log.warning("cannot delete older checkpoints now: %s", error)

@@ -2,26 +2,31 @@
 
 import asyncio
 import logging
+import shlex
 import time
 from contextlib import closing, suppress
+from dataclasses import replace
 from typing import NoReturn
 
-from paceline.base.errors import InputError
+from paceline.base.errors import BadBatch, InputError
 from paceline.base.tasks import cancel, first
 from paceline.bus.membership import MemberGone
+from paceline.checkpoint.checks_record import Disagreement
 from paceline.checkpoint.folder_lease import RENEW_SECONDS
 from paceline.checkpoint.run_folder import SUMMARY, Generation, Summary
+from paceline.collective.audit import ComputedWrongly
 from paceline.config.data_source import HELD_OUT
 from paceline.config.job import AnyJob, ScriptJob
 from paceline.wire.message import Message, Outgoing
 from paceline.wire.messages.members import Ending
 from paceline.wire.messages.shards import Fence, Position
+from paceline_coordinator.admission import Admissions
 from paceline_coordinator.export import export
 from paceline_coordinator.job_state import Controls, JobState
 from paceline_coordinator.members import Members
 from paceline_coordinator.modes.mode import mode_of
 from paceline_coordinator.pin_run_inputs import Pinner
-from paceline_coordinator.protocol.actions import Ask, Event, GroupBroken, Regroup
+from paceline_coordinator.protocol.actions import Ask, Event, GroupBroken, Regroup, SkipBatch
 from paceline_coordinator.protocol.pinned_run import PinnedRun
 from paceline_coordinator.protocol.recovery import Recovery, RecoveryHistory, RestoreFailed
 from paceline_coordinator.protocol.script_steering import ScriptSteering
@@ -66,8 +71,18 @@ class GenerationRunner:
             return await first(self._work(job, bus_id, is_checked), self._watch(bus_id), self._renew(claim))
         except MemberGone as gone:
             raise Regroup(str(gone)) from None
+        except BadBatch as error:
+            raise BadBatch(
+                str(error).replace("replay RUN", f"replay {shlex.quote(self._disk.folder.location)}"),
+                error.number,
+            ) from None
         except RestoreFailed as failure:
             await self._disk.run(store.mark_damaged, failure.checkpoint, failure.cause)
+            raise
+        except ComputedWrongly as wrong:
+            raise Regroup(await self._shut_out(wrong)) from None
+        except SkipBatch as skip:
+            await self._add_to_checks("skipped_batches", skip.number)
             raise
         except GroupBroken as reason:
             self._history.count_break(str(reason))
@@ -116,16 +131,51 @@ class GenerationRunner:
 
     async def _work(self, job: AnyJob, bus_id: str, is_checked: bool) -> Summary:
         holders = "trainer" if isinstance(job, ScriptJob) else "params"
-        if prepared := await first(self._prepare(job, bus_id, is_checked), self._halted(holders)):
-            run, recovery = prepared
-            await self._reopen()
-            work = self._steer_script(recovery) if isinstance(job, ScriptJob) else self._train(run, recovery)
-            return await first(work, self._watch_holders(recovery))
-        return self.summary("stopped", await self._disk.run(self._saved_position))
+        if not (pinned := await first(self._pin(job, is_checked), self._halted(holders))):
+            return self.summary("stopped", await self._disk.run(self._saved_position))
+        return await first(self._recover_and_train(pinned[0], bus_id, holders), pinned[1].run())
 
-    async def _prepare(self, job: AnyJob, bus_id: str, is_checked: bool) -> tuple[PinnedRun, Recovery] | None:
+    async def _pin(self, job: AnyJob, is_checked: bool) -> tuple[PinnedRun, Admissions]:
+        members, disk = self._members, self._disk
+        run = await Pinner(members, disk).pin(job, is_checked=is_checked)
+        run = self._state.run = replace(run, checks=await disk.run(disk.folder.read_checks))
+        await disk.run(disk.folder.discard_void_checkpoints)
+        admissions = Admissions(members, disk, self._state, run, self.generation)
+        await admissions.find_known_batch()
+        return run, admissions
+
+    async def _recover_and_train(self, run: PinnedRun, bus_id: str, holders: str) -> Summary:
+        if not (recovery := await first(self._prepare(run, bus_id), self._halted(holders))):
+            return self.summary("stopped", await self._disk.run(self._saved_position))
+        await self._reopen()
+        work = self._steer_script(recovery) if isinstance(run.job, ScriptJob) else self._train(run, recovery)
+        return await first(work, self._watch_holders(recovery))
+
+    async def _shut_out(self, wrong: ComputedWrongly) -> str:
+        """The record comes first. Whichever coordinator reads it next goes back."""
+        position = self._training.steps.position if self._training else self._state.position or Position()
+        hosts = {beat.member: beat.host for beat in self._members.membership.known()}
+        place = {"batch": wrong.batch, "step": position.step + 1, "generation": self.generation}
+        found = [
+            Disagreement(
+                member=each, host=hosts.get(each, ""), back_to=position.verified_step_of(each), **place
+            )
+            for each in wrong.trainers
+        ]
+        await self._add_to_checks("disagreements", *found)
+        names = " and ".join(f"{each.member} on {each.host}" for each in found)
+        return (
+            f"{names} computed batch {wrong.batch} wrongly, and is shut out. Its work since step "
+            f"{min(each.back_to for each in found)} is unchecked, so the run goes back to before that"
+        )
+
+    async def _add_to_checks(self, field: str, *entries: object) -> None:
+        checks = await self._disk.run(self._disk.folder.read_checks)
+        checks = checks.model_copy(update={field: (*getattr(checks, field), *entries)})
+        await self._disk.run(self._disk.folder.write_checks, checks)
+
+    async def _prepare(self, run: PinnedRun, bus_id: str) -> Recovery:
         members, disk, store = self._members, self._disk, self._disk.folder.checkpoints
-        run = self._state.run = await Pinner(members, disk).pin(job, is_checked=is_checked)
         restore = await disk.run(find_restore_point, disk.folder, run, self._history.damaged)
         fence = Fence(generation=self.generation, coordinator=members.service.member)
         recovery = mode_of(run.train).recovery(run, fence, bus_id, restore, self._history, members.membership)
@@ -134,7 +184,7 @@ class GenerationRunner:
             await disk.run(store.unmark, restore.checkpoint)
             for checkpoint in restore.replaces:
                 await disk.run(store.discard, checkpoint)
-        return run, recovery
+        return recovery
 
     async def _recover(self, recovery: Recovery) -> None:
         asking: dict[asyncio.Task[Message], Ask] = {}

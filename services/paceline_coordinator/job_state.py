@@ -30,4 +30,6 @@ class JobState:
     """That of the training data, while there is training."""
     recent_lines: deque[Json] = field(default_factory=lambda: deque(maxlen=EVENTS_KEPT))
     """Of the metrics. An object store gets them late, and Redis may lose them."""
+    accepting: set[str] = field(default_factory=set)
+    """Under `train.accept_new_arithmetic`, the services whose first member is yet to set the bits anew."""
     events: EventLog = field(default_factory=EventLog)

@@ -28,16 +28,22 @@ class Members:
             member, self.bus.request(member, message, expect, resend=1), _PATIENCE_SECONDS
         )
 
-    async def ask_a_trainer(self, message: Message, expect: type[M]) -> M:
-        return await self.with_a_trainer(lambda trainer: self.ask(trainer, message, expect))
+    async def ask_a_trainer(self, message: Message, expect: type[M], *, or_on_trial: bool = False) -> M:
+        return await self.with_a_trainer(
+            lambda trainer: self.ask(trainer, message, expect), or_on_trial=or_on_trial
+        )
 
-    async def with_a_trainer(self, work: Callable[[str], Coroutine[Any, Any, T]]) -> T:
+    async def with_a_trainer(
+        self, work: Callable[[str], Coroutine[Any, Any, T]], *, or_on_trial: bool = False
+    ) -> T:
         """Work that any trainer can do. One may be stuck in an old batch, so others join in after a while."""
         begun: dict[asyncio.Task[T], str] = {}
         try:
             while True:
                 trainers = (
-                    self.membership.working("trainer") if begun else await self.membership.wait_for("trainer")
+                    self.membership.working("trainer", or_on_trial=or_on_trial)
+                    if begun
+                    else await self.membership.wait_for("trainer", or_on_trial=or_on_trial)
                 )
                 if idle := [trainer for trainer in trainers if trainer not in begun.values()]:
                     begun[asyncio.create_task(work(idle[0]))] = idle[0]

@@ -58,7 +58,7 @@ class Pinner:
         folder = self._disk.folder
         pins = await self._disk.run(folder.read_pins)
         if not (is_checked and pins):
-            script = await self._members.ask_a_trainer(DescribeScript(), ScriptDescribed)
+            script = await self._members.ask_a_trainer(DescribeScript(), ScriptDescribed, or_on_trial=True)
             where = job.model_dump(
                 include={"script", "working_folder"}
             )  # A worker may have a copy elsewhere.
@@ -97,7 +97,7 @@ class Pinner:
 
         copies = {PINNED_TOKENIZER: tokenizer if await lacks(PINNED_TOKENIZER, tokenizer) else {}}
         if sources and await lacks(PINNED_CODE, sources):
-            code = (await self._members.ask_a_trainer(AskSources(), Sources)).files
+            code = (await self._members.ask_a_trainer(AskSources(), Sources, or_on_trial=True)).files
             check_sources_unchanged(digest_sources(code), sources)
             copies[PINNED_CODE] = code
         for folder, contents in copies.items():
@@ -105,7 +105,7 @@ class Pinner:
                 await self._disk.run(files.write, f"{folder}/{inside(name)}", data)
 
     async def _describe(self, job: Job) -> Described:
-        model = await self._members.ask_a_trainer(Describe(), Described)
+        model = await self._members.ask_a_trainer(Describe(), Described, or_on_trial=True)
         if model.identity.settings != job.fingerprint():
             raise InputError(
                 "a trainer has another seed, [data], [model] or [tables] than the coordinator. "

@@ -3,6 +3,7 @@
 import asyncio
 import logging
 import time
+from contextlib import suppress
 
 from paceline.base.errors import JobError, PacelineError, error_for
 from paceline.base.tasks import at_most, first
@@ -38,6 +39,7 @@ class Coordinator:
         self._job = job
         self._members, self._disk = Members(service), FolderThread(RunFolder(job.out))
         self._controls, self._state = Controls(), JobState()
+        self._state.accepting = {"trainer", "params"} if job.train.accept_new_arithmetic else set()
         self._history = RecoveryHistory(job.replicas.params)
         self._dashboard = Dashboard(self._members, self._disk.folder)
         service.add_pages = self._dashboard.add_to
@@ -97,6 +99,8 @@ class Coordinator:
             service.grace = 0.0
             await self._stand_by()
             was_running = any(beat.generation for beat in self._members.membership.known())
+            if was_running:
+                self._state.accepting.clear()
             service.grace = service.options.checkpoint_seconds  # The shards may be about to go too.
             self._dashboard.monitor = monitor = Monitor(
                 self._members, self._disk.folder, self._state, self._job
@@ -139,6 +143,8 @@ class Coordinator:
             if summary.state == "stopped" and not self._is_stopping:
                 return True
             if await runner.is_newest():
+                with suppress(OSError):
+                    summary = await self._disk.run(self._disk.folder.with_findings, summary, self._job.train)
                 await self._end(await monitor.conclude(summary), runner.generation)
                 return True
         return True

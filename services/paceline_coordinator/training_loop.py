@@ -88,6 +88,7 @@ class TrainingLoop:
             splits=[split for split in HELD_OUT if split in run.pins.listings],
             previews=run.pins.model.previews,
             now=now,
+            may_skip=len(run.checks.skipped_batches) < run.job.train.skip_non_finite,
         )
         self._committer = Committer(self._disk.folder, run, self._generation, metrics)
         self._heard: list[Message] = []

@@ -34,6 +34,9 @@ _add(
 )
 for command in model_commands(run_trainer_tool):
     app.command(command, sort_key=len(list(app)))
+_add("replay:replay", "Show a step's batches: each one's loss, gradient norm and records.")
+_add("fork:fork", "Start a run that equals another up to a step, and then goes its own way.")
+_add("verify:verify", "Make a run's steps again, and compare the bits. It exits with 1 if they differ.")
 _add("dashboard:dashboard", "Show runs from their folders, and compare their curves.")
 _add(
     "trace:trace", "Write a run's latest steps, with all services on one timeline, in Chrome's trace format."

@@ -66,6 +66,15 @@ def check(job: Path, /, *, error_file: ErrorFile = None) -> None:
             echo(describe_model(load_trainer_job(job), asks_for_fsdp(job)))
 
 
+@app.command(show=False)
+def replay(run: str, saved: str, /, *, step: int, error_file: ErrorFile = None) -> None:
+    """Print a step's batches as a line of JSON. The run folder `saved` has the checkpoint before it."""
+    from paceline_trainer.tools.replay import replay_step
+
+    with writing_error_file(error_file), as_trained(open_run(run)) as trained:
+        echo(json.dumps(replay_step(trained, open_run(saved), step)))
+
+
 def _run_model_command(name: str, run: str, file: str | None = None, **options: Any) -> int:
     with as_trained(open_run(run)) as trained:
         if name == "eval":

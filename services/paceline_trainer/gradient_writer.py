@@ -4,6 +4,7 @@ from functools import partial
 
 import torch
 
+from paceline.tables.dense.fingerprint import Fingerprint
 from paceline.wire.messages.training import Figures
 from paceline_trainer.replica import Parts, Replica
 
@@ -18,6 +19,7 @@ class GradientWriter:
         self._parameters = dict(replica.model.named_parameters())
         self._is_taking = False
         self._taken: set[str] = set()
+        self._fingerprint: Fingerprint | None = None
         for name in self.trained:
             self._parameters[name].register_post_accumulate_grad_hook(partial(self._take_gradient, name))
 
@@ -29,6 +31,7 @@ class GradientWriter:
             objective.backward()
 
         self._taken.clear()
+        self._fingerprint = Fingerprint() if self._replica.is_audited else None
         try:
             figures = self._replica.learn(parts, backward)
             for name in self.trained:  # Those that only an earlier micro-batch used are still there.
@@ -42,7 +45,13 @@ class GradientWriter:
         for name in unused:
             self.targets[name].zero_()
         self.write_buffers()
-        return figures, unused
+        return self._replica.with_fingerprint(
+            figures, self._fingerprint
+        ) if self._fingerprint else figures, unused
+
+    def audit(self, parts: Parts) -> Figures:
+        figures, _ = self.write_gradient(parts)
+        return self._replica.with_finiteness(figures, (self.targets[name] for name in self.trained))
 
     def write_buffers(self) -> None:
         for name in self.buffers:
@@ -54,6 +63,8 @@ class GradientWriter:
         if parameter.grad is None or not self._is_taking:
             return
         gradient, parameter.grad = parameter.grad.detach().to_dense(), None
+        if self._fingerprint:
+            self._fingerprint.add(name, gradient)
         if name in self._taken:
             self._placement.wait()
             self.targets[name].add_(gradient.to(self.targets[name].device))

@@ -57,7 +57,7 @@ def check_rows_are_independent(replica: Replica, rows: Rows, micro_batch_size: i
 def _leaving_no_trace(replica: Replica) -> Iterator[None]:
     """The model is left as it was. BatchNorm is passed over, since it is meant to see only a part."""
     buffers = {name: each.clone() for name, each in replica.model.named_buffers()}
-    replica.open(_made_up_rows, training=False)
+    replica.open(made_up_rows, training=False)
     with ExitStack() as hooks, torch.no_grad():
         for norm in (each for each in replica.model.modules() if isinstance(each, _BatchNorm)):
             hooks.enter_context(norm.register_forward_hook(lambda _, given, __: given[0]))
@@ -66,5 +66,5 @@ def _leaving_no_trace(replica: Replica) -> Iterator[None]:
             replica.model.get_buffer(name).copy_(values)
 
 
-def _made_up_rows(name: str, keys: Keys, training: bool, out: Floats) -> None:
+def made_up_rows(name: str, keys: Keys, training: bool, out: Floats) -> None:
     out[:] = np.sin((keys % 9973)[:, None] * np.arange(1, out.shape[1] + 1))

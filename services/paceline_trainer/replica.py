@@ -4,7 +4,8 @@ A batch's result is a pure function of the weights, the buffers, the batch and i
 random state.
 """
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+import copy
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import cached_property
 from pathlib import Path
@@ -24,8 +25,10 @@ from paceline.model.load import build_model, load_recipe
 from paceline.model.recipe import Batch
 from paceline.model.samples import as_file
 from paceline.model.sparse_tables import ReadRows
+from paceline.tables.dense.fingerprint import Fingerprint
 from paceline.tables.dense.layout import lay_out
 from paceline.tables.dense.optimizers import allow_own_classes
+from paceline.tables.dense.portable_sqrt import use_portable_sqrt
 from paceline.tables.dense.tensor_state import TensorState
 from paceline.tables.dense.views import view
 from paceline.wire.messages.training import Figures, JobPlan, Sample, Task
@@ -56,11 +59,14 @@ class Replica:
         self._seed = job.seed
         allow_own_classes(job.optimizer_files)
         self.recipe = load_recipe(job)
-        self.model = build_model(self.recipe, job.seed, on_disk=on_disk)
+        self._take_model(build_model(self.recipe, job.seed, on_disk=on_disk))
         self.sources = sources_of(job)
         self.description = describe(job, self.recipe, self.model, self.sources)
         self.layout = lay_out(self.description.tensors)
         self._has_first_values, self._is_sharded = True, False
+
+    def _take_model(self, model: torch.nn.Module) -> None:
+        self.model = model
         # Modules that `build` left in eval mode stay so, unless it left the whole model that way.
         modules = self.model.modules() if self.model.training else self.model.train().modules()
         self._modes = [(module, module.training) for module in modules]
@@ -69,6 +75,8 @@ class Replica:
         """Before any batch. FSDP moves the parameters to the device itself, a part at a time."""
         torch.set_num_threads(train.threads or 1)
         self.placement = Placement.of(train.device, train.precision)
+        self.is_audited = train.is_audited
+        use_portable_sqrt()
         if train.promises_same_bits:
             use_deterministic_kernels(self.placement.device)
         for tensor in named_tensors(self.model).values():
@@ -102,9 +110,10 @@ class Replica:
 
     def begin(self, task: Task, offset: int, read: ReadRows | None) -> None:
         """Before each of a task's batches."""
-        self.open(read, training=task.kind == "train")
+        kind = "train" if task.kind == "audit" else task.kind
+        self.open(read, training=kind == "train")
         self.objective.loss_scale = task.loss_scale
-        seed_everything(batch_seed(self._seed, task.kind, task.number + offset * task.stride))
+        seed_everything(batch_seed(self._seed, kind, task.number + offset * task.stride))
 
     def micro_batches(self, parts: Parts) -> list[MicroBatch]:
         batches = ({name: torch.from_numpy(array) for name, array in part.items()} for part in parts)
@@ -120,6 +129,27 @@ class Replica:
                 backward(objective, micro is counted[-1])
                 losses.append(named)
         return _figures_of(micros, losses)
+
+    def with_fingerprint(self, figures: Figures, gradients: Fingerprint) -> Figures:
+        """Right after `learn`. It adds the losses, the buffers and the gradients of sparse tables."""
+        for name, buffer in self.model.named_buffers():
+            gradients.add(name, buffer)
+        for name, rows in self.recipe.tables.gradients().items():
+            gradients.add(name, torch.from_numpy(rows.values))
+        return figures.model_copy(update={"fingerprint": gradients.hexdigest(figures.weight, figures.values)})
+
+    def with_finiteness(self, figures: Figures, gradients: Iterable[torch.Tensor]) -> Figures:
+        sparse = (torch.from_numpy(rows.values) for rows in self.recipe.tables.gradients().values())
+        is_finite = all(each.isfinite().all() for each in (*gradients, *sparse))
+        return figures.model_copy(update={"is_gradient_finite": is_finite})
+
+    def with_first_values(self, train: TrainConfig) -> "Replica":
+        """A second model of the same recipe."""
+        twin = copy.copy(self)
+        vars(twin).pop("_parameters", None)
+        twin._take_model(build_model(self.recipe, self._seed))
+        twin.prepare(train)
+        return twin
 
     def validate(self, task: Task, batches: Sequence[Parts]) -> tuple[tuple[Figures, ...], Sample | None]:
         """A validation batch's figures, or a sample."""

@@ -17,9 +17,11 @@ from paceline.channel.handshake import WrongSecret
 from paceline.checkpoint.shard_file import DamagedCheckpoint
 from paceline.config.job import TrainerJob
 from paceline.data.feed.fetch import BatchGone
+from paceline.service.admission import Admission
 from paceline.service.service import Service
 from paceline.wire.message import Message
 from paceline.wire.messages import shards
+from paceline.wire.messages.admission import Admit, ShutOut
 from paceline.wire.messages.errors import Failed
 from paceline.wire.messages.group import Join, Joined, Muster, Mustered
 from paceline.wire.messages.model import AskSources, Describe, Sources
@@ -37,14 +39,17 @@ async def main(service: Service, job: TrainerJob, on_disk: bool) -> None:
     faulthandler.enable()
     keep_freed_memory()
     modes = TrainerSelector(service, job, await RecipeThread.build(job, on_disk))
+    trainer = TrainerService(service, modes)
     service.ready()
-    await TrainerService(service, modes).run()
+    await trainer.run()
 
 
 class TrainerService:
     def __init__(self, service: Service, modes: TrainerSelector) -> None:
         self._service = service
         self._modes = modes
+        self._admission = Admission(service, modes.known_bits)
+        self._admitting: asyncio.Task[None] | None = None
         self._order: Order | None = None
         self._answer: Message | None = None
         self._work: list[asyncio.Task[None]] = []
@@ -67,6 +72,11 @@ class TrainerService:
                     await self._service.bus.reply(delivery, self._modes.description)
                 case AskSources():
                     await self._service.bus.reply(delivery, Sources(files=self._modes.sources))
+                case Admit() as admit:
+                    if not self._admitting or self._admitting.done():
+                        self._admitting = self._start(self._admit(delivery, admit))
+                case ShutOut(reason=reason):
+                    self._admission.leave_out(reason)
                 case Muster() as muster:
                     await self._muster(delivery, muster)
                 case shards.Dismiss() if self._service.leaving.is_set():
@@ -77,6 +87,14 @@ class TrainerService:
                     await self._take(delivery, order)
                 case _:
                     self._service.refuse(delivery)
+
+    async def _admit(self, delivery: Envelope, order: Admit) -> None:
+        """In the background. A repeat that comes meanwhile is dropped."""
+        self._modes.check(order.plan)
+        try:
+            await self._service.bus.reply(delivery, await self._admission.answer(order))
+        except PacelineError as error:
+            await self._service.bus.reply(delivery, Failed.of(error))
 
     async def _muster(self, delivery: Envelope, order: Muster) -> None:
         """In the background, since the batch in hand may take long. A repeat must not break the new group."""

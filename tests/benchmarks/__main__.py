@@ -11,6 +11,7 @@ DATA_NEEDED = {
     "step": None,
     "allreduce": None,
     "script": None,
+    "checks": None,
     "modes": "tinyshakespeare",
     "slow_link": "tinyshakespeare",
     "faults": None,

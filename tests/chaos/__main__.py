@@ -1,4 +1,4 @@
-"""Kills, freezes and resizes a job at random, then compares it with an undisturbed one.
+"""Kills, freezes, resizes and corrupts a job at random, then compares it with an undisturbed one.
 
     python -m tests.chaos [--faults N] [--minutes M] [--seed S] [--mode allreduce] [--hosts]
 
@@ -22,6 +22,7 @@ from tests.chaos.local import Local
 from tests.system.harness import Results, StepWatch, paceline, write_job
 
 HANG_SECONDS = 120
+CORRUPT_EVERY = 60
 
 
 def main():
@@ -62,7 +63,7 @@ def main():
     print(f"after {step + 10} steps, both have the same metrics and {disturbed.summary['weights_sha256']}")
     if options.mode == "allreduce":
         print(f"a checkpoint was read {loads} times, {len(needless)} of them while a rank lived: {needless}")
-        assert not needless
+        assert len(needless) <= tally["wrong gradients"], "only a failed audit may send living ranks back"
     shutil.rmtree(folder)
 
 
@@ -88,6 +89,10 @@ def torment(cluster, watch, rng, is_enough):
             cluster.tend()
             time.sleep(0.02)
 
+    def note(fault):
+        tally[fault.kind] += 1
+        print(f"{tally.total():4}  step {watch.poll():5}  {fault.kind} {fault.detail}", flush=True)
+
     def pause(seconds):
         end = time.monotonic() + seconds
         wait(lambda: time.monotonic() > end)
@@ -103,11 +108,14 @@ def torment(cluster, watch, rng, is_enough):
             pause(rng.choice([0.0, 0.1, 1.0]) * rng.random())
             # Each fault draws from a generator of its own, so that one which misses shifts no later one.
             if fault := cluster.strike(random.Random(rng.random())):
-                tally[fault.kind] += 1
-                print(f"{tally.total():4}  step {watch.poll():5}  {fault.kind} {fault.detail}", flush=True)
+                note(fault)
                 if fault.mend:
                     mendings.append((time.monotonic() + fault.seconds, fault.mend))
         await_progress()
+        if isinstance(cluster, Local) and tally.total() > CORRUPT_EVERY * (tally["wrong gradients"] + 0.5):
+            wait(lambda: not mendings)
+            note(cluster.corrupt(random.Random(rng.random())))
+            await_progress()
     wait(lambda: not mendings)
     await_progress()
     return tally, watch.poll()

@@ -44,6 +44,28 @@ class Local:
             return Fault(action, "")
         return signal_one(rng, action, self.processes_of)
 
+    def corrupt(self, rng):
+        """Until an audit has found it. A trainer that was killed before that would leave its wrong work."""
+        subprocess.run(
+            [*PACELINE, "scale", self.run.out, f"trainer={(count := rng.choice([2, 3]))}"],
+            check=True,
+            stdout=subprocess.DEVNULL,
+        )
+        self.run.until(
+            lambda: len(self.run.members("trainer", "ready")) == len(self.run.members("trainer")) == count,
+            "trainers",
+        )
+        wrong = rng.choice(self.run.members("trainer"))
+        (marker := self.job.with_name(f"wrong-{wrong.pid}")).write_text(
+            factor := rng.choice(["1.001", "100", "nan"])
+        )
+        self.run.until(
+            lambda: wrong.id in [each.id for each in self.run.members("trainer", "left out")], "its audit"
+        )
+        psutil.Process(wrong.pid).kill()
+        marker.unlink()
+        return Fault("wrong gradients", f"times {factor} in {wrong.id}")
+
     def processes_of(self, service):
         pids = {member.pid for member in self.run.members(service)}
         return [process for process in self.run.descendants() if process.pid in pids]

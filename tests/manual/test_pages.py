@@ -15,7 +15,7 @@ PROMISED = {
     *("Auc", "BarrierBroken", "Dataset", "Delivery", "Embedding", "EmbeddingBag", "EmbeddingOptimizer"),
     *("InputError", "JobError", "LanguageModel", "Loader", "LocalCluster", "PacelineError", "ParamClient"),
     *("PeerLost", "Perplexity", "Receiver", "Recipe", "Rule", "Run", "Sender", "ShardRestarted"),
-    *("ShardUnreachable", "Source", "Status", "Training", "TableLost", "dry_run", "key", "submit"),
+    *("ShardUnreachable", "Source", "Status", "TableLost", "Training", "dry_run", "key", "submit"),
 }
 """Users' programs import these. Names may be added, and none may go."""
 

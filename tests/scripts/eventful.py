@@ -49,6 +49,7 @@ for step in tqdm(training.steps(epochs=20)):
             x += model.rows((x[:, 0] * 4).long()) if "embedding" in also else 0.01
             with torch.autocast("cpu", torch.float16):
                 loss = nn.functional.mse_loss(model.late(model.layers(x)).float(), y)
+            loss = loss * (1.01 if (here / f"wrong-{os.getpid()}").exists() else 1)
             scaler.scale(loss).backward()
             step.log(loss=loss)
             if step.number == 3 and "raise" in also:

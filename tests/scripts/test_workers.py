@@ -1,5 +1,6 @@
 """One script, in real processes: under `python`, torchrun and `paceline run`."""
 
+import json
 import os
 import shutil
 import signal
@@ -181,3 +182,32 @@ def test_a_mistake_is_an_error_and_no_hang(script, mistake, status, words):
     out = script.parent / "run"
     assert words in paceline("run", script, f"out={out}", "replicas.trainer=2", "--", mistake, status=status)
     assert Results(out).summary["state"] == "failed"
+
+
+def test_a_worker_that_starts_to_compute_wrongly_changes_no_bit(script, calm, faults):
+    faults.hold(13)
+    with Run(
+        script, "replicas.trainer=3", "train.audit=0.2", "train.checkpoint_every=5", env=faults.env
+    ) as run:
+        run.until_step(12)
+        wrong = run.members("trainer")[0]
+        script.with_name(f"wrong-{wrong.pid}").touch()
+        faults.hold(None)
+        run.finish().assert_equals(calm)
+    assert [each["member"] for each in run.summary["disagreements"]] == [wrong.id]
+
+
+def test_replay_verify_and_fork(calm, tmp_path):
+    saved = Path(calm.out).with_name("saved.txt").stat().st_mtime_ns
+    batches = json.loads(paceline("replay", calm.out, "--step", 2, "--json").splitlines()[-1])["batches"]
+    assert [(each["number"], len(each["records"])) for each in batches] == [
+        (number, 7) for number in range(4, 8)
+    ] * 2
+    assert "steps 1 to 30 agree" in paceline("verify", calm.out)
+    assert Path(calm.out).with_name("saved.txt").stat().st_mtime_ns == saved
+    shutil.copytree(Path(calm.out).parent, tmp_path / "copy")
+    paceline(
+        "fork", tmp_path / "copy/calm", "--step", 9, "--out", tmp_path / "fork", "train.skip_batches=[40]"
+    )
+    losses = [[line["loss"] for line in each.metrics] for each in (Results(tmp_path / "fork"), calm)]
+    assert losses[0][:12] == losses[1][:12] and losses[0][12] != losses[1][12]

@@ -101,7 +101,35 @@ class LaterInPlace(Tiny):
         return super().loss(model, batch)
 
 
-class Paced(Tiny):
+class Fallible(Tiny):
+    """In a process that has a file `wrong-PID` beside this one, the gradient is a little off, or NaN."""
+
+    def loss(self, model, batch):
+        loss, marker = super().loss(model, batch), Path(__file__).with_name(f"wrong-{os.getpid()}")
+        if marker.exists() and loss.requires_grad:
+            loss.register_hook(lambda gradient: gradient * float(marker.read_text() or 1.001))
+        return loss
+
+
+class Counter(Tiny):
+    """Its loss depends on how many batches this process has seen."""
+
+    batches = 0
+
+    def loss(self, model, batch):
+        self.batches += 1
+        return super().loss(model, batch) * (1 + 1 / self.batches)
+
+
+class Elsewhere(Tiny):
+    """Computes otherwise where the variable ELSEWHERE is this trainer's number, or "all"."""
+
+    def loss(self, model, batch):
+        is_elsewhere = os.environ.get("ELSEWHERE") in (os.environ.get("LOCAL_RANK"), "all")
+        return super().loss(model, batch) * (1.001 if is_elsewhere else 1)
+
+
+class Paced(Fallible):
     """Takes as many seconds over a batch as the file `options["pace"]` says."""
 
     def loss(self, model, batch):

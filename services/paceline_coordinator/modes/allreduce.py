@@ -56,12 +56,17 @@ class GroupDealer:
         del self._held[answer.trainer]
         return None if deal.task.spare and isinstance(answer, Done) else deal.task
 
+    def is_busy(self, trainer: str) -> bool:
+        return trainer in self._held
+
     def deal(self, membership: Membership, now: float) -> list[Outgoing]:
         if self._waiting and not self._held:
             spare = self._waiting[0].model_copy(update={"spare": True})
             self._serial += 1
             for rank in self._plan.ranks:
-                task = self._waiting.popleft() if self._waiting else spare
+                task = next((each for each in self._waiting if each.trainer in (None, rank)), spare)
+                if task is not spare:
+                    self._waiting.remove(task)
                 self._held[rank] = Deal(
                     plan=self._plan, coordinator=self._coordinator, serial=self._serial, task=task
                 )

@@ -59,8 +59,9 @@ class GroupRecovery(Recovery):
             return False
         self._gathering_since = min(self._gathering_since, now)
         places = {each: place for each in ready if (place := self._ask(each, self._muster, Mustered))}
-        coming = [beat for beat in self._membership.live("trainer") if not beat.leaving]
+        coming = self._membership.staying("trainer")
         expected = self._history.ranks_expected or self._run.job.replicas.trainer or 1
+        expected -= sum(bool(beat.left_out) for beat in self._membership.live("trainer"))
         most = self.plan.train.batches_per_step
         wanted = min(max(expected, len(coming), *(place.world or 0 for place in places.values())), most)
         is_complete = len(ready) >= wanted or now - self._gathering_since > _GATHER_SECONDS

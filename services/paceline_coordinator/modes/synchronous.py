@@ -8,6 +8,7 @@ import math
 from itertools import accumulate, chain, pairwise
 
 from paceline.base.values import Json
+from paceline.bus.membership import Membership
 from paceline.config.train import TrainConfig
 from paceline.data.feed.batch_info import BatchInfo
 from paceline.data.order.cursor import ends_epoch
@@ -17,6 +18,7 @@ from paceline.wire.messages.shards import Apply, Folded, Position
 from paceline.wire.messages.training import Done, Figures, JobPlan, Task
 from paceline_coordinator.protocol.batch_dealer import Dealing
 from paceline_coordinator.protocol.loss_scale import loss_scale_at, with_next_scale
+from paceline_coordinator.protocol.step_checks import ComputedBatch, StepChecks
 from paceline_coordinator.protocol.update_policy import Update, UpdatePolicy
 
 
@@ -29,6 +31,10 @@ class RoundUpdates(UpdatePolicy):
         self._last_batch: BatchInfo | None = None
         self._done: list[Done | None] = []
         self._folded: dict[str, Folded] = {}
+        self._dealt: list[Task] = []
+        self._checks = StepChecks(plan, dealer) if plan.train.mode != "geo" else None
+        self._passed: Json | None = None
+        """What the checks add to the position, once the round has passed them."""
 
     @staticmethod
     def was_cut_short(position: Position, train: TrainConfig) -> bool:
@@ -56,15 +62,43 @@ class RoundUpdates(UpdatePolicy):
             return
         tasks = self._tasks(refs := [batch.ref for batch in self._offered])
         scale = loss_scale_at(self._position, self._train)
-        for task in tasks:
-            self._dealer.add(task if scale == 1 else task.model_copy(update={"loss_scale": scale}))
+        self._dealt = [
+            task if scale == 1 else task.model_copy(update={"loss_scale": scale}) for task in tasks
+        ]
+        for task in self._dealt:
+            self._dealer.add(task)
         self._dealt_up_to += math.ceil(len(refs) / self._train.batches_per_step)
         self._dealt_batches = len(refs)
         self._done, self._last_batch = [None] * len(tasks), self._offered[-1]
         self._offered.clear()
 
     def hear(self, task: Task, done: Done) -> None:
-        self._done[task.index] = done
+        if self._checks and task.kind == "audit":
+            self._checks.hear(task, done)
+        else:
+            self._done[task.index] = done
+
+    def check_losses(self, task: Task, done: Done) -> None:
+        if not self._checks:
+            super().check_losses(task, done)
+
+    def check(self, membership: Membership, now: float) -> None:
+        if self._passed is not None or not (self._done and all(self._done)):
+            return
+        if self._checks and not self._checks.has_begun:
+            batches = {
+                number: ComputedBatch(task, ref, done.trainer, figures)
+                for task, done in zip(self._dealt, filter(None, self._done), strict=True)
+                for number, ref, figures in zip(task.numbers, task.batches, done.figures, strict=True)
+            }
+            is_pushed = all(math.isfinite(each.figures.values["loss"]) for each in batches.values())
+            if is_pushed and (self._norm is None):
+                return
+            norm = self._norm if is_pushed and not self._has_overflowed else None
+            self._checks.begin(
+                self._position, dict(sorted(batches.items())), norm, now, is_last=self._is_last
+            )
+        self._passed = self._checks.advance(membership, now) if self._checks else {}
 
     def hear_fold(self, report: Folded) -> None:
         if report.step == self._position.step + 1:
@@ -74,23 +108,43 @@ class RoundUpdates(UpdatePolicy):
         return bool(self._done) and all(self._done) and holder not in self._folded
 
     def next_update(self, now: float) -> Update | None:
-        if not (self._done and all(self._done)) or len(self._folded) < len(self._plan.holders):
+        if self._passed is None or (norm := self._norm) is None:
             return None
-        squares = chain.from_iterable(report.squares.to_numpy().tolist() for report in self._folded.values())
         scale = loss_scale_at(self._position, self._train)
-        norm = math.sqrt(exact_sum(squares)) / scale
-        if not (overflowed := scale > 1 and not math.isfinite(norm)):
+        if not (overflowed := self._has_overflowed):
             self._check_norm(norm)
         tasks = [done.figures for done in self._done if done]
         batches = [batch for task in tasks for batch in task]
-        after = self._moved(self._last_batch, batches, now).model_copy(update={"step": self._dealt_up_to})
+        after = self._moved(self._last_batch, batches, now).model_copy(
+            update={"step": self._dealt_up_to, **self._passed}
+        )
         lines = self._lines(after, tasks, norm)
         if self._train.precision == "float16":
             after = with_next_scale(after, scale, overflowed=overflowed)
             lines[-1] |= {"loss_scale": scale, "gradient_norm": None if overflowed else norm}
         self._position = after.model_copy(update={"lines": tuple(lines), "loss": lines[-1]["loss"]})
-        self._done, self._folded = [], {}
+        self._done, self._folded, self._passed = [], {}, None
         return Update(self._apply(norm, scale), self._last_batch)
+
+    @property
+    def _norm(self) -> float | None:
+        """Of the round's gradient, once every holder has folded it."""
+        if len(self._folded) < len(self._plan.holders):
+            return None
+        squares = chain.from_iterable(report.squares.to_numpy().tolist() for report in self._folded.values())
+        return math.sqrt(exact_sum(squares)) / loss_scale_at(self._position, self._train)
+
+    @property
+    def _has_overflowed(self) -> bool:
+        return loss_scale_at(self._position, self._train) > 1 and not math.isfinite(self._norm or 0)
+
+    @property
+    def _is_last(self) -> bool:
+        last = self._last_batch
+        ends_data = last and last.epoch + 1 == self._train.epochs and ends_epoch(last.cursor)
+        return bool(
+            self._dealt_up_to == self._train.steps or ends_data or (self._is_used_up and not self._offered)
+        )
 
     def _tasks(self, refs: list[BatchRef]) -> list[Task]:
         count, at, tasks = min(self._train.batches_per_step, len(refs)), self._position, []

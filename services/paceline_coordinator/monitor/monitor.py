@@ -226,6 +226,10 @@ class Monitor:
             stages=describe_stages(membership, usage_times, self._windows.whole, self._queues, self._job),
             members=describe_members(membership, usage_times, self._usages, restarts),
             tables=tuple(sorted(shares, key=lambda share: (share.name or "", share.shard))),
+            audited_batches=position.audited if position else self._earlier.audited_batches,
+            disagreements=tuple(each.model_dump() for each in run.checks.disagreements)
+            if (run := self._state.run)
+            else self._earlier.disagreements,
             last_mark=marks[-1].time if marks else None,
         )
 

@@ -78,3 +78,11 @@ class Regroup(Exception):
 
 class GroupBroken(Regroup):
     """The trainers of `allreduce` mode have lost each other. It may be for good, so it is counted."""
+
+
+class SkipBatch(Regroup):
+    """The next generation makes the step again without this batch."""
+
+    def __init__(self, number: int) -> None:
+        super().__init__(f"batch {number} is not finite, and is skipped (train.skip_non_finite)")
+        self.number = number

@@ -6,6 +6,7 @@ Its rules:
   shards must hold back.
 - Nobody is taken for dead. A task whose holders are all silent is dealt again, and an idle trainer repeats
   a task that it would have finished by now. The first answer counts, whoever gives it.
+- A task that names its trainer goes to no other, and is dropped once that one no longer works.
 - If several trainers crash on one task, the job fails.
 """
 
@@ -37,6 +38,8 @@ class Dealing(Protocol):
     def add(self, task: Task) -> None: ...
     def hear(self, answer: Answer, now: float) -> Task | None: ...
     def deal(self, membership: Membership, now: float) -> list[Outgoing]: ...
+
+    def is_busy(self, trainer: str) -> bool: ...
 
 
 class Dealer:
@@ -79,6 +82,9 @@ class Dealer:
             self._working = working
         orders = self._repeat(working, now)
         idle = [each for each in working if each not in self._holds and self._resting.get(each, now) <= now]
+        self._open = {index: task for index, task in self._open.items() if task.trainer in (None, *working)}
+        if named := [task for task in self._open.values() if task.trainer]:
+            return orders + [self._give(task.trainer, task, now) for task in named if task.trainer in idle]
         if not (idle and self._open):
             return orders
         starts = self._starts(set(working), membership)
@@ -98,6 +104,9 @@ class Dealer:
             starts.setdefault(task.index, []).append(now)
             orders.append(self._give(trainer, task, now))
         return orders
+
+    def is_busy(self, trainer: str) -> bool:
+        return trainer in self._holds
 
     def _is_open(self, hold: _Hold) -> bool:
         return self._open.get(hold.deal.task.index) is hold.deal.task

@@ -1,9 +1,10 @@
 """A job with the files, the model and the defaults that its run has pinned."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 
 from paceline.base.digest import digest
+from paceline.checkpoint.checks_record import Checks
 from paceline.checkpoint.run_folder import Pins
 from paceline.config.job import AnyJob, Job
 from paceline.config.optimizer import OptimizerConfig
@@ -24,11 +25,14 @@ class PinnedRun:
     """The model's, with all of `stepper`'s arguments."""
     stepper: str
     """The optimizer whose state the checkpoints hold."""
+    checks: Checks = field(default_factory=Checks)
 
     @property
     def train(self) -> TrainConfig:
         """A run ends when its learning rate has decayed to 0, even if it has data left."""
         train, last = self.job.train, self.optimizer.last_useful_step
+        if skipped := self.checks.skipped_batches:
+            train = train.model_copy(update={"skip_batches": sorted({*train.skip_batches, *skipped})})
         if last is None or (train.steps and train.steps <= last):
             return train
         return train.model_copy(update={"steps": last, "validate_every": train.validation_interval})
@@ -47,9 +51,9 @@ class PinnedRun:
 
     @cached_property
     def digest(self) -> str:
-        return digest(
-            self.job.out, result_settings(self.job), self.pins.model_dump(mode="json", exclude={"job"})
-        )
+        """A failed audit changes it, so that no holder's state from before counts as this run's."""
+        pins = self.pins.model_dump(mode="json", exclude={"job"})
+        return digest(self.job.out, result_settings(self.job), pins, len(self.checks.disagreements))
 
     def plan(self, generation: int, shards: list[Endpoint]) -> JobPlan:
         return JobPlan(

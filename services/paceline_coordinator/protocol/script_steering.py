@@ -11,6 +11,7 @@ import math
 from typing import Literal
 
 from paceline.base.values import Json
+from paceline.collective.audit import ComputedWrongly
 from paceline.wire.message import Message, Outgoing
 from paceline.wire.messages.scripts import ScriptStatus, Steer
 from paceline_coordinator.protocol.actions import GroupBroken, Regroup
@@ -45,6 +46,8 @@ class ScriptSteering:
 
     def advance(self, now: float) -> list[Outgoing]:
         """Raises Regroup if another generation must take over."""
+        if wrong := next((each.wrong for each in self._statuses.values() if each.wrong), None):
+            raise ComputedWrongly(*wrong)
         if broken := next((each for each in self._statuses.values() if each.phase == "broken"), None):
             raise GroupBroken(f"{broken.shard} has lost its group")
         if self._all_wait and not self.is_halted:

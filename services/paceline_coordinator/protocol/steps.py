@@ -9,7 +9,7 @@ Each update of the weights passes through these phases:
 A holder is a shard or, in `allreduce` mode, a rank.
 
 Its rules:
-- There is one `Apply` at a time, and only if the losses and the gradient are finite. No new batch is offered
+- There is one `Apply` at a time, and only if the step has passed its `StepChecks`. No new batch is offered
   to the dealer until every holder has applied it, unless ranks are the only holders: each waits for itself.
 - A step's line is recorded before the next `Apply`. So a successor lacks at most the lines that the shards'
   position carries.
@@ -23,7 +23,7 @@ import math
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
-from paceline.base.errors import JobError, PacelineError, error_for
+from paceline.base.errors import BadBatch, JobError, PacelineError, error_for
 from paceline.base.values import Json
 from paceline.bus.membership import Membership
 from paceline.config.data import Split
@@ -41,10 +41,11 @@ from paceline.wire.messages.shards import (
     Snapped,
 )
 from paceline.wire.messages.training import Answer, Done, Dropped, JobPlan, Raised, Task
-from paceline_coordinator.protocol.actions import Action, RecordMetrics, Regroup, Release
+from paceline_coordinator.protocol.actions import Action, RecordMetrics, Regroup, Release, SkipBatch
 from paceline_coordinator.protocol.batch_dealer import RESEND_SECONDS, Dealing
 from paceline_coordinator.protocol.checkpoint_schedule import CheckpointSchedule
-from paceline_coordinator.protocol.update_policy import NOT_FINITE, Update, UpdatePolicy
+from paceline_coordinator.protocol.step_checks import NOT_FINITE, NotFinite, way_past
+from paceline_coordinator.protocol.update_policy import Update, UpdatePolicy
 from paceline_coordinator.protocol.validation_pass import Validation
 
 _STUCK_SECONDS = 10.0
@@ -70,6 +71,7 @@ class Steps:
         splits: Sequence[Split],
         previews: bool,
         now: float,
+        may_skip: bool = False,
     ) -> None:
         """`recorded` is the last step that has its line, and `splits` are the held-out ones."""
         self.position = position
@@ -84,7 +86,7 @@ class Steps:
         """What the job is to end with, once it has halted."""
         self._generation, self._train, self._holders = plan.generation, plan.train, plan.holders
         self._has_shards, self._has_ranks, self._failed_at = bool(plan.shards), bool(plan.ranks), math.inf
-        self._dealer, self._checkpoints = dealer, checkpoints
+        self._dealer, self._checkpoints, self._may_skip = dealer, checkpoints, may_skip
         self._recorded, self._splits, self._previews = recorded, splits, previews
         self._phase = Phase.CLOSING
         self._update: Update | None = None
@@ -125,6 +127,8 @@ class Steps:
     def advance(self, membership: Membership, now: float) -> list[Action]:
         deals = []
         with self._failing():
+            if self._phase is Phase.COMPUTING and not self.halting:
+                self.updates.check(membership, now)
             while self._move(now):
                 pass
             deals = [] if self.halting else self._dealer.deal(membership, now)
@@ -142,6 +146,8 @@ class Steps:
         try:
             yield
         except PacelineError as error:
+            if isinstance(error, NotFinite) and self._may_skip:
+                raise SkipBatch(error.number) from None
             self.fail(error)
 
     @property
@@ -167,18 +173,21 @@ class Steps:
 
     def _hear_trainer(self, answer: Answer, task: Task) -> None:
         match answer:
+            case Raised(error=error) if task.kind == "train" and error.exit_status == JobError.exit_status:
+                way = way_past(list(task.numbers), task.step + 1, self._train.skip_batches)
+                raise BadBatch(f"in {task}, {error.cause}\n{way}", task.number)
             case Raised(error=error):
                 raise error_for(error.exit_status, f"in {task}, {error.cause}")
             case Dropped(batch_gone=True):
                 raise Regroup(f"the data of {task} is no longer in Redis")
-            case Done():
+            case Done() if self.validation:
                 for loss in (batch.values["loss"] for batch in answer.figures):
                     if not math.isfinite(loss):
                         raise JobError(f"the loss is {loss} in {task}. {NOT_FINITE}")
-                if self.validation:
-                    self.validation.hear(answer)
-                else:
-                    self.updates.hear(task, answer)
+                self.validation.hear(answer)
+            case Done():
+                self.updates.check_losses(task, answer)
+                self.updates.hear(task, answer)
 
     def _hear_holder(self, report: Report) -> None:
         match report if report.shard in self._holders else None:

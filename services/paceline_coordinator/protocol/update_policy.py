@@ -6,16 +6,16 @@ from collections import deque
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from paceline.base.errors import JobError
+from paceline.base.errors import BadBatch, JobError
 from paceline.base.values import Json
+from paceline.bus.membership import Membership
 from paceline.config.train import TrainConfig
 from paceline.data.feed.batch_info import BatchInfo
 from paceline.model.metrics import combine
 from paceline.wire.messages.shards import Apply, Folded, Position
 from paceline.wire.messages.training import Done, Figures, JobPlan, Task
 from paceline_coordinator.protocol.batch_dealer import Dealing
-
-NOT_FINITE = "Lower optimizer.lr, set optimizer.clip_norm, or check the data."
+from paceline_coordinator.protocol.step_checks import NOT_FINITE, way_past
 
 
 class Update(NamedTuple):
@@ -82,6 +82,15 @@ class UpdatePolicy(ABC):
 
     @abstractmethod
     def hear(self, task: Task, done: Done) -> None: ...
+
+    def check_losses(self, task: Task, done: Done) -> None:
+        for number, batch in zip(task.numbers, done.figures, strict=False):
+            if not math.isfinite(loss := batch.values["loss"]):
+                way = way_past([number], task.step + 1, self._train.skip_batches)
+                raise BadBatch(f"the loss is {loss} in {task}. {NOT_FINITE} {way}", number)
+
+    def check(self, membership: Membership, now: float) -> None:  # noqa: B027
+        """Go on with whatever must pass before the next update."""
 
     def hear_fold(self, report: Folded) -> None:  # noqa: B027
         pass

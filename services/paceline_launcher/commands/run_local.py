@@ -7,7 +7,7 @@ from pathlib import Path
 
 from paceline.base.address import Address
 from paceline.base.digest import digest
-from paceline.base.errors import error_for
+from paceline.base.errors import PacelineError, error_for
 from paceline.base.terminal import echo
 from paceline.checkpoint.run_folder import MODEL, RunFolder, Summary
 from paceline.checkpoint.start_refusals import FINISHED, finished_already
@@ -17,8 +17,11 @@ from paceline.launch.nodes.join_info import REDIS_URL, SECRET, JoinInfo, port_fo
 from paceline.launch.nodes.secret import forget_secret, secret_file, secret_for
 from paceline.model.metrics import spell_figure
 from paceline.service.resume import follow_moves
+from paceline.wire.messages.shards import Position
 from paceline_launcher.display import duration
 from paceline_launcher.nodes.head_startup import JoinSettings, run_head
+
+_RECORDS_SHOWN = 8
 
 
 def run_job(path: Path, overrides: Sequence[str], listen: str | None = None) -> int:
@@ -38,6 +41,9 @@ def run_job(path: Path, overrides: Sequence[str], listen: str | None = None) -> 
     summary, signal = run_head(job, folder, join)
     if join and summary.state == "succeeded":
         forget_secret(join.info.job_id)
+    if summary.bad_batch is not None and isinstance(job, Job):
+        error = f"{summary.error}{_records_of(summary.bad_batch, job, folder)}"
+        summary = summary.model_copy(update={"error": error})
     return report_ending(summary, folder, signal)
 
 
@@ -68,10 +74,33 @@ def report_ending(summary: Summary, folder: RunFolder, signal: int | None) -> in
     }
     shown = "".join(f", {name} {spell_figure(value)}" for name, value in figures.items())
     echo(f"finished {summary.steps} steps in {duration(summary.seconds)}{shown}")
+    if summary.disagreements or summary.skipped_batches:
+        counts = (
+            f"{len(summary.disagreements)} trainers shut out, {len(summary.skipped_batches)} batches skipped"
+        )
+        echo(f"{counts}; summary.json names them")
     if summary.skipped_records:
         echo(f"bad records skipped: {summary.skipped_records:,}; summary.json names the first")
     echo(f"model: {folder.files.url(MODEL)}\nweights sha256: {summary.weights_sha256}")
     return 0
+
+
+def _records_of(batch: int, job: Job, folder: RunFolder) -> str:
+    """For the message of a job that has failed at this batch, which is shown even if they cannot be."""
+    from paceline.data.order.plan import Plan
+    from paceline.data.provenance import describe_record, traced_batches
+
+    with suppress(PacelineError, OSError):
+        saved = [folder.checkpoints.open(each)[0].position for each in folder.checkpoints.committed()[:1]]
+        position, pins = next(iter(saved), Position()), folder.read_pins()
+        if pins and job.train.mode != "async" and (place := batch - position.batches) >= 0:
+            listing = pins.listings["train"]
+            plan = Plan(job.data, listing, position.cursor)
+            for _, records in traced_batches(job.data, job.seed, listing, plan, range(place, place + 1)):
+                more = [f"and {len(records) - _RECORDS_SHOWN} more"] * (len(records) > _RECORDS_SHOWN)
+                shown = [*map(describe_record, records[:_RECORDS_SHOWN]), *more]
+                return "\n    ".join([f"\nBatch {batch} has these records:", *shown])
+    return ""
 
 
 def _note_moves(job: Job, folder: RunFolder) -> None:

@@ -20,6 +20,7 @@ from paceline.launch.service_commands import ERROR_FILE_FLAG, command_of
 from paceline.launch.supervision.child_processes import ChildProcesses
 from paceline.launch.supervision.restart_policy import ProcessSlot
 from paceline.launch.supervision.supervisor import SupervisedProcess
+from paceline.service.admission import PORTABLE
 
 _ENVIRONMENT = {
     "PYTHONHASHSEED": "0",  # A recipe that iterates over a set must do so alike in every trainer.
@@ -63,6 +64,7 @@ class ServiceStarter:
         redis = settings.redis if slot.service == "redis" else None
         command = redis.command if redis else self._command(slot.service, member, error_file)
         environment = _ENVIRONMENT | self.job.launch.env | settings.access.environment()
+        environment |= PORTABLE if self.job.train.portable else {}  # It spares each a second start.
         environment["LOCAL_RANK"] = str(slot.index)  # A trainer takes that GPU, as under torchrun.
         environment |= redis.environment if redis else {}
         # A preemption may signal every process, and the checkpoint that it calls for needs Redis.

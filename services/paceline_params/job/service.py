@@ -5,18 +5,24 @@ import logging
 import time
 from collections.abc import Iterator
 
+import torch
+
 from paceline.base.errors import JobError, PacelineError
 from paceline.base.tasks import at_most, first
 from paceline.bus import leader_lease as lease
 from paceline.bus.bus import Envelope
 from paceline.checkpoint.saver import Saver
 from paceline.checkpoint.shard_file import DamagedCheckpoint
+from paceline.service.admission import Admission
 from paceline.service.service import Service
 from paceline.service.spans import span
+from paceline.tables.dense.known_computations import describe_environment, optimizer_bits
+from paceline.tables.dense.portable_sqrt import use_portable_sqrt
 from paceline.tables.sparse.update_rule import Rules
 from paceline.transport.listener import ShardListener
 from paceline.transport.rpc_server import RpcServer
 from paceline.wire.message import Message
+from paceline.wire.messages.admission import Admit, Arithmetic
 from paceline.wire.messages.errors import Failed
 from paceline.wire.messages.members import TableShare
 from paceline.wire.messages.shards import Apply, AskFolded, Damaged, Dismiss, Fence, Load, Order, Save
@@ -41,6 +47,7 @@ class JobShardService:
         service.tables = self._table_sizes
         self._server = RpcServer(service, ReadOnlyTables(thread), TrainerRequests(thread, self._report))
         self._saver = Saver(service.member, thread.snapshot, self._report)
+        self._admission = Admission(service, self._known_bits)
         self._coordinator: str | None = None
         self._loaded: tuple[int, Message] | None = None
         self._is_dismissed = False
@@ -57,8 +64,17 @@ class JobShardService:
         if self._service.admit(order.generation) and (answer := await self._execute(order)):
             await (self._service.bus.reply(envelope, answer) if envelope.reply_to else self._report(answer))
 
+    async def _known_bits(self, order: Admit) -> Arithmetic:
+        use_portable_sqrt()
+        bits = await self._thread.run(
+            optimizer_bits, order.plan.optimizer.name, device := torch.device("cpu")
+        )
+        return Arithmetic(bits=bits, environment=describe_environment(device))
+
     async def _execute(self, order: Order) -> Message | None:
         match order:
+            case Admit():
+                return await self._admission.answer(order)
             case Fence():
                 self._coordinator = order.coordinator
                 return self._shard.state()

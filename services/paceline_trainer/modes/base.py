@@ -11,8 +11,10 @@ from paceline.config.job import TrainerJob
 from paceline.data.feed.fetch import Fetcher
 from paceline.service.service import Service
 from paceline.service.spans import span
+from paceline.wire.messages.admission import Admit, Arithmetic
 from paceline.wire.messages.parameters import PIECE_BYTES
-from paceline.wire.messages.training import Deal, Export, Exported, Figures, JobPlan, Sample
+from paceline.wire.messages.training import Deal, Export, Exported, Figures, JobPlan, Sample, Task
+from paceline_trainer.known_batch import known_bits
 from paceline_trainer.micro_batch_check import check_rows_are_independent
 from paceline_trainer.recipe_thread import RecipeThread
 from paceline_trainer.replica import Parts
@@ -40,19 +42,47 @@ class Trainer(ABC):
         self._fetcher = Fetcher(service.bus, job.data)
         self._shards: ShardClient | None = None
         self._has_checked_micro_batches = False
+        self.admitted: tuple[Admit, Arithmetic] | None = None
         self._exported: tuple[int, dict[str, bytes]] | None = None
 
     async def compute(self, deal: Deal) -> TaskResult:
         task = deal.task
         with span("fetch", task.step + 1):
             batches = await self._fetcher.fetch_parts(task.batches, deal.plan.train.micro_batch_size)
+        if task.kind in ("train", "audit") and (skipped := deal.plan.train.skip_batches):
+            batches = [
+                [] if number in skipped else parts
+                for number, parts in zip(task.numbers, batches, strict=True)
+            ]
         if (task.kind, task.step) == ("train", 0) and not self._has_checked_micro_batches:
             await self._check_micro_batches(deal)
         async with self._connected(deal.plan, task.step) as shards:
             if task.kind == "train":
                 return await self._train(deal, batches, shards)
+            if task.kind == "audit":
+                with span("audit", task.step + 1):
+                    return await self._with_known_batch(task, await self._audit(deal, batches, shards))
             with span("validate", task.step):
                 return await self._validate(deal, batches, shards)
+
+    async def known_bits(self, order: Admit) -> Arithmetic:
+        """Before its first task."""
+        self.admitted = order, await self._thread.run(known_bits, self._replica, order)
+        return self.admitted[1]
+
+    async def _with_known_batch(self, task: Task, result: TaskResult) -> TaskResult:
+        if not (task.with_known_batch and self.admitted and result.figures):
+            return result
+        order, before = self.admitted
+        order = order.model_copy(update={"expected": before})
+        replica = (
+            await self._thread.run(self._replica.with_first_values, order.plan.train)
+            if order.batch
+            else self._replica
+        )
+        if (await self._thread.run(known_bits, replica, order)).bits == before.bits:
+            return result
+        return TaskResult((result.figures[0].model_copy(update={"fingerprint": self._service.member}),))
 
     async def export(self, order: Export) -> Exported:
         if self._exported is None or self._exported[0] != order.step:
@@ -79,6 +109,9 @@ class Trainer(ABC):
 
     @abstractmethod
     async def _train(self, deal: Deal, batches: Sequence[Parts], shards: ShardClient) -> TaskResult: ...
+
+    @abstractmethod
+    async def _audit(self, deal: Deal, batches: Sequence[Parts], shards: ShardClient) -> TaskResult: ...
 
     @abstractmethod
     async def _validate(self, deal: Deal, batches: Sequence[Parts], shards: ShardClient) -> TaskResult:

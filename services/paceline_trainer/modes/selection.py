@@ -13,6 +13,7 @@ from paceline.config.job import TrainerJob
 from paceline.config.machine import gpus
 from paceline.config.resolve import check_sources_unchanged
 from paceline.service.service import Service
+from paceline.wire.messages.admission import Admit, Arithmetic
 from paceline.wire.messages.group import Join
 from paceline.wire.messages.training import JobPlan
 from paceline_trainer.devices import Placement
@@ -76,6 +77,9 @@ class TrainerSelector:
             self._current = (settings, kind(self._service, self._job, thread))
         return self._current[1]
 
+    async def known_bits(self, order: Admit) -> Arithmetic:
+        return await (await self.trainer(order.plan)).known_bits(order)
+
     async def initialize(self, plan: JobPlan) -> None:
         if not isinstance(trainer := await self.trainer(plan), SyncTrainer):
             raise MessageError("ranks build their first values themselves")
@@ -83,10 +87,12 @@ class TrainerSelector:
 
     async def join(self, order: Join) -> AllReduceTrainer:
         """With a new replica, if the group needs first values that this one has lost."""
+        admitted = self.rank.admitted if self.rank else None
         if self.rank and not self.rank.can_join(order):
             self._close()
         if not isinstance(rank := await self.trainer(order.plan), AllReduceTrainer):
             raise MessageError(f"there is no group in {order.plan.train.mode} mode")
+        rank.admitted = rank.admitted or admitted
         self.rank = rank
         await rank.join(order)
         if self._retired:  # Its last task has let go of it by now.

@@ -75,6 +75,16 @@ class SyncTrainer(Trainer):
             self._disconnect()
         return TaskResult((gradient.figures,))
 
+    async def _audit(self, deal: Deal, batches: Sequence[Parts], shards: ShardClient) -> TaskResult:
+        is_new = await self._pull(shards, deal.task.step)
+
+        def audit(read: ReadRows) -> Figures:
+            self._buffers.load(parameters=is_new)
+            self._replica.begin(deal.task, 0, read)
+            return self._buffers.writer.audit(batches[0])
+
+        return TaskResult((await self._run(shards, deal.task.step, audit),))
+
     async def _validate(self, deal: Deal, batches: Sequence[Parts], shards: ShardClient) -> TaskResult:
         task, replica = deal.task, self._replica
         is_new = await self._pull(shards, task.step)

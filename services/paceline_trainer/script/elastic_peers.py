@@ -19,6 +19,7 @@ from paceline.bus.keys import EVENTS_KEPT
 from paceline.checkpoint.run_folder import RunFolder, Summary
 from paceline.checkpoint.shard_file import CheckpointReader, DamagedCheckpoint
 from paceline.client.training.peers import Healable, Peers, Request
+from paceline.collective.audit import ComputedWrongly
 from paceline.collective.group import Group
 from paceline.collective.state_transfer import PeerReader
 from paceline.config.job import ScriptJob
@@ -44,6 +45,7 @@ class ElasticPeers(Peers):
         self.script: ScriptDescribed | None = None
         self.summary: Summary | None = None
         self.failure: Future[None] = Future()
+        self.wrong: tuple[tuple[str, ...], int] | None = None
         self.rank = 1
         """Until the first group stands, it is 0 in the worker that has started first."""
         self.lines: deque[tuple[Json, int | None]] = deque(maxlen=EVENTS_KEPT)
@@ -140,6 +142,12 @@ class ElasticPeers(Peers):
             except OSError as error:
                 answer.set_result(Joined(problem=str(error)))
 
+    def go_back(self, wrong: ComputedWrongly) -> NoReturn:
+        self.wrong, self.phase = (wrong.trainers, wrong.batch), "disagreed"
+        self._on_change()
+        threading.Event().wait()
+        raise wrong
+
     def publish(self, line: Json, total_steps: int | None) -> None:
         self.lines.append((line, total_steps))
 
@@ -165,6 +173,7 @@ class ElasticPeers(Peers):
             invitation, self._invitation = self._invitation, None
             order, self._group, _ = invitation
             self.generation, self.rank, self._holds_result = order.plan.generation, self._group.rank, False
+            self.names = order.plan.ranks
             if self._slot == order.seat and order.plan.ranks[self.rank] not in order.receivers:
                 self._exchanges = order.position.commits
         torch.set_num_threads(order.plan.train.threads or 1)

@@ -15,9 +15,11 @@ from paceline.collective.group import Group
 from paceline.collective.network_interface import choose_interface
 from paceline.collective.redis_store import BusStore
 from paceline.config.job import ScriptJob
+from paceline.service.admission import Admission
 from paceline.service.script_pins import check_same_script
 from paceline.service.service import Service
 from paceline.wire.message import Message
+from paceline.wire.messages.admission import Admit, Arithmetic, ShutOut
 from paceline.wire.messages.group import Join, Joined, Muster, Mustered
 from paceline.wire.messages.members import Notice
 from paceline.wire.messages.scripts import DescribeScript, ScriptStatus, Steer
@@ -38,6 +40,7 @@ class ScriptService:
         self.ask_to_leave = partial(loop.call_soon_threadsafe, service.leaving.set)
         self.peers = ElasticPeers(job, self.wake)
         self.prints: deque[str] = deque(maxlen=EVENTS_KEPT)
+        self._admission = Admission(service, self._known_bits)
         self._mustered = 0, Mustered()
         self._join: tuple[Join, asyncio.Future[Joined]] | None = None
         self._replying: asyncio.Task[None] | None = None
@@ -61,12 +64,19 @@ class ScriptService:
             async with at_most(1):
                 await self._publish()
 
+    async def _known_bits(self, order: Admit) -> Arithmetic:
+        return self.peers.arithmetic
+
     async def _read_inbox(self) -> None:
         service, peers = self._service, self.peers
         async for delivery in service.inbox():
             match delivery.message:
                 case DescribeScript() if peers.script:
                     await self._bus.reply(delivery, peers.script)
+                case Admit() as admit:
+                    await self._bus.reply(delivery, await self._admission.answer(admit))
+                case ShutOut(reason=reason):
+                    self._admission.leave_out(reason)
                 case Muster(generation=generation) if service.admit(generation):
                     if generation > self._mustered[0]:
                         self._mustered, self._join = (generation, peers.muster()), None
@@ -117,7 +127,11 @@ class ScriptService:
                 await self._news.wait()
             has_news = self._news.is_set()
             self._news.clear()
-            if peers.script and not peers.summary and not service.heartbeats.heartbeat.ready:
+            if (
+                peers.script
+                and not peers.summary
+                and not ((beat := service.heartbeats.heartbeat).ready or beat.left_out)
+            ):
                 service.ready()
             await self._publish()
             if has_news:
@@ -138,6 +152,7 @@ class ScriptService:
             phase=phase,
             position=peers.position,
             saved_step=peers.saved_step,
+            wrong=peers.wrong,
             summary=summary.model_dump() if has_ended and summary else None,
         )
         await self._bus.send(order.coordinator, status)

@@ -26,6 +26,14 @@ class JobError(PacelineError):
     """The job failed although its settings were accepted."""
 
 
+class BadBatch(JobError):
+    """A job has failed at a batch, and could go on without it."""
+
+    def __init__(self, message: str, number: int) -> None:
+        super().__init__(message)
+        self.number = number
+
+
 class MessageError(Exception):
     """A message is malformed, oversized or out of place. Its receiver counts it and lives on."""
 

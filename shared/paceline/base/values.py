@@ -15,3 +15,7 @@ class FrozenModel(BaseModel):
     """A typed value in a message or a file. Unknown fields are ignored, so a later version may add some."""
 
     model_config = ConfigDict(frozen=True, defer_build=True)
+
+
+PORTABLE_FLAG = "PACELINE_PORTABLE"
+"""A variable that is set in the processes of a job with `train.portable`."""

@@ -32,6 +32,8 @@ class MemberGone(Exception):
 
 class Membership:
     def __init__(self) -> None:
+        self.shut_out: set[str] = set()
+        """They get no work, whether they have heard so or not."""
         self._members: dict[str, tuple[Heartbeat, float]] = {}
         self._left: OrderedDict[str, Left] = OrderedDict()
         self._now = self._checked_at = self._stream_time = 0.0
@@ -47,9 +49,16 @@ class Membership:
             self._live[service] = [beat for beat in beats if service in (None, beat.service)]
         return self._live[service].copy()
 
-    def working(self, service: str) -> list[str]:
+    def working(self, service: str, *, or_on_trial: bool = False) -> list[str]:
         """The ids of the live members that take work."""
-        return [beat.member for beat in self.live(service) if beat.ready and not beat.leaving]
+        return [
+            beat.member for beat in self.staying(service) if beat.ready and (or_on_trial or not beat.on_trial)
+        ]
+
+    def staying(self, service: str) -> list[Heartbeat]:
+        """The live members that take work, or are going to."""
+        beats = self.live(service)
+        return [beat for beat in beats if not (beat.leaving or beat.left_out or beat.member in self.shut_out)]
 
     def known(self) -> list[Heartbeat]:
         """The members that have not left, silent ones too."""
@@ -81,12 +90,17 @@ class Membership:
                 await self._change.wait()
 
     async def wait_for(
-        self, service: str, count: int = 1, say: Callable[[str], None] = log.info
+        self,
+        service: str,
+        count: int = 1,
+        say: Callable[[str], None] = log.info,
+        *,
+        or_on_trial: bool = False,
     ) -> list[str]:
         """Wait until `count` members of a service take work, saying so every ten seconds."""
         clock = asyncio.get_running_loop().time
         logged_at = clock() - 9
-        while len(found := self.working(service)) < count:
+        while len(found := self.working(service, or_on_trial=or_on_trial)) < count:
             if clock() - logged_at >= 10:
                 logged_at = clock()
                 progress = f": {len(found)} of {count} ready" if count > 1 else ""

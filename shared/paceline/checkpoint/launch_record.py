@@ -21,7 +21,7 @@ class MemberStatus(BaseModel):
     id: str
     host: str
     pid: int
-    state: Literal["starting", "ready", "leaving", "silent"] = "ready"
+    state: Literal["starting", "ready", "leaving", "left out", "silent"] = "ready"
     refused: int = 0
     http: str | None = None
 
@@ -29,7 +29,16 @@ class MemberStatus(BaseModel):
 def members_of(membership: Membership) -> list[MemberStatus]:
     members = []
     for beat in membership.known():
-        state = "leaving" if beat.leaving else "ready" if beat.ready else "starting"
+        is_ready = beat.ready and not beat.on_trial
+        state = (
+            "leaving"
+            if beat.leaving
+            else "left out"
+            if beat.left_out
+            else "ready"
+            if is_ready
+            else "starting"
+        )
         fields = {"id": beat.member, "state": state if membership.is_live(beat.member) else "silent"}
         members.append(MemberStatus.model_validate(beat.model_dump() | fields))
     return members

@@ -5,6 +5,7 @@ pins.json       the files and model in use    launches/     one file for each `p
 metrics.jsonl   one line a step               checkpoints/  see `paceline.checkpoint.store`
 summary.json    how the run ended             submissions/  see `paceline.launch.submission`
 pinned/         copies of the user's code and of the tokenizer
+checks.json     what is checked, and found   parent.json   the run that it was forked from
 logs/  model/  samples/  tensorboard/
 
 overview.json, marks.json and spans.json are for people to look at; see `paceline.dashboard`.
@@ -17,15 +18,17 @@ from typing import Self, TypeVar
 
 from pydantic import Field
 
-from paceline.base.errors import InputError, PacelineError
+from paceline.base.errors import BadBatch, InputError, PacelineError
 from paceline.base.url_secrets import conceal
 from paceline.base.values import Json
+from paceline.checkpoint.checks_record import Checks, Parent
 from paceline.checkpoint.folder_lease import FolderLease
 from paceline.checkpoint.json_file import DamagedDocument, Document
 from paceline.checkpoint.store import CheckpointId, CheckpointStore
 from paceline.config.data import Split
 from paceline.config.job import AnyJob, Job, ScriptJob, parse_any_job
 from paceline.config.load import dump_job, load_out, load_run_job
+from paceline.config.train import TrainConfig
 from paceline.storage.folder import Folder, open_folder
 from paceline.storage.urls import anchor
 from paceline.wire.messages.members import Ending
@@ -47,6 +50,11 @@ SPANS = "spans.json"
 TENSORBOARD = "tensorboard"
 SUBMISSIONS = "submissions"
 PINNED = "pinned"
+KNOWN_BATCH = "pinned/known-batch"
+CHECKS = "checks.json"
+PARENT = "parent.json"
+REPLAY = "replay.json"
+"""Only in the scratch folder in which a script's steps are made again."""
 
 
 class Pins(Document):
@@ -71,6 +79,13 @@ class Summary(Document):
     restarts: int = 0
     seconds: float = 0.0
     data: Json = Field(default_factory=dict)
+    audited_batches: int = 0
+    disagreements: list[Json] = Field(default_factory=list)
+    arithmetic_changes: list[Json] = Field(default_factory=list)
+    skipped_batches: list[int] = Field(default_factory=list)
+    parent: Json | None = None
+    bad_batch: int | None = None
+    """The one at which the job has failed."""
     error: str | None = None
     exit_status: int = 0
 
@@ -82,12 +97,14 @@ class Summary(Document):
             steps=position.step,
             seconds=round(position.seconds, 3),
             data=position.data_report,
+            audited_batches=position.audited,
             **shared,
         )
 
     def failed_with(self, error: PacelineError) -> Self:
         return self.model_copy(
             update={"state": "failed", "error": str(error), "exit_status": error.exit_status}
+            | ({"bad_batch": error.number} if isinstance(error, BadBatch) else {})
         )
 
 
@@ -139,6 +156,8 @@ class RunFolder:
             JOB,
             PINS,
             PINNED,
+            CHECKS,
+            PARENT,
             METRICS,
             SUMMARY,
             MODEL,
@@ -200,6 +219,35 @@ class RunFolder:
     def read_pins(self) -> Pins | None:
         return self.read(Pins, PINS)
 
+    def read_checks(self) -> Checks:
+        return self.read(Checks, CHECKS) or Checks()
+
+    def write_checks(self, checks: Checks) -> None:
+        self.files.write(CHECKS, checks.dump())
+
+    def read_parent(self) -> Parent | None:
+        return self.read(Parent, PARENT)
+
+    def discard_void_checkpoints(self) -> None:
+        checks = self.read_checks()
+        for checkpoint in self.checkpoints.committed() if checks.disagreements else ():
+            if checks.is_void(*checkpoint):
+                self.checkpoints.discard(checkpoint)
+
+    def prune(self, keep: int, generation: int, position: Position) -> None:
+        """The checkpoint that a failed audit would return to stays, as does a fork's first."""
+        parent = self.read_parent()
+        needed = [min(position.verified.values(), default=position.step), *([parent.step] if parent else [])]
+        self.checkpoints.prune(keep, generation, needed)
+
+    def with_findings(self, summary: Summary, train: TrainConfig) -> Summary:
+        checks, parent = self.read_checks(), self.read_parent()
+        skipped = {each for each in (*train.skip_batches, *checks.skipped_batches) if each < summary.batches}
+        found = checks.model_dump(mode="json", include={"disagreements", "arithmetic_changes"})
+        return summary.model_copy(
+            update=found | {"skipped_batches": sorted(skipped), "parent": parent and parent.model_dump()}
+        )
+
     def read_summary(self) -> Summary | None:
         return self.read(Summary, SUMMARY)
 
@@ -242,12 +290,18 @@ class RunFolder:
         )
 
     def pin(self, job: AnyJob, pins: Pins) -> None:
+        if job.train.accept_new_arithmetic:  # It holds for one launch.
+            job = job.model_copy(
+                update={"train": job.train.model_copy(update={"accept_new_arithmetic": False})}
+            )
         self.files.write(JOB, dump_job(job).encode())
         self.files.write(PINS, pins.model_copy(update={"job": tomllib.loads(dump_job(job))}).dump())
 
     def unpin(self) -> None:
-        """Let the run start over, with any settings."""
-        for name in (PINS, OVERVIEW, RUN_EVENTS, SPANS):
+        """Let the run start over, with any settings. A fork keeps those of its parent."""
+        if self.files.exists(PARENT):
+            return
+        for name in (PINS, KNOWN_BATCH, CHECKS, OVERVIEW, RUN_EVENTS, SPANS):
             self.files.remove(name)
 
     def write_summary(self, summary: Summary) -> None:

@@ -5,6 +5,7 @@ which is written last, so a kill or a full disk leaves only a folder that nobody
 """
 
 import re
+from collections.abc import Iterable
 from typing import NamedTuple
 
 from paceline.checkpoint.manifest import BaseManifest
@@ -16,6 +17,7 @@ from paceline.wire.messages.shards import Position
 CHECKPOINT_SECONDS = 180.0
 """Between two checkpoints, unless `checkpoint_every` is set."""
 MOST_FAILED_CHECKPOINTS = 3
+_NEWEST_KEPT = 3
 _MANIFEST = "manifest.json"
 _DAMAGED = "damaged.txt"
 
@@ -27,6 +29,17 @@ class CheckpointId(NamedTuple):
     @property
     def name(self) -> str:
         return f"checkpoints/step-{self.step:08}-gen-{self.generation}"
+
+
+def thinned(newest_first: list[CheckpointId], keep: int) -> list[CheckpointId]:
+    """The newest few, and others spread over the run. The one that leaves the least gap goes first."""
+    if keep <= _NEWEST_KEPT:
+        return newest_first[:keep]
+    kept = list(newest_first)
+    while len(kept) > keep:
+        steps = [*(each.step for each in kept), 0]
+        del kept[min(range(_NEWEST_KEPT, len(kept)), key=lambda at: steps[at - 1] - steps[at + 1])]
+    return kept
 
 
 class Manifest(BaseManifest):
@@ -72,11 +85,15 @@ class CheckpointStore:
         self._folder.remove(f"{checkpoint.name}/{_MANIFEST}")
         self._folder.remove(checkpoint.name)
 
-    def prune(self, keep: int, generation: int) -> None:
-        """Delete all but the newest `keep` intact checkpoints. Those of later generations are not ours."""
+    def prune(self, keep: int, generation: int, needed: Iterable[int] = ()) -> None:
+        """Keep `keep` intact ones, and the newest up to each `needed` step. Later generations' stay."""
         ours = [found for found in self._all() if found.generation <= generation]
         intact = list(filter(self._is_intact, ours))
-        for checkpoint in set(ours) - set(intact[:keep]):
+        kept = {
+            *thinned(intact, keep),
+            *(next((each for each in intact if each.step <= step), None) for step in needed),
+        }
+        for checkpoint in set(ours) - kept:
             self.discard(checkpoint)
 
     def _all(self) -> list[CheckpointId]:

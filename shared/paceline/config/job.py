@@ -160,6 +160,8 @@ class ScriptJob(BaseJob):
     script: str = Field(pattern=r"\.py$")
     arguments: list[str] = Field(default_factory=list)
     working_folder: str = "."
+    is_rerun: bool = False
+    """Steps are being made again in a scratch folder, so the script must not act as the main worker."""
     seed: Seed | None = None
     train: ScriptTrainConfig
     replicas: ScriptReplicas = Field(default_factory=ScriptReplicas)

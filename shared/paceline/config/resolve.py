@@ -84,11 +84,14 @@ def result_settings(job: AnyJob) -> Json:
     return _flatten({"seed": job.seed, **sections})
 
 
-def read_sources(job: TrainerJob, names: Iterable[str]) -> dict[str, bytes | None]:
+def read_sources(job: TrainerJob | ScriptJob, names: Iterable[str]) -> dict[str, bytes | None]:
     """The job's rules and optimizer, and these files beside its recipe. One that is missing is None."""
-    rules = (Path(rule.rpartition(":")[0]) for rule in (*job.rule_files, *job.optimizer_files))
-    paths = {name: file.parent / name for name in names} if (file := job.model.recipe_file) else {}
-    paths |= {path.name: path for path in rules}
+    if isinstance(job, ScriptJob):
+        paths = {name: Path(job.script).parent / name for name in names}
+    else:
+        rules = (Path(rule.rpartition(":")[0]) for rule in (*job.rule_files, *job.optimizer_files))
+        paths = {name: file.parent / name for name in names} if (file := job.model.recipe_file) else {}
+        paths |= {path.name: path for path in rules}
     return {name: path.read_bytes() if path.is_file() else None for name, path in paths.items()}
 
 
@@ -104,6 +107,15 @@ def check_sources_unchanged(now: dict[str, str], started_as: dict[str, str]) -> 
         raise InputError(
             f"the recipe's {changed[0]} has changed since this run started. Restore it, as from the run's "
             f"{PINNED_CODE}/. {START_ANEW}"
+        )
+
+
+def check_skipped(before: TrainConfig, after: TrainConfig, batches: int) -> None:
+    """For a run that has had so many batches."""
+    if changed := sorted(each for each in {*before.skip_batches} ^ {*after.skip_batches} if each < batches):
+        raise InputError(
+            f"train.skip_batches: the run is past batch {changed[0]}, so that cannot change. It has skipped "
+            f"{before.skip_batches}. To go back, use `paceline fork`."
         )
 
 

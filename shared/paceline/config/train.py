@@ -22,6 +22,7 @@ Device = Literal["auto", "cpu", "cuda", "mps"]
 _BATCHES_ALONG_THE_WAY = 1000
 _DECIDING = {"batches_per_step", "threads", "init_from", "precision", "compile", "micro_batch_size"}
 _FOR_SCRIPTS = {"steps", "epochs", "batches_per_step", "threads", "checkpoint_every", "keep_checkpoints"}
+_FOR_SCRIPTS |= {"deterministic", "audit", "portable", "accept_new_arithmetic", "skip_batches"}
 
 
 def check_group_device(device: str) -> None:
@@ -36,7 +37,7 @@ class TrainConfig(Section):
     epochs: PositiveInt | None = None
     batches_per_step: PositiveInt = 4
     checkpoint_every: PositiveInt | None = None
-    keep_checkpoints: PositiveInt = 3
+    keep_checkpoints: PositiveInt = 8
     validate_every: PositiveInt | None = None
     validation_batches: PositiveInt | None = None
     init_from: str | None = None
@@ -46,6 +47,13 @@ class TrainConfig(Section):
     precision: Literal["float32", "bfloat16", "float16"] = "float32"
     compile: bool = False
     micro_batch_size: PositiveInt | None = None
+
+    deterministic: bool = True
+    audit: float = Field(default=0.01, ge=0, le=1)
+    portable: bool = False
+    accept_new_arithmetic: bool = False
+    skip_batches: list[NonNegativeInt] = Field(default_factory=list)
+    skip_non_finite: NonNegativeInt = 0
 
     max_staleness: NonNegativeInt = 16
 
@@ -87,7 +95,11 @@ class TrainConfig(Section):
 
     @property
     def promises_same_bits(self) -> bool:
-        return self.mode in ("sync", "allreduce")
+        return self.deterministic and self.mode in ("sync", "allreduce")
+
+    @property
+    def is_audited(self) -> bool:
+        return self.promises_same_bits and self.audit > 0
 
     def result_settings(self) -> Json:
         """`allreduce` takes the steps that `sync` takes, and so a run may change between the two."""
@@ -108,6 +120,10 @@ class TrainConfig(Section):
     def _check_device(self) -> Self:
         if self.mode == "allreduce":
             check_group_device(self.device)
+        if self.skip_non_finite and self.mode in ("async", "geo"):
+            raise ValueError(
+                f"skip_non_finite makes a step again, which {self.mode} mode cannot; use skip_batches"
+            )
         if self.precision == "float16" and self.mode in ("async", "geo"):
             raise ValueError(
                 f'{self.mode} mode has no loss scale, which float16 needs; set precision = "bfloat16"'

@@ -68,7 +68,8 @@ def _shares(usage: TimeUsage, job: AnyJob) -> dict[str, float]:
     if job.train.mode != "async":  # A spare's idleness holds nothing up.
         at_work = min(trainers.seconds, usage.seconds * job.train.batches_per_step)
         trainers.seconds = max(at_work, sum(trainers.spent.values()))
-    own = {name: trainers.share(name) for name in ("fetch", "compute", "validate")}
+    own = {name: trainers.share(name) for name in ("fetch", "validate")}
+    own["compute"] = trainers.share("compute", "audit")
     own["pull"] = trainers.share("pull", "rows")
     # The last rank to come waits for the link alone. The others wait for that rank too.
     reducing = [each.share("reduce") for each in usage.members("trainer").values() if each.times["reduce"]]
@@ -127,7 +128,9 @@ def _diagnose_data(usage: TimeUsage) -> tuple[Cause, str, str]:
 
 def _straggler(usage: TimeUsage) -> str | None:
     costs = {
-        member: sum(spent for name, spent in time.spent.items() if name not in ("validate", "reduce"))
+        member: sum(
+            spent for name, spent in time.spent.items() if name not in ("validate", "reduce", "audit")
+        )
         / max(time.times["compute"], 1)
         for member, time in usage.members("trainer").items()
         if time.spent.get("compute")

@@ -57,6 +57,8 @@ class Overview(Document):
     tables: tuple[TableShare, ...] = ()
     skipped_records: int = 0
     bad_records: tuple[Json, ...] = ()
+    audited_batches: int = 0
+    disagreements: tuple[Json, ...] = ()
     last_mark: float | None = None
     """The time of the newest event."""
 

@@ -15,7 +15,7 @@ from paceline.dashboard.overview import Overview, read_overview
 
 _SAMPLE = re.compile(r"step-(\d+)\.(txt|png)")
 _SAMPLES_LISTED = 100
-_FROM_SUMMARY = {"state", "error", "loss", "validation", "seconds", "skipped_records"}
+_FROM_SUMMARY = {"state", "error", "loss", "validation", "seconds", "skipped_records", "audited_batches"}
 
 
 class RunView:
@@ -68,7 +68,11 @@ class RunView:
         ended: Json = {"state": "stopped", "seconds_left": None, "stalled_seconds": None, "notice": None}
         if summary:
             ended |= summary.model_dump(include=_FROM_SUMMARY)
-            ended |= {"step": summary.steps, "bad_records": tuple(summary.data.get("bad_records", ()))}
+            ended |= {
+                "step": summary.steps,
+                "disagreements": tuple(summary.disagreements),
+                "bad_records": tuple(summary.data.get("bad_records", ())),
+            }
         return overview.model_copy(update=ended)
 
     def _size(self, checkpoint: CheckpointId) -> int | None:

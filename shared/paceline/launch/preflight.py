@@ -24,6 +24,7 @@ from paceline.config.machine import check_device
 from paceline.config.resolve import (
     check_length,
     check_rate_lasts,
+    check_skipped,
     check_sources_unchanged,
     digest_sources,
     read_sources,
@@ -103,7 +104,9 @@ def _check_position(job: Job, folder: RunFolder, pins: Pins) -> None:
         for checkpoint in folder.checkpoints.committed()[:1]:
             position = folder.checkpoints.open(checkpoint)[0].position
             check_length(job.train, position.step, position.epoch)
-            if (before := folder.read_job(pins)) and before.train.epochs != job.train.epochs:
+            if before := folder.read_job(pins):
+                check_skipped(before.train, job.train, position.batches)
+            if before and before.train.epochs != job.train.epochs:
                 check_rate_lasts(job, checkpoint.step + 1, has_begun=True)
 
 

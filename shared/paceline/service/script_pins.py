@@ -1,16 +1,18 @@
 """Pins a script's run to its code, its arguments and its data, and holds every worker and launch to them."""
 
 import sys
+from contextlib import suppress
 from pathlib import Path
 
 from paceline.base.errors import InputError
 from paceline.base.user_code import imported_beside
 from paceline.base.values import Json
 from paceline.checkpoint.run_folder import Pins, RunFolder
+from paceline.checkpoint.shard_file import DamagedCheckpoint
 from paceline.config.job import ScriptJob
 from paceline.config.locations import PINNED_CODE
 from paceline.config.machine import cores
-from paceline.config.resolve import digest_sources, refuse_changes
+from paceline.config.resolve import check_skipped, digest_sources, read_sources, refuse_changes
 from paceline.config.tensor_spec import TensorSpec
 from paceline.storage.folder import inside
 from paceline.storage.urls import anchor
@@ -53,14 +55,16 @@ def with_length(job: ScriptJob, steps: int | None, epochs: int | None) -> Script
 
 
 def resolve_script(job: ScriptJob, folder: RunFolder) -> ScriptJob:
-    """With its threads, once the script has said the rest."""
+    """With what the run has kept from earlier launches, once the script has said the rest."""
     before = check_script(job, folder)
     threads = (
         job.train.threads
         or (before and before.train.threads)
         or max(cores() // job.train.batches_per_step, 1)
     )
-    return job.model_copy(update={"train": job.train.model_copy(update={"threads": threads})})
+    kept = before.train.model_dump(include={"skip_batches", "deterministic"}) if before else {}
+    train = job.train.model_copy(update={**kept, **job.train.model_dump(), "threads": threads})
+    return job.model_copy(update={"train": train})
 
 
 def check_script(job: ScriptJob, folder: RunFolder) -> ScriptJob | None:
@@ -77,7 +81,7 @@ def check_script(job: ScriptJob, folder: RunFolder) -> ScriptJob | None:
             f"{folder.location} is the run of a recipe, and not of a script; choose another `out`"
         )
     pinned = pins.model.identity.sources
-    now = digest_sources(_read_sources(job, list(pinned)))
+    now = digest_sources(read_sources(job, list(pinned)))
     if Path(job.script).name != Path(before.script).name:
         raise InputError(f"{folder.location} is the run of {Path(before.script).name}. {_START_ANEW}")
     if changed := [name for name in pinned if now[name] != pinned[name]]:
@@ -86,6 +90,13 @@ def check_script(job: ScriptJob, folder: RunFolder) -> ScriptJob | None:
             f"Restore it, as from the run's {PINNED_CODE}/. {_START_ANEW}"
         )
     refuse_changes(before, overridden(before, job), _START_ANEW)
+    with suppress(DamagedCheckpoint):  # Whoever loads it names it.
+        for checkpoint in folder.checkpoints.committed()[:1]:
+            check_skipped(
+                before.train,
+                overridden(before, job).train,
+                folder.checkpoints.open(checkpoint)[0].position.batches,
+            )
     return before
 
 
@@ -94,7 +105,7 @@ def describe_script(
 ) -> ScriptDescribed:
     """`data` is a digest. A run with results is held to it here, before anything in its folder changes."""
     names = imported_beside(Path(job.script)) if Path(job.script).is_file() else []
-    files = {name: data for name, data in _read_sources(job, names).items() if data is not None}
+    files = {name: data for name, data in read_sources(job, names).items() if data is not None}
     identity = ModelIdentity(
         settings="", sources=digest_sources(files), tensors=tensors_digest(tensors), inputs={"data": data}
     )
@@ -122,8 +133,3 @@ def check_same_script(own: ModelIdentity, pinned: ModelIdentity) -> None:
             "the script's data is not what this run began with: its length or its first batch differs. If "
             "the script draws random numbers to make it, as random_split does, seed them first."
         )
-
-
-def _read_sources(job: ScriptJob, names: list[str]) -> dict[str, bytes | None]:
-    paths = {name: Path(job.script).parent / name for name in names}
-    return {name: path.read_bytes() if path.is_file() else None for name, path in paths.items()}

@@ -72,7 +72,8 @@ class Rank(ABC):
         figures, pushes = [], []
         self._fold.begin()
         for wave in range(math.ceil(task.total / task.stride)):
-            if parts := batches[wave] if wave < len(batches) and not task.spare else None:
+            parts = batches[wave] if wave < len(batches) and not task.spare else None
+            if parts is not None:
                 self._begin(task, wave, read)
             if batch := self._add_wave(task.step + 1, parts):
                 figures.append(batch)
@@ -80,6 +81,11 @@ class Rank(ABC):
                 pushes.append(SparsePush(task.index + wave * task.stride, task.total, batch.weight, rows))
         with span("reduce", task.step + 1):
             return Reduced(tuple(figures), self._finish(), pushes)
+
+    def audit(self, task: Task, batches: Sequence[Parts], read: ReadRows) -> TaskResult:
+        """It leaves the step's mean gradient alone."""
+        self._begin(task, 0, read)
+        return TaskResult(tuple(filter(None, [self._audit(None if task.spare else batches[0])])))
 
     def validate(self, task: Task, batches: Sequence[Parts], read: ReadRows) -> TaskResult:
         def validate() -> TaskResult:
@@ -102,6 +108,9 @@ class Rank(ABC):
     @abstractmethod
     def _add_wave(self, step: int, parts: Parts | None) -> Figures | None:
         """Compute this rank's batch, if it has one, and fold the wave's gradients."""
+
+    @abstractmethod
+    def _audit(self, parts: Parts | None) -> Figures | None: ...
 
     @abstractmethod
     def _finish(self) -> NDArray[np.float64]:

@@ -98,13 +98,16 @@ class ReplicatedRank(Rank):
 
     def _add_wave(self, step: int, parts: Parts | None) -> Figures | None:
         figures, unused = None, tuple[str, ...]()
-        if parts:
+        if parts is not None:
             with span("compute", step), self._mutation_check.checking(wholly=not self._is_checked):
                 figures, unused = self._writer.write_gradient(parts)
             self._is_checked = True
         with span("reduce", step):
             self._fold.add_wave(figures.weight if figures else 0.0, unused)
         return figures
+
+    def _audit(self, parts: Parts | None) -> Figures | None:
+        return None if parts is None else self._writer.audit(parts)
 
     def _finish(self) -> NDArray[np.float64]:
         self._fold.finish()

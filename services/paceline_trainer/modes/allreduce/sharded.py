@@ -13,6 +13,7 @@ from paceline.collective.group import Group
 from paceline.collective.ordered_fold import OrderedFold
 from paceline.service.spans import span
 from paceline.tables.dense.arithmetic import block_squares
+from paceline.tables.dense.fingerprint import Fingerprint
 from paceline.tables.dense.layout import lay_out
 from paceline.tables.dense.tensor_state import TensorState
 from paceline.wire.messages.group import Join, Mustered
@@ -74,7 +75,7 @@ class ShardedRank(Rank):
             yield from state.state()
 
     def _add_wave(self, step: int, parts: Parts | None) -> Figures | None:
-        replica, model, figures = self._replica, self._model, None
+        replica, model = self._replica, self._model
         weight = sum(micro.weight for micro in replica.micro_batches(parts or ()))
         shares = []
         for rank, note in enumerate(self._group.all_gather(struct.pack("d", weight))):
@@ -84,7 +85,7 @@ class ShardedRank(Rank):
         for fold in model.folds:
             fold.begin_wave(shares)
         with span("compute", step), model.computing():
-            figures = replica.learn(parts, self._backward) if parts else None
+            figures = self._learn(parts)
         with span("reduce", step):
             for fold in model.folds:
                 fold.end_wave()
@@ -92,6 +93,22 @@ class ShardedRank(Rank):
                 self._fold.gradient[name].copy_(replica.model.get_buffer(name).detach())
             self._fold.add_wave(weight, ())
         return figures
+
+    def _audit(self, parts: Parts | None) -> Figures | None:
+        with self._model.computing(folds=False):
+            figures = self._learn(parts)
+        return figures and self._replica.with_finiteness(figures, self._model.extremes)
+
+    def _learn(self, parts: Parts | None) -> Figures | None:
+        if parts is None:
+            return None
+        self._model.fingerprint = Fingerprint() if self._replica.is_audited else None
+        figures = self._replica.learn(parts, self._backward)
+        return (
+            self._replica.with_fingerprint(figures, self._model.fingerprint)
+            if self._model.fingerprint
+            else figures
+        )
 
     def _backward(self, objective: torch.Tensor, is_last: bool) -> None:
         self._model.is_last_micro_batch = is_last

@@ -22,6 +22,7 @@ from torch.utils._pytree import tree_leaves
 from paceline.collective.group import Group
 from paceline.collective.single_threads import SingleThreads
 from paceline.config.tensor_spec import TensorSpec
+from paceline.tables.dense.fingerprint import Fingerprint
 from paceline.tables.dense.layout import Layout
 from paceline.tables.dense.views import part_of, view_of
 from paceline_trainer.modes.allreduce.parameter_units import ParameterUnit, cast_by_autocast, layers_of
@@ -42,6 +43,9 @@ class ShardedModel:
     def __init__(self, replica: Replica, specs: Sequence[TensorSpec], threads: SingleThreads) -> None:
         model, self._device, self._threads = replica.model, replica.placement.device, threads
         self.is_last_micro_batch = False
+        self.fingerprint: Fingerprint | None = None
+        self.extremes: list[torch.Tensor] = []
+        """Where gradients are not folded, all that is kept of each: its largest magnitude."""
         self.units: list[ParameterUnit] = []
         self._kept: set[int] = set()
         """The units that stay gathered to the end of the batch, as they are used outside of any layer."""
@@ -63,8 +67,9 @@ class ShardedModel:
         self.folds = [UnitFold(unit, self._threads) for unit in self.units]
 
     @contextmanager
-    def computing(self) -> Iterator[None]:
+    def computing(self, *, folds: bool = True) -> Iterator[None]:
         """Every rank enters it at the same time, and all leave it together."""
+        self._folds_gradients, self.extremes = folds, []
         try:
             self._keep(len(self.units) - 1)
             yield
@@ -132,6 +137,12 @@ class ShardedModel:
     def _take_gradient(self, index: int, name: str, parameter: torch.Tensor) -> None:
         if parameter.grad is not None:
             taken, gradient, parameter.grad = self._gradients[index], parameter.grad.to_dense(), None
+            if self.fingerprint:
+                self.fingerprint.add(name, gradient)
+            if not self._folds_gradients:
+                self.extremes.append(gradient.abs().max())
+                del self._gradients[index]
+                return
             taken[name] = taken[name].add_(gradient) if name in taken else gradient
             if len(taken) == len(self.units[index].trained):
                 self._send_gradient(index)

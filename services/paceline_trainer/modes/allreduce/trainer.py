@@ -132,6 +132,9 @@ class AllReduceTrainer(Trainer):
     def _run_without_gradients(self, work: Callable[[], None]) -> None:
         self._rank.run_without_gradients(work)
 
+    async def _audit(self, deal: Deal, batches: Sequence[Parts], shards: ShardClient) -> TaskResult:
+        return await self._run(shards, deal.task.step, self._rank.audit, deal.task, batches)
+
     async def _validate(self, deal: Deal, batches: Sequence[Parts], shards: ShardClient) -> TaskResult:
         return await self._run(shards, deal.task.step, self._rank.validate, deal.task, batches)
 

@@ -32,6 +32,12 @@ class Batches(Protocol):
     def get(self, index: int, workers: int) -> tuple[Any, int]:
         """A batch of the current step, and its rows. A worker's batches are `workers` apart."""
 
+    def get_again(self, index: int) -> tuple[Any, int]:
+        """Any worker's batch of the current step. It leaves alone what is loaded ahead."""
+
+    def records(self, index: int) -> list[Json]:
+        """Where that batch comes from."""
+
     def state_dict(self) -> Json: ...
 
     def load_state_dict(self, state: Json) -> None: ...

@@ -132,9 +132,20 @@ class DataLoaderBatches:
                 self._expected = islice(self._places(epoch, number, workers), 1, None)
             batch = next(self._loaded)
         self._given[index] = copy.deepcopy(batch) if self._is_repeated else None  # The script may change it.
-        if self._loader.batch_sampler is not None:
-            return batch, len(self._order(epoch)[number])
-        return batch, next((len(each) for each in leaves_of(batch) if getattr(each, "ndim", 0)), 1)
+        return batch, self._rows_of(batch, index)
+
+    def get_again(self, index: int) -> tuple[Any, int]:
+        (batch,) = self._load([(self._step[0], self._step[1] + index)], most_workers=1)
+        return batch, self._rows_of(batch, index)
+
+    def records(self, index: int) -> list[Json]:
+        indices = self._order(self._step[0])[self._step[1] + index]
+        dataset: Any = self._loader.dataset
+        each_index = indices if self._loader.batch_sampler is not None else [indices]
+        return [
+            {"index": each if isinstance(each, int) else str(each), "text": str(dataset[each])}
+            for each in each_index
+        ]
 
     def state_dict(self) -> Json:
         return {"epoch": self.epoch, "batch": self._next}
@@ -144,6 +155,11 @@ class DataLoaderBatches:
 
     def close(self) -> None:
         self._loaded = self._expected = iter(())
+
+    def _rows_of(self, batch: Any, index: int) -> int:
+        if self._loader.batch_sampler is not None:
+            return len(self._order(self._step[0])[self._step[1] + index])
+        return next((len(each) for each in leaves_of(batch) if getattr(each, "ndim", 0)), 1)
 
     def _sample(self, epoch: int) -> list[Any]:
         seed_everything(seed := batch_seed(self._seed, "order", epoch))
@@ -170,7 +186,9 @@ class DataLoaderBatches:
             numbers = range(first if epoch == first_epoch else 0, len(self._order(epoch)))
             yield from ((epoch, number) for number in numbers if number % size % workers == rank)
 
-    def _load(self, places: Iterator[tuple[int, int]] | list[tuple[int, int]]) -> Iterator[Any]:
+    def _load(
+        self, places: Iterator[tuple[int, int]] | list[tuple[int, int]], most_workers: int = sys.maxsize
+    ) -> Iterator[Any]:
         loader, batches, kind = (
             self._loader,
             _SeededBatches(self._loader),
@@ -180,11 +198,12 @@ class DataLoaderBatches:
             _Request(epoch, batch_seed(self._seed, f"{kind} {epoch}", number), self._order(epoch)[number])
             for epoch, number in places
         )
-        names = ("num_workers", "pin_memory", "timeout", "multiprocessing_context", "prefetch_factor")
+        names = ("pin_memory", "timeout", "multiprocessing_context", "prefetch_factor")
         return iter(
             DataLoader(
                 batches,
                 batch_size=None,
+                num_workers=min(loader.num_workers, most_workers),
                 sampler=requests,
                 collate_fn=_as_it_is,
                 worker_init_fn=batches.start_worker,

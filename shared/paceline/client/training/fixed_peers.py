@@ -6,6 +6,7 @@ A lost worker ends the others too, and the next start resumes from the last chec
 import logging
 import os
 import signal
+import socket
 import sys
 import threading
 from collections.abc import Iterator
@@ -19,18 +20,22 @@ from torch.distributed.rendezvous import rendezvous
 from paceline.base.errors import JobError, PacelineError
 from paceline.base.terminal import echo
 from paceline.base.values import Json
+from paceline.checkpoint.checks_record import Checks, Disagreement
 from paceline.checkpoint.folder_lease import RENEW_SECONDS
 from paceline.checkpoint.launch_record import live_launch
 from paceline.checkpoint.run_folder import SUMMARY, Generation, RunFolder, Summary
 from paceline.checkpoint.shard_file import CheckpointReader, DamagedCheckpoint
 from paceline.checkpoint.start_refusals import already_running
 from paceline.client.training.peers import Healable, Peers, Request
+from paceline.collective.audit import ComputedWrongly
 from paceline.collective.group import Group
 from paceline.collective.network_interface import choose_interface
 from paceline.collective.state_transfer import PeerReader
 from paceline.config.job import ScriptJob
+from paceline.service.admission import ACCEPT, differences, variables_to_match
 from paceline.service.options import ServeOptions
 from paceline.service.script_pins import check_same_script, pin_script
+from paceline.wire.messages.admission import Arithmetic
 from paceline.wire.messages.model import ModelIdentity
 from paceline.wire.messages.scripts import ScriptDescribed
 
@@ -60,8 +65,12 @@ class FixedPeers(Peers):
 
     def join(self, folder: RunFolder, script: ScriptDescribed, state: Healable) -> None:
         self._folder, self._state, self._group = folder, state, self._connect(state)
+        self.names = [f"worker {rank}" for rank in range(self._size)]
+        checks = self._admit(folder, ScriptJob.parse(script.job))
         if self.is_main:
             self._claim()
+            folder.write_checks(checks)
+            folder.discard_void_checkpoints()
             pin_script(folder, script)
         own = self.generation, script.model.identity.model_dump(), torch.get_num_threads()
         self.generation, identity, threads = self._group.all_gather_values(own)[0]
@@ -78,6 +87,29 @@ class FixedPeers(Peers):
                 each: signal.signal(each, self._on_signal) for each in (signal.SIGINT, signal.SIGTERM)
             }
             os.register_at_fork(after_in_child=self._restore_handlers)
+
+    def go_back(self, wrong: ComputedWrongly) -> NoReturn:
+        position, hosts = (
+            self._state.position,
+            dict(zip(self.names, self._group.all_gather_values(socket.gethostname()), strict=True)),
+        )
+        place = {
+            "batch": wrong.batch,
+            "step": position.step + 1,
+            "back_to": position.verified_step_of(""),
+            "generation": self.generation,
+        }
+        if self.is_main:
+            checks = self._folder.read_checks()
+            found = (Disagreement(member=each, host=hosts[each], **place) for each in wrong.trainers)
+            self._folder.write_checks(
+                checks.model_copy(update={"disagreements": (*checks.disagreements, *found)})
+            )
+        self._group.all_gather(b"\0")
+        raise JobError(
+            f"{wrong}, on {hosts[wrong.trainers[0]]}. Start the job again without that device, and it goes "
+            f"back to step {place['back_to']} or before."
+        )
 
     def attempts(self) -> Iterator[Group]:
         self._is_committed = False
@@ -122,6 +154,17 @@ class FixedPeers(Peers):
         sys.stdout.flush()
         echo(f"error: {error}", file=sys.stderr, flush=True)
         os._exit(error.exit_status)
+
+    def _admit(self, folder: RunFolder, job: ScriptJob) -> Checks:
+        """No worker can be left out here, or start itself again."""
+        checks = folder.read_checks() if folder.checkpoints.committed() else Checks()
+        first = Arithmetic.model_validate(self._group.all_gather_values(self.arithmetic.model_dump())[0])
+        expected = (checks := checks.expecting("trainer", first)).expected_of("trainer")
+        if job.train.deterministic and (problem := differences(self.arithmetic, expected)):
+            variables = " ".join(map("=".join, variables_to_match(self.arithmetic, expected).items()))
+            match = f"`paceline run` tries to match them{f', with {variables}' if variables else ''}"
+            raise JobError(f"this process does not compute the run's bits: {problem}. {match}. {ACCEPT}")
+        return checks
 
     def _connect(self, state: Healable) -> Group:
         store = None

@@ -19,6 +19,7 @@ from paceline.collective.group import Group
 from paceline.collective.ordered_fold import OrderedFold
 from paceline.collective.single_threads import SingleThreads
 from paceline.config.tensor_spec import TensorSpec
+from paceline.tables.dense.fingerprint import Fingerprint
 from paceline.tables.dense.layout import lay_out
 from paceline.wire.tensors import dtype_name
 
@@ -30,10 +31,12 @@ class BatchGradient(NamedTuple):
     rows: list[PackedRows]
     cleared: list[str]
     """The objects whose `zero_grad` it called."""
+    fingerprint: str = ""
 
 
 class Gradients:
-    def __init__(self, state: ScriptState, *, may_share: bool) -> None:
+    def __init__(self, state: ScriptState, *, may_share: bool, is_audited: bool) -> None:
+        self._is_audited = is_audited
         self._state, self._may_share, self._threads = state, may_share, SingleThreads(state.device)
         submodules = dict.fromkeys(each for module in state.modules for each in module.modules())
         self._buffer_places = [
@@ -131,11 +134,21 @@ class Gradients:
                 gradients.append(gradient.to_dense() if gradient.is_sparse else gradient)
                 parameter.grad = None
         _copy(targets, gradients)
+        fingerprint, rows = Fingerprint(), self._state.tables.take_gradients()
+        for gradient in gradients if self._is_audited else ():
+            fingerprint.add("", gradient)
         if is_first:
             _copy([self._fold.gradient[name] for name in self._buffer_names], self._buffers())
         return BatchGradient(
-            self._fold.note(weight, unused), self._state.tables.take_gradients(), self._cleared
+            self._fold.note(weight, unused),
+            rows,
+            self._cleared,
+            fingerprint.hexdigest(weight, rows) if self._is_audited else "",
         )
+
+    def norm(self) -> float:
+        """Of the last batch's dense gradient."""
+        return float(torch.nn.utils.get_total_norm([self._fold.gradient[name] for name in self._trained]))
 
     @torch.no_grad()
     def end_pass(self, batches: Sequence[BatchGradient], weights: Sequence[float]) -> None:

@@ -43,6 +43,12 @@ class LoaderBatches:
     def get(self, index: int, workers: int) -> tuple[Any, int]:
         return self._loader._to_tensors(copy.deepcopy(self._rows[index])), len(self._rows[index])
 
+    def get_again(self, index: int) -> tuple[Any, int]:
+        return self.get(index, 1)
+
+    def records(self, index: int) -> list[Json]:
+        return [{"text": self._loader._kind.describe(self._loader._kind.collate(self._rows[index]))}]
+
     def state_dict(self) -> Json:
         return self._loader.state_dict()
 

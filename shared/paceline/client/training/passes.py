@@ -1,23 +1,37 @@
 """The two exchanges that give a script batches: a pass over a step's, and an evaluation."""
 
+import math
+from collections import defaultdict
 from collections.abc import Callable, Generator, Iterator
 from contextlib import closing, contextmanager, suppress
 from functools import cached_property
 from itertools import count
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
 from paceline.base.errors import InputError, PeerFault
+from paceline.base.values import Json
 from paceline.client.training.batches import Batches
 from paceline.client.training.gradients import BatchGradient, Gradients
 from paceline.client.training.peers import Peers, agree_on
 from paceline.client.training.script_mistakes import LOOP_LEFT_EARLY
 from paceline.client.training.script_state import ScriptState
-from paceline.client.training.step import BatchLog, BatchLoop, LoggedBatch
+from paceline.client.training.step import BatchLog, BatchLoop, LoggedBatch, finite_or_none
+from paceline.collective.audit import Audit, ComputedWrongly, SpikeDetector, Vote, choose_batches
+from paceline.collective.group import Group
 from paceline.config.job import ScriptJob
 from paceline.model.determinism import batch_seed, seed_everything
 from paceline.service.spans import span
+
+
+class _Computed(NamedTuple):
+    logged: LoggedBatch
+    gradient: tuple[Any, ...]
+    """The fields of a `BatchGradient`."""
+    is_spike: bool
+    is_new: bool
+    """Whether its worker has yet to be audited."""
 
 
 class Passes:
@@ -27,9 +41,13 @@ class Passes:
         """It stays so if the script leaves an inner loop early."""
         self.made = 0
         """Passes over the current step."""
+        self.audited = 0
+        self.replay: list[Json] = []
+        """In a rerun, the batches of its last step."""
+        self._is_new, self._losses = True, defaultdict[int, SpikeDetector](SpikeDetector)
 
     def begin_step(self) -> None:
-        self.made = 0
+        self._is_new, self.made, self.audited = self._is_new and not self.made, 0, 0
         self._gradients.clear()
         self._seed("step", self._state.position.step)
 
@@ -37,35 +55,34 @@ class Passes:
         if self.is_open:
             raise InputError(LOOP_LEFT_EARLY)
 
-    def train(self, step: BatchLoop, size: int) -> Iterator[Any]:
+    def train(self, step: BatchLoop, size: int, *, is_last: bool) -> Iterator[Any]:
         """Over the `size` batches of the current step, in waves of one for each worker."""
         gradients, number = self._gradients, self._state.position.step + 1
         with self._opened(), gradients.in_pass():
             for group in self._peers.attempts():
                 with suppress(PeerFault):
-                    fold, batches = gradients.fold_for(group), list[Any]()
+                    fold, batches = gradients.fold_for(group), list[_Computed]()
                     for index in range(group.rank, size + -size % group.size, group.size):
-                        own = None
-                        if index < size:
-                            with span("fetch", number):
-                                batch, rows = self._state.batches.get(index, group.size)
-                            gradients.begin_batch()
-                            self._seed(f"train {self.made}", self._state.position.batches + index)
-                            with span("compute", number):
-                                logged = yield from _logging(step, batch, rows)
-                                own = logged, gradients.end_batch(logged[0], is_first=not index)
+                        own = (yield from self._compute(step, index, group.size)) if index < size else None
+                        if own and is_last and self._job.is_rerun:
+                            self._note_for_replay(index, own)
                         with span("reduce", number):
-                            wave = agree_on(group, "the batches of a step", own)
-                            fold.fold_wave([each[1][0] if each else fold.note(0, ()) for each in wave])
+                            wave = [
+                                each and _Computed(*each)
+                                for each in agree_on(group, "the batches of a step", own)
+                            ]
+                            fold.fold_wave([each.gradient[0] if each else fold.note(0, ()) for each in wave])
                         batches += filter(None, wave)
                     with span("reduce", number):
                         fold.finish()
+                    audit = yield from self._audit(step, group, batches, is_last)
+                    with span("reduce", number):
                         self._peers.hold_and_commit(group)
             gradients.end_pass(
-                [BatchGradient(*each) for _, each in batches], [each[0] for each, _ in batches]
+                [BatchGradient(*each.gradient) for each in batches], [each.logged[0] for each in batches]
             )
-        step._add_means([each for each, _ in batches])
-        self.made += 1
+        step._add_means([each.logged for each in batches])
+        self.made, self.audited = self.made + 1, self.audited + len(audit.votes)
         self._seed(f"after pass {self.made}", number)
 
     def evaluate(
@@ -87,7 +104,61 @@ class Passes:
     @cached_property
     def _gradients(self) -> Gradients:
         """Made at the first loop, when the model is on its device."""
-        return Gradients(self._state, may_share=self._job.transport == "auto")
+        return Gradients(
+            self._state, may_share=self._job.transport == "auto", is_audited=self._job.train.is_audited
+        )
+
+    def _compute(self, step: BatchLoop, index: int, workers: int | None) -> Generator[Any, None, _Computed]:
+        """With no `workers`, it is an audit."""
+        state, gradients = self._state, self._gradients
+        number, at = state.position.batches + index, state.position.step + 1
+        with span("fetch", at):
+            batch, rows = state.batches.get(index, workers) if workers else state.batches.get_again(index)
+        gradients.begin_batch()
+        self._seed(f"train {self.made}", number)
+        with span("compute" if workers else "audit", at):
+            is_skipped = number in self._job.train.skip_batches
+            logged = (0.0, {}) if is_skipped else (yield from _logging(step, batch, rows))
+            gradient = gradients.end_batch(logged[0], is_first=bool(workers and not index))
+        is_spike = bool(
+            workers and "loss" in logged[1] and self._losses[self.made].is_spike(logged[1]["loss"])
+        )
+        return _Computed(logged, gradient, is_spike, self._is_new)
+
+    def _audit(
+        self, step: BatchLoop, group: Group, batches: list[_Computed], is_last: bool
+    ) -> Generator[Any, None, Audit]:
+        """Every worker comes to the same requests. A worker's first step is audited before it counts."""
+        train, first, workers = self._job.train, self._state.position.batches, self._peers.names
+        if not train.is_audited:
+            return Audit({})
+        authors = {first + index: workers[index % group.size] for index in range(len(batches))}
+        chosen = choose_batches(
+            authors, train.audit, at_least_one=is_last or any(each.is_new for each in batches)
+        )
+        chosen += (first + index for index, each in enumerate(batches) if each.is_spike)
+        audit = Audit(
+            {each: Vote(authors[each], batches[each - first].gradient[-1]) for each in chosen}, workers
+        )
+        try:
+            while requests := audit.next_round(workers):
+                own = None
+                if request := requests.get(workers[group.rank]):
+                    own = (yield from self._compute(step, request.batch - first, None)).gradient[-1]
+                    if request.with_known_batch and not self._peers.repeats_admission():
+                        own = workers[group.rank]
+                for worker, fingerprint in zip(workers, agree_on(group, "an audit", own), strict=True):
+                    if worker in requests:
+                        audit.votes[requests[worker].batch].append(Vote(worker, fingerprint))
+        except ComputedWrongly as wrong:
+            self._peers.go_back(wrong)
+        return audit
+
+    def _note_for_replay(self, index: int, batch: _Computed) -> None:
+        weight, values = batch.logged
+        figures = finite_or_none({"loss": math.nan, **values, "gradient_norm": self._gradients.norm()})
+        place = {"number": self._state.position.batches + index, "weight": weight}
+        self.replay.append(place | figures | {"records": self._state.batches.records(index)})
 
     def _share_of(
         self, evaluation: BatchLoop, batches: Batches, rank: int, workers: int

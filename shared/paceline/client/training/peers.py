@@ -7,7 +7,7 @@ exchange in hand is committed, so the workers that are left make that exchange a
 
 import enum
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any, ClassVar, NoReturn, Protocol
 
 import torch
@@ -15,9 +15,14 @@ import torch
 from paceline.base.errors import InputError, PacelineError
 from paceline.base.values import Json
 from paceline.checkpoint.run_folder import RunFolder, Summary
+from paceline.collective.audit import ComputedWrongly
 from paceline.collective.group import Group
 from paceline.config.job import ScriptJob
+from paceline.service.admission import own_variables
+from paceline.tables.dense.known_computations import describe_environment, layer_bits, optimizer_bits
+from paceline.tables.dense.portable_sqrt import use_portable_sqrt
 from paceline.tables.dense.tensor_state import StateReader
+from paceline.wire.messages.admission import Arithmetic
 from paceline.wire.messages.scripts import ScriptDescribed
 from paceline.wire.messages.shards import Position
 
@@ -50,6 +55,26 @@ class Peers(ABC):
         self.generation, self.request = 0, Request.TRAIN
         self.saved_step = -1
         """That of the newest checkpoint."""
+        self.names: Sequence[str] = ()
+        """Of the group's workers, by rank."""
+
+    def find_arithmetic(self, device: torch.device) -> None:
+        self._device = device
+        use_portable_sqrt()
+        self.arithmetic = Arithmetic(
+            bits=self._known_bits(), environment=describe_environment(device) | own_variables()
+        )
+
+    def repeats_admission(self) -> bool:
+        return self._known_bits() == self.arithmetic.bits
+
+    def _known_bits(self) -> dict[str, str]:
+        with torch.autocast(self._device.type, enabled=False):
+            return layer_bits(self._device) | optimizer_bits("adamw", self._device)
+
+    @abstractmethod
+    def go_back(self, wrong: ComputedWrongly) -> NoReturn:
+        """Every worker calls it. The run goes on in new processes, from before the unchecked work."""
 
     @property
     @abstractmethod

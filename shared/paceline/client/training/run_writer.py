@@ -159,7 +159,7 @@ class RunWriter:
             if problem:
                 store.discard(checkpoint)
             else:
-                store.prune(self._train.keep_checkpoints, self._generation)
+                self._folder.prune(self._train.keep_checkpoints, self._generation, manifest.position)
         return problem
 
     def _check_generation(self) -> None:

@@ -1,5 +1,6 @@
 """A script's loop over the steps: what happens before the first, between two, and after the last."""
 
+import json
 import time
 from collections.abc import Callable, Iterator
 from contextlib import closing, suppress
@@ -9,7 +10,7 @@ import torch
 
 from paceline.base.errors import InputError, JobError, PacelineError, PeerFault
 from paceline.base.values import Json
-from paceline.checkpoint.run_folder import RunFolder, Summary
+from paceline.checkpoint.run_folder import REPLAY, RunFolder, Summary
 from paceline.checkpoint.weights_file import check_exportable
 from paceline.client.training.batches import Batches, StepData
 from paceline.client.training.passes import Passes
@@ -73,8 +74,11 @@ class ScriptLoop:
                     if not self._is_over:
                         self._between_steps()
                 self._end()
+                if self._job.is_rerun:
+                    raise SystemExit(0)
         except BaseException as error:
-            self._peers.fail(self._failure(error))
+            if not self._summary:
+                self._peers.fail(self._failure(error))
             raise
 
     def evaluate(self, evaluation: BatchLoop, make: Callable[[], Batches], name: str) -> Iterator[Any]:
@@ -99,8 +103,10 @@ class ScriptLoop:
 
     def _begin(self) -> None:
         state = self._state
-        use_deterministic_kernels(state.device)
+        if self._job.train.deterministic:
+            use_deterministic_kernels(state.device)
         check_schedulers(state)
+        self._peers.find_arithmetic(state.device)
         exported = tuple(each for each in state.capture(with_tables=False).specs if each.saved_as)
         check_exportable(exported)
         self._peers.join(
@@ -114,10 +120,13 @@ class ScriptLoop:
         self._joined_at, self._clock = state.position.step, time.monotonic()
 
     def _begin_step(self, data: StepData) -> Step:
+        train, number = self._job.train, self._state.position.step + 1
+        is_last = number == train.steps or (data.ends_epoch and data.epoch + 1 == train.epochs)
+
         def run(step: Step) -> Iterator[Any]:
             if step is not self._step:
                 raise InputError(f"step {step.number} is over, and its batches are gone")
-            return self._passes.train(step, data.batches)
+            return self._passes.train(step, data.batches, is_last=is_last)
 
         self._step, self._evaluations = (
             Step(run, self._state.position.step + 1, data.epoch, data.ends_epoch),
@@ -140,11 +149,13 @@ class ScriptLoop:
             "tokens": 0,
             "seconds": round(seconds, 4),
         }
+        verified = {"": before.step + 1} if self._passes.audited else before.verified
+        checked: Json = {"audited": before.audited + self._passes.audited, "verified": verified}
         for name, evaluation in self._evaluations.items():
             state.results[name] = finite_or_none(evaluation.means)
             line |= {f"{name}_{key}": value for key, value in state.results[name].items()}
         state.position, self._step = (
-            before.model_copy(update=place | {"seconds": seconds, "loss": line["loss"]}),
+            before.model_copy(update=checked | place | {"seconds": seconds, "loss": line["loss"]}),
             None,
         )
         state.unsaved_lines.append(line)
@@ -210,6 +221,9 @@ class ScriptLoop:
         self._summary = Summary.at(position, "succeeded").model_copy(
             update={"weights_sha256": sha256, **self._results}
         )
+        if self._job.is_rerun and peers.is_main:
+            self._folder.files.write(REPLAY, json.dumps(self._passes.replay).encode())
+        self._summary = self._folder.with_findings(self._summary, self._job.train)
         peers.end(self._summary)
 
     def _failure(self, error: BaseException) -> Summary:

@@ -24,6 +24,7 @@ export function showOverview(overview) {
   showPipeline(overview);
   showMembers(overview);
   showTables(overview);
+  showAudits(overview);
   showBadRecords(overview);
 }
 
@@ -147,6 +148,17 @@ function showTables({ tables }) {
   ];
   $("tables").hidden = !tables.length;
   fill($("tables"), heading("Tables"), table(columns, tables));
+}
+
+function showAudits({ audited_batches: audited, disagreements }) {
+  const columns = [
+    ["Shut out", ({ member }) => member, "wrap"],
+    ["Host", ({ host }) => host, "wrap"],
+    ["Batch", ({ batch }) => whole(batch)],
+    ["Unchecked since step", ({ back_to: step }) => whole(step)],
+  ];
+  const found = disagreements.length ? table(columns, disagreements) : empty("No disagreement.");
+  fill($("audits"), heading("Audits", `${whole(audited)} batches computed again`), found);
 }
 
 function showBadRecords({ skipped_records: skipped, bad_records: records }) {

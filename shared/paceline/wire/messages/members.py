@@ -22,6 +22,10 @@ class Heartbeat(Message):
     """It has finished starting, and takes work."""
     leaving: bool = False
     """It was asked to exit, and takes no new work."""
+    on_trial: bool = False
+    """It has yet to show that it computes the run's bits."""
+    left_out: str | None = None
+    """Why it gets no work."""
     generation: Generation = 0
     """The newest generation that it has seen."""
     address: str | None = None

@@ -7,7 +7,7 @@ from paceline.wire.message import Message
 from paceline.wire.messages.model import Described
 from paceline.wire.messages.shards import Order, Position, Report
 
-ScriptPhase = Literal["training", "waiting", "broken", "after the loop", "ended"]
+ScriptPhase = Literal["training", "waiting", "broken", "disagreed", "after the loop", "ended"]
 
 
 class DescribeScript(Message):
@@ -31,5 +31,7 @@ class ScriptStatus(Report):
     phase: ScriptPhase
     position: Position
     saved_step: int
+    wrong: tuple[tuple[str, ...], int] | None = None
+    """The workers that an audit has found wrong, and the batch."""
     summary: Json | None = None
     """From the main worker, once its script has ended."""

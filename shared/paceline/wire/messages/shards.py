@@ -38,8 +38,16 @@ class Position(FrozenModel):
     steady_steps: NonNegativeInt = 0
     """Since the loss scale last changed."""
 
+    audited: NonNegativeInt = 0
+    """How many batches have been computed again."""
+    verified: dict[str, int] = Field(default_factory=dict)
+    """By trainer, the step up to which its work is taken to be right."""
     exchanges: NonNegativeInt = 0
     """What a script's workers have committed, of which a step has several. No checkpoint holds it."""
+
+    def verified_step_of(self, trainer: str) -> int:
+        """A script's workers are all audited at once, under the name ""."""
+        return self.verified.get(trainer, self.verified.get("", self.step))
 
     @property
     def commits(self) -> int:

@@ -48,7 +48,8 @@ class Initialized(Message):
 class Task(FrozenModel):
     """Work for one trainer, on the weights after `step` steps."""
 
-    kind: Literal["train", "validate", "sample"]
+    kind: Literal["train", "audit", "validate", "sample"]
+    """An audit computes a training batch again, and keeps only its figures."""
     step: NonNegativeInt
     index: NonNegativeInt
     """Its place in its step or its validation pass. In `async` mode, in the run."""
@@ -63,12 +64,23 @@ class Task(FrozenModel):
     total: NonNegativeInt = 0
     """In `allreduce` mode, how many batches its step has."""
     loss_scale: float = 1.0
+    trainer: str | None = None
+    """An audit is for this one alone."""
+    with_known_batch: bool = False
+    """The auditor also repeats its admission. If that fails, its fingerprint is one of its own."""
     spare: bool = False
     """It does not count, and only keeps a rank in step with its group."""
+
+    @property
+    def numbers(self) -> range:
+        """Of its batches, in the whole run."""
+        return range(self.number, self.number + len(self.batches) * self.stride, self.stride)
 
     def __str__(self) -> str:
         if self.kind == "sample":
             return f"the sample after step {self.step}"
+        if self.kind == "audit":
+            return f"the audit of batch {self.number}"
         if self.kind == "validate":
             return f"validation batch {self.index} after step {self.step}"
         if self.count and len(self.batches) == 1:
@@ -105,6 +117,10 @@ class Figures(FrozenModel):
     rankings: dict[str, Array] = Field(default_factory=dict)
     """For each AUC of a validation: a row of scores above a row of labels, in float32."""
     tokens: int = 0
+    fingerprint: str = ""
+    """Of a training batch's losses, gradients and buffers."""
+    is_gradient_finite: bool = True
+    """Only an audit looks."""
 
     @model_validator(mode="after")
     def _check_values(self) -> Self:

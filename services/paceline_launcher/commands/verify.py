@@ -1,0 +1,80 @@
+"""`paceline verify`: makes a run's steps again, and compares the bits."""
+
+import hashlib
+from typing import Annotated
+
+from cyclopts import Parameter
+
+from paceline.base.errors import InputError
+from paceline.base.terminal import echo
+from paceline.base.values import Json
+from paceline.checkpoint.reading import reading_checkpoint
+from paceline.checkpoint.run_folder import RunFolder
+from paceline.checkpoint.shard_file import CheckpointReader
+from paceline.checkpoint.weights_file import weights_contents
+from paceline.config.job import ScriptJob
+from paceline.launch.rerun import PastRun, made_again
+from paceline.tables.sparse.export_file import StoredTable, table_contents
+
+_UNCOMPARED = ("seconds", "validation_", "test_")
+
+
+def verify(
+    run: str,
+    /,
+    *,
+    from_: Annotated[int | None, Parameter(name="--from")] = None,
+    to: int | None = None,
+    all: bool = False,
+) -> int:
+    """
+    Args:
+        from_: The first step to compare. By default, the one after the last checkpoint before --to.
+        to: The last step. By default, that of the newest checkpoint.
+        all: Start from the seed, or from where the run was forked.
+    """
+    past = PastRun.open(run)
+    saved = [each.step for each in past.folder.checkpoints.committed()]
+    last = next(iter(saved), len(past.lines)) if to is None else to
+    if not 1 <= (1 if from_ is None else from_) <= last <= len(past.lines):
+        raise InputError(f"choose steps from 1 to {len(past.lines)}, which {run} has made")
+    parent = past.folder.read_parent()
+    start = past.checkpoint_before((parent.step if parent else 0) if all else (from_ or last) - 1)
+    first = start.step + 1 if start else 1
+    with made_again(past, start, last) as folder:
+        lines = PastRun.open(folder.location).lines
+        for step in range(first, last + 1):
+            if difference := _difference(
+                past, past.lines[step - 1], lines[step - 1] if step <= len(lines) else {}
+            ):
+                echo(f"step {step} differs: {difference}")
+                return 1
+        if last in saved and _weights_digest(folder, last) != _weights_digest(past.folder, last):
+            echo(f"step {last} differs: its checkpoint has other weights, though every step's figures agree")
+            return 1
+    compared = "figures and weights" if last in saved else "figures"
+    echo(f"steps {first} to {last} agree, bit for bit, in their {compared}")
+    return 0
+
+
+def _difference(past: PastRun, then: Json, now: Json) -> str | None:
+    """A script may log anything, such as the time, so only its loss counts."""
+    names = (
+        ["loss"]
+        if isinstance(past.job, ScriptJob)
+        else [each for each in then if not each.startswith(_UNCOMPARED)]
+    )
+    return next(
+        (f"{name} was {then[name]}, and is {now.get(name)}" for name in names if then[name] != now.get(name)),
+        None,
+    )
+
+
+def _weights_digest(folder: RunFolder, step: int) -> str:
+    digest = hashlib.sha256()
+    with reading_checkpoint(folder, step) as (manifest, stored):
+        tables = (table_contents(StoredTable(stored, name)) for name in sorted(stored.accessors))
+        for contents in (weights_contents(manifest.tensors, CheckpointReader(stored)), *tables):
+            for data in contents:
+                digest.update(data)
+    return digest.hexdigest()

@@ -1,0 +1,92 @@
+"""Computes one step's batches in this process, from the checkpoint before that step."""
+
+import math
+from collections.abc import Iterator
+from functools import cache
+from typing import Any
+
+import torch
+
+from paceline.base.errors import InputError
+from paceline.base.values import Json
+from paceline.checkpoint.reading import reading_checkpoint
+from paceline.checkpoint.run_folder import RunFolder
+from paceline.checkpoint.shard_file import CheckpointReader
+from paceline.data.kinds import kind_of
+from paceline.data.listing import check_unchanged
+from paceline.data.order.plan import Plan
+from paceline.data.provenance import traced_batches
+from paceline.model.sparse_tables import ReadRows
+from paceline.tables.sparse.gradients import summed
+from paceline.tables.sparse.keys import Floats, Keys
+from paceline.wire.messages.model import Stored
+from paceline.wire.messages.shards import Position
+from paceline.wire.messages.training import Task
+from paceline_trainer.replica import Replica
+from paceline_trainer.tools.trained_run import TrainedRun
+
+
+def replay_step(trained: TrainedRun, saved: RunFolder, step: int) -> list[Json]:
+    """`saved` has that checkpoint."""
+    if step == 1 and not trained.job.train.init_from:
+        batches = list(_compute(trained, Position(), None))
+    else:
+        source = saved if step > 1 else RunFolder(str(trained.job.train.init_from))
+        with reading_checkpoint(source, step - 1 or None) as (manifest, stored):
+            batches = list(_compute(trained, manifest.position if step > 1 else Position(), stored))
+    if not batches:
+        raise InputError(f"the data ends before step {step}")
+    return batches
+
+
+def _compute(trained: TrainedRun, position: Position, stored: Stored | None) -> Iterator[Json]:
+    run, job, pins = trained
+    check_unchanged(listing := pins.listings["train"], job.data)
+    replica, train, collate = Replica(job), job.train, kind_of(job.data).collate
+    replica.prepare(train.model_copy(update={"parallel": "ddp"}))
+    if stored:
+        replica.tensor_state().restore(CheckpointReader(stored))
+    buffers = {name: each.clone() for name, each in replica.model.named_buffers()}
+    read, skipped = (
+        _reader_of_tables(trained, stored),
+        {*train.skip_batches, *run.read_checks().skipped_batches},
+    )
+    plan = Plan(job.data, listing, position.cursor, epochs=train.epochs)
+    batches = traced_batches(job.data, job.seed, listing, plan, range(train.batches_per_step))
+    for number, (rows, records) in enumerate(batches, position.batches):
+        replica.model.zero_grad()
+        for name, buffer in buffers.items():
+            replica.model.get_buffer(name).detach().copy_(buffer)
+        replica.begin(Task(kind="train", step=position.step, index=0, number=number), 0, read)
+        figures = replica.learn(list(map(collate, rows.in_parts(train.micro_batch_size))))
+        dense = [each.grad.to_dense() for each in replica.model.parameters() if each.grad is not None]
+        sparse = [
+            torch.from_numpy(summed(each).values) for each in replica.recipe.tables.gradients().values()
+        ]
+        values = figures.values | {"gradient_norm": float(torch.nn.utils.get_total_norm(dense + sparse))}
+        finite = {name: value if math.isfinite(value) else None for name, value in values.items()}
+        yield {
+            "number": number,
+            "weight": 0 if number in skipped else figures.weight,
+            **finite,
+            "records": records,
+        }
+
+
+def _reader_of_tables(trained: TrainedRun, stored: Stored | None) -> ReadRows:
+    """As shards read them in training, where a key that has no row yet has its first values."""
+    specs = {each.name: each for each in trained.pins.model.tables}
+
+    @cache
+    def load(name: str) -> Any:
+        from paceline.tables.sparse import saving, table, update_rule  # They need numba.
+
+        loaded = table.SparseTable(name, specs[name].config, rules=update_rule.Rules(trained.job.rule_files))
+        if stored:
+            saving.restore(loaded, CheckpointReader(stored), stored.accessors[name])
+        return loaded
+
+    def read(name: str, keys: Keys, training: bool, out: Floats) -> None:
+        load(name).pull(keys, "initial" if training else "zeros", out)
+
+    return read
