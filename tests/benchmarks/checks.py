@@ -51,9 +51,7 @@ def main():
             for turn in range(ROUNDS)
         ]
     base = median(step for turn in turns for step in turn["no checks"])
-    print(
-        "The median step. By default one in 100 is audited too, which takes another batch's time (mark: 1.02x):"
-    )
+    print("The median step. Audits, which are rare, add 1% to the default's (mark: 1.02x in all):")
     for name in settings:
         step = median(step for turn in turns for step in turn[name])
         print(f"  {name:<14} {1000 * step:4.0f} ms  {step / base:.3f}x", flush=True)

@@ -24,7 +24,7 @@ from tests.protocol.simulation import IDENTITY, batch_info
     ],
 )
 def test_a_rank_gets_its_next_batch_with_the_update_unless_something_comes_between(settings, shards, orders):
-    train = TrainConfig(**{"mode": "allreduce", "steps": 500, "batches_per_step": 1} | settings)
+    train = TrainConfig(audit=0, **{"mode": "allreduce", "steps": 500, "batches_per_step": 1} | settings)
     endpoints = tuple(Endpoint(member=name, address="", token="") for name in shards)
     plan = JobPlan(
         generation=1, model=IDENTITY, train=train, transport="bus", shards=endpoints, ranks=("rank",)

@@ -20,6 +20,7 @@ from paceline.config.job import AnyJob, Job, ScriptJob, parse_any_job
 from paceline.config.load import load_any_job
 from paceline.config.locations import PINNED_CODE, PINNED_TOKENIZER, copy_of, with_locations
 from paceline.config.resolve import digest_sources, read_sources
+from paceline.data.vocabulary import FILES
 from paceline.launch.supervision.subcommand import run_subcommand
 from paceline.service.resume import follow_moves
 from paceline.storage.urls import anchor
@@ -90,7 +91,7 @@ def copy_run(
 ) -> None:
     """Leave in `target` a stopped run of `job`, with `run`'s past up to a checkpoint of `source`."""
     step, sources = checkpoint.step if checkpoint else 0, run.pins.model.identity.sources
-    tokenizer = (f"{PINNED_TOKENIZER}/{name}" for name in run.folder.files.names(PINNED_TOKENIZER))
+    tokenizer = (f"{PINNED_TOKENIZER}/{name}" for name in FILES)
     target.files.write(target.generations.file(1), b"")
     target.files.write(PARENT, Parent(run=anchor(run.folder.location, Path()), step=step).dump())
     for name in (KNOWN_BATCH, *tokenizer, *(f"{PINNED_CODE}/{name}" for name in sources)):

@@ -15,10 +15,10 @@ def use_portable_sqrt() -> torch.library.Library | None:
     """It lasts as long as the library, which the cache keeps."""
     if PORTABLE_FLAG not in os.environ:
         return None
-    library = torch.library.Library("aten", "IMPL")  # type: ignore[no-untyped-call]
+    library = torch.library.Library("aten", "IMPL")
     with warnings.catch_warnings(action="ignore"):
-        library.impl("sqrt", _sqrt, "CPU")  # type: ignore[no-untyped-call]
-        library.impl("sqrt_", lambda values: values.copy_(_sqrt(values)), "CPU")  # type: ignore[no-untyped-call]
+        library.impl("sqrt", _sqrt, "CPU")
+        library.impl("sqrt_", lambda values: values.copy_(_sqrt(values)), "CPU")
     return library
 
 
