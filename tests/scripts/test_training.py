@@ -3,6 +3,7 @@
 import random
 from collections import Counter, deque
 from contextlib import suppress
+from itertools import islice
 
 import numpy as np
 import pytest
@@ -233,3 +234,80 @@ def test_what_a_script_has_forgotten_or_misplaced_is_named(tmp_path):
     lr_scheduler.StepLR(optimizer, 1)
     with pytest.raises(InputError, match="scheduler"):
         list(training_of(tmp_path, model=model, optimizer=optimizer).steps(1))
+
+
+class Sam(torch.optim.Optimizer):
+    """It shares its groups with the optimizer within, as the usual one does."""
+
+    def __init__(self, parameters):
+        super().__init__(parameters, {"lr": 0.01})
+        self.base = torch.optim.Adam(self.param_groups)
+        self.param_groups = self.base.param_groups
+
+    def load_state_dict(self, state):
+        super().load_state_dict(state)
+        self.base.param_groups = self.param_groups
+
+
+@pytest.mark.filterwarnings("ignore:Detected call")
+def test_a_resume_keeps_what_the_script_shares_and_takes_a_newly_declared_rate(tmp_path):
+    def run(steps, lr=0.01):
+        sam = Sam((model := nn.Linear(4, 1)).parameters())
+        sam.param_groups[0]["lr"] = lr
+        scheduler = lr_scheduler.ExponentialLR(sam, 0.5)
+        training = training_of(tmp_path, model=model, sam=sam, base=sam.base, scheduler=scheduler)
+        history = training.state.setdefault("history", [])
+        for step in training.steps(steps):
+            history.append(step.number)
+            scheduler.step()
+        assert history == training.state["history"] == list(range(1, steps + 1))
+        return sam.base.param_groups[0]["lr"]
+
+    assert [run(1), run(2), run(3, lr=0.08)] == pytest.approx([0.005, 0.0025, 0.01])
+
+
+def test_a_gradient_that_the_script_keeps_stays_as_it_was(tmp_path):
+    model, kept = nn.Linear(4, 1), []
+    for step in training_of(tmp_path, model=model).steps(1):
+        for factor in (1, 2):
+            for batch in step:
+                (factor * model(batch).mean()).backward()
+            kept.append(model.bias.grad)
+            model.zero_grad()
+    assert [float(each) for each in kept] == pytest.approx([1, 2])
+
+
+def test_no_optimizer_steps_with_a_gradient_that_is_not_finite(tmp_path):
+    optimizer = torch.optim.SGD((model := nn.Linear(1, 1)).parameters())
+    loader = DataLoader(torch.tensor([1, 1, 1, 1, torch.nan, 1])[:, None])
+    with pytest.raises(paceline.JobError, match=r"step 2.*train.skip_batches=\[4\]"):
+        for step in training_of(tmp_path, loader, model, optimizer=optimizer).steps(2):
+            for batch in step:
+                model(batch).sum().backward()
+            optimizer.step()
+    assert model.weight.isfinite().all()
+
+
+class Buckets:
+    def __init__(self):
+        self.batches = [[each, each + 1] for each in range(0, 22, 2)]
+
+    def __iter__(self):
+        random.shuffle(self.batches)
+        return iter(self.batches)
+
+
+def test_a_sampler_may_shuffle_in_place_and_a_loop_may_be_cut_by_islice(tmp_path):
+    training = training_of(tmp_path, DataLoader(Noisy(), batch_sampler=Buckets()))
+    for step in islice(training.steps(epochs=3), 4):
+        training.state.setdefault("rows", set()).update(int(row[0]) for batch in step for row in batch)
+    assert training.state["rows"] == set(range(22))
+    assert (Results(tmp_path).summary["state"], Results(tmp_path).checkpoints) == ("succeeded", [4])
+
+
+def test_an_exception_in_another_loop_is_not_taken_for_a_break(tmp_path):
+    with pytest.raises(ZeroDivisionError):
+        for _ in training_of(tmp_path).steps(3):
+            for _ in map((1).__truediv__, [0]):
+                pass
+    assert Results(tmp_path).summary["state"] == "failed"

@@ -17,6 +17,20 @@ from paceline.service.http import bind
 from tests.scripts.harness import python
 from tests.system.harness import DEADLINE_SECONDS, Results, Run, paceline
 
+DECAYING = """
+import torch, paceline
+from .rates import FIRST
+
+torch.manual_seed(0)
+model, loader = torch.nn.Linear(3, 1), torch.utils.data.DataLoader(torch.randn(40, 3))
+steps = paceline.Training(loader, batches_per_step=2, model=model, out="run").steps(epochs=1)
+for step in steps:
+    for batch in step:
+        (loss := model(batch).square().mean()).backward()
+        step.log(loss=loss)
+    model.bias.data -= FIRST * (1 - step.number / steps.total) * model.bias.grad
+"""
+
 
 def copy_script(folder):
     return Path(shutil.copy(Path(__file__).with_name("eventful.py"), folder))
@@ -211,3 +225,18 @@ def test_replay_verify_and_fork(calm, tmp_path):
     )
     losses = [[line["loss"] for line in each.metrics] for each in (Results(tmp_path / "fork"), calm)]
     assert losses[0][:12] == losses[1][:12] and losses[0][12] != losses[1][12]
+
+
+@pytest.mark.cold
+def test_a_module_of_a_package_is_pinned_and_its_length_holds_when_steps_are_made_again(tmp_path):
+    (package := tmp_path / "package").mkdir()
+    (package / "rates.py").write_text("FIRST = 0.1")
+    (package / "train.py").write_text(DECAYING)
+    command = [sys.executable, "-m", "package.train"]
+    subprocess.run(command, cwd=tmp_path, check=True, timeout=DEADLINE_SECONDS)
+    assert "steps 1 to 4 agree" in paceline("verify", tmp_path / "run", "--to", 4)
+    (package / "rates.py").write_text("FIRST = 0.25")
+    assert (
+        "package/rates.py has changed"
+        in subprocess.run(command, cwd=tmp_path, capture_output=True, text=True).stderr
+    )

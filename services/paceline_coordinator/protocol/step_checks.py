@@ -10,7 +10,7 @@ from typing import NamedTuple
 from paceline.base.errors import BadBatch, JobError
 from paceline.base.values import Json
 from paceline.bus.membership import Membership
-from paceline.collective.audit import Audit, SpikeDetector, Vote, choose_batches
+from paceline.collective.audit import Audit, SpikeDetector, Vote, choose_batches, way_past
 from paceline.wire.messages.data import BatchRef
 from paceline.wire.messages.shards import Position
 from paceline.wire.messages.training import Done, Figures, JobPlan, Task
@@ -30,15 +30,6 @@ class ComputedBatch(NamedTuple):
 
 class NotFinite(BadBatch):
     pass
-
-
-def way_past(numbers: list[int], step: int, skipped: list[int]) -> str:
-    named = f"batch {numbers[0]}" if len(numbers) == 1 else f"one of the batches {numbers}"
-    setting = ",".join(map(str, sorted({*skipped, *numbers})))
-    return (
-        f"That is {named} of the run, which `paceline replay RUN --step {step}` shows. "
-        f"To go on without it, run the job again with 'train.skip_batches=[{setting}]'."
-    )
 
 
 class StepChecks:

@@ -26,6 +26,7 @@ from contextlib import contextmanager
 from paceline.base.errors import BadBatch, JobError, PacelineError, error_for
 from paceline.base.values import Json
 from paceline.bus.membership import Membership
+from paceline.collective.audit import way_past
 from paceline.config.data import Split
 from paceline.model.metrics import Combined
 from paceline.wire.message import Message, Outgoing
@@ -44,7 +45,7 @@ from paceline.wire.messages.training import Answer, Done, Dropped, JobPlan, Rais
 from paceline_coordinator.protocol.actions import Action, RecordMetrics, Regroup, Release, SkipBatch
 from paceline_coordinator.protocol.batch_dealer import RESEND_SECONDS, Dealing
 from paceline_coordinator.protocol.checkpoint_schedule import CheckpointSchedule
-from paceline_coordinator.protocol.step_checks import NOT_FINITE, NotFinite, way_past
+from paceline_coordinator.protocol.step_checks import NOT_FINITE, NotFinite
 from paceline_coordinator.protocol.update_policy import Update, UpdatePolicy
 from paceline_coordinator.protocol.validation_pass import Validation
 

@@ -9,13 +9,14 @@ from typing import NamedTuple
 from paceline.base.errors import BadBatch, JobError
 from paceline.base.values import Json
 from paceline.bus.membership import Membership
+from paceline.collective.audit import way_past
 from paceline.config.train import TrainConfig
 from paceline.data.feed.batch_info import BatchInfo
 from paceline.model.metrics import combine
 from paceline.wire.messages.shards import Apply, Folded, Position
 from paceline.wire.messages.training import Done, Figures, JobPlan, Task
 from paceline_coordinator.protocol.batch_dealer import Dealing
-from paceline_coordinator.protocol.step_checks import NOT_FINITE, way_past
+from paceline_coordinator.protocol.step_checks import NOT_FINITE
 
 
 class Update(NamedTuple):

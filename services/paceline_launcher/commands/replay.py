@@ -30,12 +30,11 @@ def replay(run: str, /, *, step: int, json: bool = False) -> None:
         echo(dumps({"step": step, "batches": batches}))
         return
     for batch in batches:
-        loss, norm = (
-            "not finite" if batch[name] is None else f"{batch[name]:.6g}"
-            for name in ("loss", "gradient_norm")
+        values = {name.replace("_", " "): batch[name] for name in ("loss", "gradient_norm") if name in batch}
+        figures = ", ".join(
+            f"{name} {'not finite' if each is None else f'{each:.6g}'}" for name, each in values.items()
         )
-        figures = f"loss {loss}, gradient norm {norm}" if batch["weight"] else "it counts for nothing"
-        echo(f"batch {batch['number']}: {figures}")
+        echo(f"batch {batch['number']}: {figures if batch['weight'] else 'it counts for nothing'}")
         for record in batch["records"]:
             echo(f"    {describe_record(record)}")
 

@@ -7,16 +7,12 @@ from cyclopts import Parameter
 
 from paceline.base.errors import InputError
 from paceline.base.terminal import echo
-from paceline.base.values import Json
 from paceline.checkpoint.reading import reading_checkpoint
 from paceline.checkpoint.run_folder import RunFolder
 from paceline.checkpoint.shard_file import CheckpointReader
 from paceline.checkpoint.weights_file import weights_contents
-from paceline.config.job import ScriptJob
-from paceline.launch.rerun import PastRun, made_again
+from paceline.launch.rerun import PastRun, first_difference, made_again
 from paceline.tables.sparse.export_file import StoredTable, table_contents
-
-_UNCOMPARED = ("seconds", "validation_", "test_")
 
 
 def verify(
@@ -41,33 +37,20 @@ def verify(
     parent = past.folder.read_parent()
     start = past.checkpoint_before((parent.step if parent else 0) if all else (from_ or last) - 1)
     first = start.step + 1 if start else 1
+    if last not in saved and not past.compared_in(past.lines[last - 1]):
+        raise InputError(
+            f"the script logs no loss, so only weights can be compared; set --to to one of {saved}"
+        )
     with made_again(past, start, last) as folder:
-        lines = PastRun.open(folder.location).lines
-        for step in range(first, last + 1):
-            if difference := _difference(
-                past, past.lines[step - 1], lines[step - 1] if step <= len(lines) else {}
-            ):
-                echo(f"step {step} differs: {difference}")
-                return 1
+        if difference := first_difference(past, folder, range(first, last + 1)):
+            echo(difference)
+            return 1
         if last in saved and _weights_digest(folder, last) != _weights_digest(past.folder, last):
             echo(f"step {last} differs: its checkpoint has other weights, though every step's figures agree")
             return 1
     compared = "figures and weights" if last in saved else "figures"
     echo(f"steps {first} to {last} agree, bit for bit, in their {compared}")
     return 0
-
-
-def _difference(past: PastRun, then: Json, now: Json) -> str | None:
-    """A script may log anything, such as the time, so only its loss counts."""
-    names = (
-        ["loss"]
-        if isinstance(past.job, ScriptJob)
-        else [each for each in then if not each.startswith(_UNCOMPARED)]
-    )
-    return next(
-        (f"{name} was {then[name]}, and is {now.get(name)}" for name in names if then[name] != now.get(name)),
-        None,
-    )
 
 
 def _weights_digest(folder: RunFolder, step: int) -> str:

@@ -145,8 +145,7 @@ class ElasticPeers(Peers):
     def go_back(self, wrong: ComputedWrongly) -> NoReturn:
         self.wrong, self.phase = (wrong.trainers, wrong.batch), "disagreed"
         self._on_change()
-        threading.Event().wait()
-        raise wrong
+        self._wait_for_ever()
 
     def publish(self, line: Json, total_steps: int | None) -> None:
         self.lines.append((line, total_steps))
@@ -157,14 +156,22 @@ class ElasticPeers(Peers):
             self._slot = self._slot if self.is_main else None
         self._on_change()
 
+    def skip_the_rest(self) -> NoReturn:
+        self.phase = "ended"
+        self._on_change()
+        self._wait_for_ever()
+
     def fail(self, summary: Summary) -> None:
         self.summary = summary
 
     def exit(self, error: PacelineError) -> NoReturn:
         """The service reports the error, and ends the process."""
         self.failure.set_exception(error)
-        threading.Event().wait()
-        raise error
+        self._wait_for_ever()
+
+    def _wait_for_ever(self) -> NoReturn:
+        while True:
+            threading.Event().wait()
 
     def _take_invitation(self) -> _Invitation:
         with self._changed:

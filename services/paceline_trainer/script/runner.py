@@ -90,9 +90,12 @@ def _run(job: ScriptJob) -> None:
     if Path(job.working_folder).is_dir():  # A scheduler's node may lack it.
         os.chdir(job.working_folder)
     sys.argv = [job.script, *job.arguments]
-    sys.path.insert(0, str(Path(job.script).parent))
+    sys.path.insert(0, str(job.code_folder))
     try:
-        runpy.run_path(job.script, run_name="__main__")
+        if job.module:
+            runpy.run_module(job.module, run_name="__main__", alter_sys=True)
+        else:
+            runpy.run_path(job.script, run_name="__main__")
     except SystemExit as ending:
         if ending.code:
             reason = f"status {ending.code}" if isinstance(ending.code, int) else ending.code

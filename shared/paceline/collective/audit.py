@@ -9,6 +9,7 @@ Its rules:
 """
 
 import math
+import shlex
 from collections import Counter, defaultdict
 from collections.abc import Collection, Mapping, Sequence
 from typing import NamedTuple
@@ -38,6 +39,15 @@ class ComputedWrongly(Exception):
     def __init__(self, trainers: Sequence[str], batch: int) -> None:
         super().__init__(f"{' and '.join(trainers)} computed batch {batch} wrongly")
         self.trainers, self.batch = tuple(trainers), batch
+
+
+def way_past(numbers: list[int], step: int, skipped: list[int], run: str = "RUN") -> str:
+    named = f"batch {numbers[0]}" if len(numbers) == 1 else f"one of the batches {numbers}"
+    setting = ",".join(map(str, sorted({*skipped, *numbers})))
+    return (
+        f"That is {named} of the run, which `paceline replay {shlex.quote(run)} --step {step}` shows. "
+        f"To go on without it, give `paceline run` the setting 'train.skip_batches=[{setting}]'."
+    )
 
 
 def choose_batches(authors: Mapping[int, str], share: float, *, at_least_one: bool) -> list[int]:

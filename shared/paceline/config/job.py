@@ -160,11 +160,18 @@ class ScriptJob(BaseJob):
     script: str = Field(pattern=r"\.py$")
     arguments: list[str] = Field(default_factory=list)
     working_folder: str = "."
-    is_rerun: bool = False
-    """Steps are being made again in a scratch folder, so the script must not act as the main worker."""
+    module: str | None = None
+    """Its name, if it was started by `python -m`."""
+    rerun_until: int | None = None
+    """Steps up to this one are being made again in a scratch folder, with `is_main` false."""
     seed: Seed | None = None
     train: ScriptTrainConfig
     replicas: ScriptReplicas = Field(default_factory=ScriptReplicas)
+
+    @property
+    def code_folder(self) -> Path:
+        """From which it imports its own modules."""
+        return Path(self.script).parents[(self.module or "").count(".")]
 
 
 class Job(BaseJob, TrainerJob):

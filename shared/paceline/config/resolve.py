@@ -87,7 +87,7 @@ def result_settings(job: AnyJob) -> Json:
 def read_sources(job: TrainerJob | ScriptJob, names: Iterable[str]) -> dict[str, bytes | None]:
     """The job's rules and optimizer, and these files beside its recipe. One that is missing is None."""
     if isinstance(job, ScriptJob):
-        paths = {name: Path(job.script).parent / name for name in names}
+        paths = {name: job.code_folder / name for name in names}
     else:
         rules = (Path(rule.rpartition(":")[0]) for rule in (*job.rule_files, *job.optimizer_files))
         paths = {name: file.parent / name for name in names} if (file := job.model.recipe_file) else {}

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import orjson
 
-from paceline.base.errors import InputError
+from paceline.base.errors import InputError, JobError
 from paceline.base.scratch_folder import scratch_folder
 from paceline.base.terminal import echo
 from paceline.base.values import Json
@@ -45,6 +45,12 @@ class PastRun(NamedTuple):
         lines = [orjson.loads(line) for line in folder.files.lines(METRICS) if line.endswith(b"\n")]
         return cls(folder, job, pins, lines)
 
+    def compared_in(self, line: Json) -> list[str]:
+        """A script may log anything, such as the time, so only its losses count."""
+        names = [each for each in line if not each.startswith(("seconds", "validation_", "test_"))]
+        is_script = isinstance(self.job, ScriptJob)
+        return [each for each in names if "loss" in each and line[each] is not None] if is_script else names
+
     def checkpoint_before(self, step: int) -> CheckpointId | None:
         """The newest that is not past this step. With none, the run starts from its seed."""
         if (parent := self.folder.read_parent()) and step < parent.step:
@@ -60,7 +66,18 @@ def at_step(run: PastRun, step: int) -> Iterator[RunFolder]:
         yield run.folder
     else:
         with made_again(run, start, step) as folder:
+            if difference := first_difference(run, folder, range(start.step + 1 if start else 1, step + 1)):
+                raise JobError(f"{run.folder.location} does not repeat here: {difference}")
             yield folder
+
+
+def first_difference(run: PastRun, again: RunFolder, steps: range) -> str | None:
+    lines = PastRun.open(again.location).lines
+    for step in steps:
+        then, now = run.lines[step - 1], lines[step - 1] if step <= len(lines) else {}
+        for name in (each for each in run.compared_in(then) if then[each] != now.get(each)):
+            return f"step {step} differs: {name} was {then[name]}, and is {now.get(name)}"
+    return None
 
 
 @contextmanager
@@ -73,15 +90,19 @@ def made_again(run: PastRun, start: CheckpointId | None, step: int) -> Iterator[
     echo(f"making steps {start.step + 1 if start else 1} to {step} again", file=sys.stderr, flush=True)
     with scratch_folder() as scratch:
         copy_run(run, run.folder, start, target := RunFolder(str(scratch / "run")), run.job)
-        settings = [f"train.steps={step}", "watch.dashboard=127.0.0.1", "watch.tensorboard=false"]
+        settings = ["watch.dashboard=127.0.0.1", "watch.tensorboard=false"]
         if isinstance(run.job, ScriptJob):
-            settings += ["is_rerun=true", "replicas.trainer=1"]
+            settings += [f"rerun_until={step}", "replicas.trainer=1"]
         else:
             trainers = run.job.replicas.trainer if run.job.train.shards_the_model else 0
             most = run.job.model_copy(update={"replicas": type(run.job.replicas)()}).replica_counts()[
                 "trainer"
             ]
-            settings += ["train.validation_batches=1", f"replicas.trainer={trainers or most}"]
+            settings += [
+                f"train.steps={step}",
+                "train.validation_batches=1",
+                f"replicas.trainer={trainers or most}",
+            ]
         run_subcommand("launcher", "run", "--", scratch / "run" / JOB, *settings)
         yield target
 

@@ -25,12 +25,15 @@ _NO_FILE = "interactive.py"
 
 def declare_script(out: str | None, seed: int, train: Json) -> ScriptJob:
     """The job of the script that this process runs. A notebook has no file, and no arguments of its own."""
-    file = getattr(sys.modules["__main__"], "__file__", "")
-    script = Path(file if file.endswith(".py") else _NO_FILE).absolute()
+    main = sys.modules["__main__"]
+    file = Path(getattr(main, "__file__", ""))
+    is_users = file.suffix == ".py" and not {"site-packages", "dist-packages"} & {*file.parts}
+    script, spec = (file if is_users else Path(_NO_FILE)).absolute(), getattr(main, "__spec__", None)
     return ScriptJob.parse(
         {
             "script": str(script),
             "arguments": sys.argv[1:] if script.is_file() else [],
+            "module": spec.name if spec and is_users else None,
             "working_folder": str(Path.cwd()),
             "out": anchor(out, Path()) if out else str(script.with_name("runs") / script.stem),
             "seed": seed,
@@ -104,7 +107,12 @@ def describe_script(
     job: ScriptJob, folder: RunFolder, tensors: tuple[TensorSpec, ...], data: str
 ) -> ScriptDescribed:
     """`data` is a digest. A run with results is held to it here, before anything in its folder changes."""
-    names = imported_beside(Path(job.script)) if Path(job.script).is_file() else []
+    script = Path(job.script)
+    names = (
+        [*imported_beside(job.code_folder / script.name), script.relative_to(job.code_folder).as_posix()]
+        if script.is_file()
+        else []
+    )
     files = {name: data for name, data in read_sources(job, names).items() if data is not None}
     identity = ModelIdentity(
         settings="", sources=digest_sources(files), tensors=tensors_digest(tensors), inputs={"data": data}

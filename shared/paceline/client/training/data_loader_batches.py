@@ -70,6 +70,10 @@ def _exit_when_the_parent_says() -> None:
     os._exit(0)
 
 
+def _copied(values: list[Any]) -> list[Any]:
+    return [each.copy() if type(each) is list else each for each in values]
+
+
 def _as_it_is(batch: Any) -> Any:
     return batch
 
@@ -169,7 +173,17 @@ class DataLoaderBatches:
             if isinstance(generator := getattr(sampler, "generator", None), torch.Generator):
                 generator.manual_seed(seed)
         most = None if hasattr(self._samplers[-1], "__len__") else _ENDLESS * len(self._loader.dataset)  # type: ignore[arg-type]
+        own = ((each, *entry) for each in self._samplers for entry in getattr(each, "__dict__", {}).items())
+        lists = [
+            (each, name, value)
+            for each, name, value in own
+            if type(value) is list and value is not self._loader.dataset
+        ]
+        for sampler, name, value in lists:  # One that shuffles these in place would depend on earlier epochs.
+            setattr(sampler, name, _copied(value))
         order = [copy.copy(each) for each in islice(self._sampler, most)]
+        for sampler, name, value in lists:
+            setattr(sampler, name, value)
         if len(order) == most:
             raise InputError(
                 "the sampler never ends. Let it give one epoch, and set the length in training.steps."
@@ -182,7 +196,9 @@ class DataLoaderBatches:
         """The epochs and numbers of this worker's batches, from this one on."""
         size = self._batches_per_step
         rank = first % size % workers
-        for epoch in count(first_epoch) if self._is_training else [first_epoch]:
+        for epoch in (
+            count(first_epoch) if self._is_training and self._loader.persistent_workers else [first_epoch]
+        ):
             numbers = range(first if epoch == first_epoch else 0, len(self._order(epoch)))
             yield from ((epoch, number) for number in numbers if number % size % workers == rank)
 

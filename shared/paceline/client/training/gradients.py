@@ -61,7 +61,7 @@ class Gradients:
         """Sets aside what earlier passes have left. A `zero_grad` within a batch clears that too."""
         state = self._state
         state.trained.update(place for place, each in enumerate(state.parameters) if each.requires_grad)
-        self._earlier = {each: each.grad.clone() for each in state.parameters if each.grad is not None}
+        self._earlier = {each: each.grad for each in state.parameters if each.grad is not None}
         self._earlier_rows = state.tables.take_gradients()
         _copy(self._starting_buffers, self._buffers())
         self._are_buffers_used = False
@@ -146,6 +146,13 @@ class Gradients:
             fingerprint.hexdigest(weight, rows) if self._is_audited else "",
         )
 
+    def is_mean_finite(self) -> bool:
+        return bool(
+            torch.nn.utils.get_total_norm(
+                [self._fold.mean[name] for name in self._trained if name not in self._fold.unused]
+            ).isfinite()
+        )
+
     def norm(self) -> float:
         """Of the last batch's dense gradient."""
         return float(torch.nn.utils.get_total_norm([self._fold.gradient[name] for name in self._trained]))
@@ -162,9 +169,7 @@ class Gradients:
             elif earlier is not None:
                 parameter.grad = earlier.add_(mean)
             else:
-                parameter.grad = (
-                    mean.detach() if parameter.is_contiguous() else torch.empty_like(parameter).copy_(mean)
-                )
+                parameter.grad = torch.empty_like(parameter).copy_(mean)  # The script may keep it.
         _copy(self._buffers(), [self._fold.mean[name] for name in self._buffer_names])
         shares = [
             (batch.rows, weight / sum(weights))

@@ -42,6 +42,8 @@ class Passes:
         self.made = 0
         """Passes over the current step."""
         self.audited = 0
+        self.not_finite: list[int] = []
+        """The batches that have made the last pass's gradient so."""
         self.replay: list[Json] = []
         """In a rerun, the batches of its last step."""
         self._is_new, self._losses = True, defaultdict[int, SpikeDetector](SpikeDetector)
@@ -64,7 +66,7 @@ class Passes:
                     fold, batches = gradients.fold_for(group), list[_Computed]()
                     for index in range(group.rank, size + -size % group.size, group.size):
                         own = (yield from self._compute(step, index, group.size)) if index < size else None
-                        if own and is_last and self._job.is_rerun:
+                        if own and number == self._job.rerun_until:
                             self._note_for_replay(index, own)
                         with span("reduce", number):
                             wave = [
@@ -130,33 +132,41 @@ class Passes:
     ) -> Generator[Any, None, Audit]:
         """Every worker comes to the same requests. A worker's first step is audited before it counts."""
         train, first, workers = self._job.train, self._state.position.batches, self._peers.names
+        suspects = [] if self._gradients.is_mean_finite() else list(range(first, first + len(batches)))
         if not train.is_audited:
+            self.not_finite = suspects
             return Audit({})
+        bad = set[int]()
         authors = {first + index: workers[index % group.size] for index in range(len(batches))}
         chosen = choose_batches(
             authors, train.audit, at_least_one=is_last or any(each.is_new for each in batches)
         )
+        chosen += suspects
         chosen += (first + index for index, each in enumerate(batches) if each.is_spike)
         audit = Audit(
             {each: Vote(authors[each], batches[each - first].gradient[-1]) for each in chosen}, workers
         )
         try:
             while requests := audit.next_round(workers):
-                own = None
+                own, is_finite = None, True
                 if request := requests.get(workers[group.rank]):
                     own = (yield from self._compute(step, request.batch - first, None)).gradient[-1]
+                    is_finite = not suspects or math.isfinite(self._gradients.norm())
                     if request.with_known_batch and not self._peers.repeats_admission():
                         own = workers[group.rank]
-                for worker, fingerprint in zip(workers, agree_on(group, "an audit", own), strict=True):
+                results = agree_on(group, "an audit", (own, is_finite))
+                for worker, (fingerprint, is_finite) in zip(workers, results, strict=True):
                     if worker in requests:
+                        bad |= set() if is_finite else {requests[worker].batch}
                         audit.votes[requests[worker].batch].append(Vote(worker, fingerprint))
         except ComputedWrongly as wrong:
             self._peers.go_back(wrong)
+        self.not_finite = sorted(bad) or suspects
         return audit
 
     def _note_for_replay(self, index: int, batch: _Computed) -> None:
         weight, values = batch.logged
-        figures = finite_or_none({"loss": math.nan, **values, "gradient_norm": self._gradients.norm()})
+        figures = finite_or_none({**values, "gradient_norm": self._gradients.norm()})
         place = {"number": self._state.position.batches + index, "weight": weight}
         self.replay.append(place | figures | {"records": self._state.batches.records(index)})
 

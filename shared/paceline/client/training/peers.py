@@ -116,6 +116,10 @@ class Peers(ABC):
     def end(self, summary: Summary) -> None:
         """The loop is over, and the script goes on. A later evaluation calls it again."""
 
+    def skip_the_rest(self) -> NoReturn:
+        """After `end`: the script is not to go on."""
+        raise SystemExit(0)
+
     @abstractmethod
     def fail(self, summary: Summary) -> None:
         """An exception is leaving the loop."""

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from paceline.base.errors import InputError, JobError, PacelineError, PeerFault
+from paceline.base.errors import BadBatch, InputError, JobError, PacelineError, PeerFault
 from paceline.base.values import Json
 from paceline.checkpoint.run_folder import REPLAY, RunFolder, Summary
 from paceline.checkpoint.weights_file import check_exportable
@@ -17,13 +17,16 @@ from paceline.client.training.passes import Passes
 from paceline.client.training.peers import Peers, Request, agree_on
 from paceline.client.training.run_writer import RunWriter
 from paceline.client.training.script_mistakes import (
+    LOOP_LEFT_EARLY,
     check_alike,
     check_schedulers,
-    is_closed_by_break,
+    is_left_in_order,
+    place_in_script,
     watching_optimizers,
 )
 from paceline.client.training.script_state import ScriptState
 from paceline.client.training.step import BatchLoop, Step, finite_or_none
+from paceline.collective.audit import way_past
 from paceline.collective.group import Group
 from paceline.config.job import ScriptJob
 from paceline.model.determinism import use_deterministic_kernels
@@ -58,15 +61,16 @@ class ScriptLoop:
             with (
                 closing(state.batches),
                 closing(self._writer),
-                watching_optimizers(state, lambda: self._passes.is_open),
+                watching_optimizers(state, self._check_step),
             ):
                 self._begin()
                 while not self._is_over:
                     data = state.batches.next_step(self._job.train.batches_per_step)
+                    resumed_at = place_in_script()
                     try:
                         yield self._begin_step(data)
                     except GeneratorExit:
-                        if not is_closed_by_break():
+                        if not is_left_in_order(resumed_at, place_in_script()):
                             raise
                         self._end_by_break(data)
                         return
@@ -74,8 +78,6 @@ class ScriptLoop:
                     if not self._is_over:
                         self._between_steps()
                 self._end()
-                if self._job.is_rerun:
-                    raise SystemExit(0)
         except BaseException as error:
             if not self._summary:
                 self._peers.fail(self._failure(error))
@@ -95,7 +97,7 @@ class ScriptLoop:
         is_long_enough = (train.steps and state.position.step >= train.steps) or (
             train.epochs and state.batches.epoch >= train.epochs
         )
-        return bool(state.has_ended or is_long_enough)
+        return bool(state.has_ended or is_long_enough or state.position.step == self._job.rerun_until)
 
     @property
     def _results(self) -> Json:
@@ -106,6 +108,7 @@ class ScriptLoop:
         if self._job.train.deterministic:
             use_deterministic_kernels(state.device)
         check_schedulers(state)
+        state.note_declared()
         self._peers.find_arithmetic(state.device)
         exported = tuple(each for each in state.capture(with_tables=False).specs if each.saved_as)
         check_exportable(exported)
@@ -134,6 +137,21 @@ class ScriptLoop:
         )
         self._passes.begin_step()
         return self._step
+
+    def _check_step(self, optimizer: torch.optim.Optimizer) -> None:
+        if self._passes.is_open:
+            raise InputError(
+                f"optimizer.step() belongs after the loop over the batches. If it is there, {LOOP_LEFT_EARLY}"
+            )
+        bad, step = self._passes.not_finite, self._state.position.step + 1
+        if (
+            not bad or hasattr(optimizer, "found_inf") or step == self._job.rerun_until
+        ):  # A GradScaler sets that.
+            return
+        gradients = (each.grad for group in optimizer.param_groups for each in group["params"])
+        if not all(each is None or each.isfinite().all() for each in gradients):
+            way = way_past(bad, step, self._job.train.skip_batches, self._folder.location)
+            raise BadBatch(f"the gradient is not finite in step {step}. {way}", bad[0])
 
     def _end_step(self, data: StepData) -> None:
         self._passes.check_closed()
@@ -221,10 +239,12 @@ class ScriptLoop:
         self._summary = Summary.at(position, "succeeded").model_copy(
             update={"weights_sha256": sha256, **self._results}
         )
-        if self._job.is_rerun and peers.is_main:
+        if self._job.rerun_until and peers.is_main:
             self._folder.files.write(REPLAY, json.dumps(self._passes.replay).encode())
         self._summary = self._folder.with_findings(self._summary, self._job.train)
         peers.end(self._summary)
+        if self._job.rerun_until:
+            peers.skip_the_rest()
 
     def _failure(self, error: BaseException) -> Summary:
         cause = "the script left its loop by an exception, and not by `break`"

@@ -6,6 +6,7 @@ import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from traceback import walk_stack
+from types import CodeType
 
 import torch
 from torch.optim.optimizer import register_optimizer_step_pre_hook
@@ -26,16 +27,21 @@ def check_schedulers(state: ScriptState) -> None:
 
 
 @contextmanager
-def watching_optimizers(state: ScriptState, is_in_batch: Callable[[], bool]) -> Iterator[None]:
+def watching_optimizers(
+    state: ScriptState, check_step: Callable[[torch.optim.Optimizer], None]
+) -> Iterator[None]:
+    """`check_step` sees each of the script's optimizers before it steps."""
+    groups = {each: len(each.param_groups) for each in state.optimizers}
     ours = {each for module in state.modules for each in module.parameters()} | set(state.parameters)
 
     def check(optimizer: torch.optim.Optimizer, *_: object) -> None:
         if optimizer in state.optimizers:
-            if is_in_batch():
+            if len(optimizer.param_groups) != groups[optimizer]:
                 raise InputError(
-                    "optimizer.step() belongs after the loop over the step's batches. "
-                    f"If it is there, {LOOP_LEFT_EARLY}"
+                    "a group has been added to an optimizer, and a resume would not have it. Give the "
+                    "optimizer all its groups at the start; it passes over parameters that are still frozen."
                 )
+            check_step(optimizer)
         elif any(each in ours for group in optimizer.param_groups for each in group["params"]):
             raise InputError(
                 f"a {type(optimizer).__name__} steps the model, and a resume needs its state. "
@@ -61,14 +67,27 @@ def check_alike(digests: list[dict[str, str]], step: int) -> None:
         )
 
 
-def is_closed_by_break() -> bool:
+def place_in_script() -> tuple[CodeType, int] | None:
+    """The instruction that is running or closing the calling generator, through any others."""
+    for frame, _ in walk_stack(sys._getframe(1)):
+        if not frame.f_code.co_flags & inspect.CO_GENERATOR or _is_break(frame.f_code, frame.f_lasti):
+            return frame.f_code, frame.f_lasti
+    return None
+
+
+def is_left_in_order(resumed_at: tuple[CodeType, int] | None, closed_at: tuple[CodeType, int] | None) -> bool:
     """Python closes a loop's generator alike for `break` and for an exception. Only the instruction differs.
 
-    Generators between the script and the caller, such as a progress bar's, are being closed too.
+    The `for` itself closes it when something like `zip` or `islice` has run out.
     """
-    for frame, _ in walk_stack(sys._getframe(1)):
-        if dis.opname[frame.f_code.co_code[frame.f_lasti]] in ("POP_TOP", "POP_ITER"):
-            return True
-        if not frame.f_code.co_flags & inspect.CO_GENERATOR:
-            break
-    return False
+    if not closed_at:
+        return False
+    return _is_break(*closed_at) or (closed_at == resumed_at and _name_of(*closed_at) == "FOR_ITER")
+
+
+def _is_break(code: CodeType, at: int) -> bool:
+    return _name_of(code, at) in ("POP_TOP", "POP_ITER")
+
+
+def _name_of(code: CodeType, at: int) -> str:
+    return dis.opname[code.co_code[at]]

@@ -20,6 +20,7 @@ from paceline.checkpoint.shard_file import Values
 from paceline.client.training.batches import Batches
 from paceline.client.training.embedding_tables import EmbeddingTables
 from paceline.client.training.state_encoding import decode, encode
+from paceline.client.training.state_loading import load_optimizer, numbers_of, refill, with_changes
 from paceline.collective.group import Group
 from paceline.collective.state_transfer import send_state
 from paceline.config.tensor_spec import TensorSpec
@@ -88,6 +89,16 @@ class ScriptState:
         self.trained: set[int] = set()
         """The places in `parameters` of those that have required a gradient so far."""
 
+        self._declared: dict[str, Any] = {}
+
+    def note_declared(self) -> None:
+        """The settings with which the script has made its optimizers and schedulers. A fork's differ."""
+        for name, each in self.objects.items():
+            if each in self.optimizers:
+                self._declared[name] = numbers_of({"param_groups": each.state_dict().get("param_groups")})
+            elif isinstance(each, torch.optim.lr_scheduler.LRScheduler):
+                self._declared[name] = numbers_of(each.state_dict())
+
     @property
     def device(self) -> torch.device:
         return next((each.device for each in self.objects["model"].parameters()), torch.device("cpu"))
@@ -121,6 +132,7 @@ class ScriptState:
         rest = {
             "data": self.batches.state_dict(),
             "tables": self.tables.save() if with_tables else [],
+            "declared": self._declared,
             "modes": [each.training for each in self._submodules()],
             "requires_grad": [each.requires_grad for each in self.parameters],
             "progress": (
@@ -154,12 +166,18 @@ class ScriptState:
         tensors = {name: _read(reader, name, dtype, shape) for name, dtype, shape in forms}
         trees = {name: decode(each, tensors, self.device) for name, each in encoded.items()}
         rest = decode(encoded_rest, tensors, self.device)
+        groups = {each: each.param_groups for each in self.optimizers}
         for name, each in self.objects.items():
-            (_load_optimizer if each in self.optimizers else type(each).load_state_dict)(each, trees[name])
+            tree = with_changes(trees[name], rest["declared"].get(name), self._declared.get(name))
+            if each in self.optimizers:
+                load_optimizer(each, groups[each], tree)
+            else:
+                each.load_state_dict(tree)
+        for each in self.optimizers:
+            each.param_groups = groups[each]
         for parameter, values in zip(self._loose_parameters, trees["optimizers' parameters"], strict=True):
             parameter.copy_(values)
-        self.own.clear()
-        self.own.update(trees["training.state"])
+        refill(self.own, trees["training.state"])
         self.batches.load_state_dict(rest["data"])
         self.tables.load(rest["tables"])
         for module, mode in zip(self._submodules(), rest["modes"], strict=True):
@@ -185,21 +203,3 @@ def _read(reader: StateReader, name: str, dtype: str, shape: list[int]) -> torch
         start = values.start * tensor.element_size()
         bytes_of(tensor)[start : start + len(values.data)] = values.data
     return tensor
-
-
-def _load_optimizer(optimizer: torch.optim.Optimizer, saved: Json) -> None:
-    """torch would replace its groups, which another object may share, and cast its state to other dtypes."""
-    groups = optimizer.param_groups
-    optimizer.load_state_dict(saved)
-    for group, loaded in zip(groups, optimizer.param_groups, strict=True):
-        group.update(loaded)
-    optimizer.param_groups = groups
-    for number, parameter in enumerate(each for group in groups for each in group["params"]):
-        for key, value in saved.get("state", {}).get(number, {}).items():
-            loaded = optimizer.state[parameter].get(key)
-            if isinstance(value, torch.Tensor) and isinstance(loaded, torch.Tensor):
-                # Fused kernels need the state in its parameter's memory format.
-                like = parameter if loaded.shape == parameter.shape else loaded
-                optimizer.state[parameter][key] = torch.empty_like(
-                    like, dtype=value.dtype, device=loaded.device
-                ).copy_(value)

@@ -82,7 +82,7 @@ class Training:
     @property
     def is_main(self) -> bool:
         """True in one worker. If that dies, another takes over."""
-        return self._peers.is_main and not self._job.is_rerun
+        return self._peers.is_main and not self._job.rerun_until
 
     @property
     def device(self) -> torch.device:
