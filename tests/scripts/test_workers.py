@@ -221,7 +221,13 @@ def test_replay_verify_and_fork(calm, tmp_path):
     assert Path(calm.out).with_name("saved.txt").stat().st_mtime_ns == saved
     shutil.copytree(Path(calm.out).parent, tmp_path / "copy")
     paceline(
-        "fork", tmp_path / "copy/calm", "--step", 9, "--out", tmp_path / "fork", "train.skip_batches=[40]"
+        "fork",
+        tmp_path / "copy/calm",
+        "--step",
+        9,
+        "--out",
+        tmp_path / "fork",
+        "train.skip_batches=[40,41,42]",
     )
     losses = [[line["loss"] for line in each.metrics] for each in (Results(tmp_path / "fork"), calm)]
     assert losses[0][:12] == losses[1][:12] and losses[0][12] != losses[1][12]

@@ -175,9 +175,7 @@ class DataLoaderBatches:
         most = None if hasattr(self._samplers[-1], "__len__") else _ENDLESS * len(self._loader.dataset)  # type: ignore[arg-type]
         own = ((each, *entry) for each in self._samplers for entry in getattr(each, "__dict__", {}).items())
         lists = [
-            (each, name, value)
-            for each, name, value in own
-            if type(value) is list and value is not self._loader.dataset
+            (each, name, value) for each, name, value in own if type(value) is list and name != "data_source"
         ]
         for sampler, name, value in lists:  # One that shuffles these in place would depend on earlier epochs.
             setattr(sampler, name, _copied(value))
