@@ -1,7 +1,7 @@
 import json
 
-from paceline.storage.folder import open_folder
 from paceline.checkpoint.metrics_log import MetricsLog
+from paceline.storage.folder import open_folder
 
 
 def steps_in(path):
