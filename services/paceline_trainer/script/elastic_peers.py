@@ -18,7 +18,7 @@ from paceline.base.values import Json
 from paceline.bus.keys import EVENTS_KEPT
 from paceline.checkpoint.run_folder import RunFolder, Summary
 from paceline.checkpoint.shard_file import CheckpointReader, DamagedCheckpoint
-from paceline.client.training.peers import Healable, Peers, Request
+from paceline.client.training.peers import BoundaryRequest, Healable, Peers
 from paceline.collective.audit import ComputedWrongly
 from paceline.collective.group import Group
 from paceline.collective.state_transfer import PeerReader
@@ -70,7 +70,7 @@ class ElasticPeers(Peers):
         with self._changed:
             for group in filter(None, (self._group, self._invitation and self._invitation.group)):
                 group.close()
-            self._invitation, self.request = None, Request.TRAIN
+            self._invitation, self.request = None, BoundaryRequest.TRAIN
             return Mustered(
                 rank=self.rank,
                 seat=self._slot,

@@ -10,7 +10,7 @@ from paceline.base.tasks import at_most, first
 from paceline.bus import keys
 from paceline.bus.bus import Envelope
 from paceline.bus.keys import EVENTS_KEPT
-from paceline.client.training.peers import Request
+from paceline.client.training.peers import BoundaryRequest
 from paceline.collective.group import Group
 from paceline.collective.network_interface import choose_interface
 from paceline.collective.redis_store import BusStore
@@ -86,7 +86,7 @@ class ScriptService:
                         log.warning("the run has gone on without this worker, which starts again")
                         return
                 case Steer(generation=generation, request=request) if generation == self._mustered[0]:
-                    peers.request = max(peers.request, Request[request.upper()])
+                    peers.request = max(peers.request, BoundaryRequest[request.upper()])
                     await self._send_status()
                 case Dismiss() if service.leaving.is_set():
                     return

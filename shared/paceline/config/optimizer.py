@@ -72,7 +72,7 @@ def _is_number(value: object) -> bool:
     return isinstance(value, int | float) and not isinstance(value, bool) and math.isfinite(value)
 
 
-class Group(Section):
+class ParameterGroup(Section):
     """Other optimizer arguments for the parameters whose names match a pattern."""
 
     model_config = ConfigDict(extra="allow")
@@ -92,7 +92,7 @@ class OptimizerConfig(Section):
     """The step at which the decay ends, counted from the start of the run."""
     min_lr_ratio: float = Field(default=0.0, ge=0, le=1)
     clip_norm: PositiveFloat | None = None
-    groups: list[Group] = Field(default_factory=list)
+    groups: list[ParameterGroup] = Field(default_factory=list)
 
     @property
     def short_name(self) -> str:

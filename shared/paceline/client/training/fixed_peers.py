@@ -26,7 +26,7 @@ from paceline.checkpoint.launch_record import live_launch
 from paceline.checkpoint.run_folder import SUMMARY, Generation, RunFolder, Summary
 from paceline.checkpoint.shard_file import CheckpointReader, DamagedCheckpoint
 from paceline.checkpoint.start_refusals import already_running
-from paceline.client.training.peers import Healable, Peers, Request
+from paceline.client.training.peers import BoundaryRequest, Healable, Peers
 from paceline.collective.audit import ComputedWrongly
 from paceline.collective.group import Group
 from paceline.collective.network_interface import choose_interface
@@ -217,7 +217,7 @@ class FixedPeers(Peers):
     def _on_signal(self, number: int, _: object) -> None:
         if self._signal == number == signal.SIGINT and self._size == 1:  # torchrun passes Ctrl-C on again.
             raise KeyboardInterrupt
-        self._signal, self.request = number, Request.STOP
+        self._signal, self.request = number, BoundaryRequest.STOP
         if self.is_main:
             os.write(2, b"stopping, after a checkpoint\n")
 

@@ -27,7 +27,7 @@ from paceline.wire.messages.scripts import ScriptDescribed
 from paceline.wire.messages.shards import Position
 
 
-class Request(enum.IntEnum):
+class BoundaryRequest(enum.IntEnum):
     """What is to happen at the next boundary. The highest of all workers' counts."""
 
     TRAIN = enum.auto()
@@ -52,7 +52,7 @@ class Peers(ABC):
     """Set by the trainer service, before it runs a script."""
 
     def __init__(self) -> None:
-        self.generation, self.request = 0, Request.TRAIN
+        self.generation, self.request = 0, BoundaryRequest.TRAIN
         self.saved_step = -1
         """That of the newest checkpoint."""
         self.names: Sequence[str] = ()

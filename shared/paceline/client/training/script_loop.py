@@ -14,7 +14,7 @@ from paceline.checkpoint.run_folder import REPLAY, RunFolder, Summary
 from paceline.checkpoint.weights_file import check_exportable
 from paceline.client.training.batches import Batches, StepData
 from paceline.client.training.passes import Passes
-from paceline.client.training.peers import Peers, Request, agree_on
+from paceline.client.training.peers import BoundaryRequest, Peers, agree_on
 from paceline.client.training.run_writer import RunWriter
 from paceline.client.training.script_mistakes import (
     LOOP_LEFT_EARLY,
@@ -180,7 +180,7 @@ class ScriptLoop:
         self._peers.publish(line, self.total_steps)
 
     def _between_steps(self) -> None:
-        peers, writer, agreed = self._peers, self._writer, Request.TRAIN
+        peers, writer, agreed = self._peers, self._writer, BoundaryRequest.TRAIN
         age = self._state.position.step - self._joined_at
         for group in peers.attempts():
             with suppress(PeerFault):
@@ -190,18 +190,18 @@ class ScriptLoop:
                 requests, comparing, due, written = zip(
                     *agree_on(group, "the end of a step", own), strict=True
                 )
-                saves = due[0] or Request.CHECKPOINT in requests or Request.STOP in requests
-                if writer.is_writing and (saves or all(written) or Request.PAUSE in requests):
+                saves = due[0] or BoundaryRequest.CHECKPOINT in requests or BoundaryRequest.STOP in requests
+                if writer.is_writing and (saves or all(written) or BoundaryRequest.PAUSE in requests):
                     writer.end_checkpoint(group)
                 if saves or (any(comparing) and group.peers):
                     self._compare_and_save(group, saves=saves)
-                if saves and max(requests) >= Request.PAUSE:
+                if saves and max(requests) >= BoundaryRequest.PAUSE:
                     writer.end_checkpoint(group, is_required=True)
                 peers.commit()
                 agreed = max(requests)
-        if peers.request is Request.CHECKPOINT and agreed > Request.TRAIN:
-            peers.request = Request.TRAIN
-        if agreed >= Request.PAUSE:
+        if peers.request is BoundaryRequest.CHECKPOINT and agreed > BoundaryRequest.TRAIN:
+            peers.request = BoundaryRequest.TRAIN
+        if agreed >= BoundaryRequest.PAUSE:
             peers.wait_between_steps()
 
     def _compare_and_save(self, group: Group, *, saves: bool) -> None:
