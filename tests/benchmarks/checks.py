@@ -8,14 +8,19 @@ import shutil
 import subprocess
 import sys
 import tempfile
+from collections import defaultdict
+from itertools import product
 from pathlib import Path
 from statistics import median
 
+from paceline.config.train import TrainConfig
 from paceline.service.admission import PORTABLE
+from tests.benchmarks.faults import Bench, gaps
 from tests.benchmarks.step import ROUNDS
 from tests.benchmarks.workload import write_job
-from tests.system.harness import Results, paceline
+from tests.system.harness import Results, Run, paceline
 
+SHARE = TrainConfig(steps=1).audit
 TRAINING = """
 import torch
 from torch import nn
@@ -43,23 +48,36 @@ def main():
         job = write_job(Path(scratch), mode="allreduce")
         settings = {
             "no checks": "train.deterministic=false",
-            "the defaults": "train.audit=0.01",
+            "the defaults": f"train.audit={SHARE}",
+            "all audited": "train.audit=1",
             "portable": "train.portable=true",
         }
-        turns = [
-            {name: step_times(job, f"{name}{turn}", each) for name, each in settings.items()}
-            for turn in range(ROUNDS)
-        ]
-    base = median(step for turn in turns for step in turn["no checks"])
-    print("The median step. Audits, which are rare, add 1% to the default's (mark: 1.02x in all):")
-    for name in settings:
-        step = median(step for turn in turns for step in turn[name])
-        print(f"  {name:<14} {1000 * step:4.0f} ms  {step / base:.3f}x", flush=True)
+        times = defaultdict(list)
+        for turn, name in product(range(ROUNDS), settings):
+            times[name] += step_times(job, f"{name}{turn}", settings[name])
+        steps = {name: median(each) for name, each in times.items()}
+        for name, step in steps.items():
+            print(f"  {name:<14} {1000 * step:4.0f} ms a step, {step / steps['no checks']:.3f}x", flush=True)
+        # Audits are too rare to move a median.
+        mean = (1 - SHARE) * steps["the defaults"] + SHARE * steps["all audited"]
+        print(f"  the defaults, with their share of audits: {mean / steps['no checks']:.3f}x (mark: 1.02)")
+        stall = median(stall_at_joining(job, f"joining{turn}") for turn in range(ROUNDS))
+        print(f"  a trainer that joins stalls the job for {stall:.2f} steps (mark: 1)", flush=True)
     compare_with_haswell()
 
 
+def stall_at_joining(job, out):
+    with Run(job, "replicas.trainer=1", out=job.parent / out) as run:
+        bench = Bench(run, trainers=1)
+        usual, seen = median(gaps(bench.steps(6))), len(bench.watch.times)
+        paceline("scale", run.out, "trainer=2")
+        run.until_ready("trainer", 2)
+        bench.steps(6)
+        return max(gaps([line["seconds"] for line in run.metrics[seen - 1 :]])) / usual - 1
+
+
 def step_times(job, out, setting):
-    paceline("run", job, "train.steps=25", f"out={out}", setting)
+    paceline("run", job, "train.steps=20", f"out={out}", setting)
     seconds = [line["seconds"] for line in Results(job.parent / out).metrics[4:-1]]
     return list(map(float.__sub__, seconds[1:], seconds))
 

@@ -104,7 +104,8 @@ def test_under_torchrun(script, calm):
 @pytest.mark.parametrize("transport", ["auto", "tcp"])
 def test_deaths_within_an_exchange_cost_no_step(script, calm, faults, transport):
     deaths = {4: "mid_collective", 11: "before_exchange_commit", 18: "in_main"}
-    with Run(script, "replicas.trainer=3", f"transport={transport}", env=faults.env) as run:
+    # Audits would repeat each step that overflows float16.
+    with Run(script, "replicas.trainer=3", f"transport={transport}", "train.audit=0", env=faults.env) as run:
         for step, point in deaths.items():
             faults.hold(step + 3)
             faults.at(point, step, "SIGKILL")

@@ -118,7 +118,7 @@ def test_export_from_a_kept_checkpoint(reference, tmp_path):
     )
     assert (early["norm.num_batches_tracked"], last["norm.num_batches_tracked"]) == (30, 40)
     assert torch.equal(early["head.weight"], early["embedding.weight"])
-    assert "it has [40, 30, 20]" in paceline("export", reference.out, "--step=5", status=2)
+    assert "it has [40, 30, 20, 10]" in paceline("export", reference.out, "--step=5", status=2)
 
 
 def test_a_dry_run_starts_nothing(job):
