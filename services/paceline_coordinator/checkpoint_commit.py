@@ -3,9 +3,11 @@
 import logging
 from contextlib import suppress
 
+from paceline.checkpoint.best_step import BestStep
 from paceline.checkpoint.metrics_log import MetricsLog
 from paceline.checkpoint.run_folder import RunFolder
 from paceline.checkpoint.store import CheckpointId, Manifest
+from paceline.wire.messages.model import ShardFile
 from paceline_coordinator.modes.mode import mode_of
 from paceline_coordinator.protocol.actions import Commit, Regroup
 from paceline_coordinator.protocol.pinned_run import PinnedRun
@@ -14,7 +16,18 @@ log = logging.getLogger(__name__)
 
 
 class Committer:
-    def __init__(self, folder: RunFolder, run: PinnedRun, generation: int, metrics: MetricsLog) -> None:
+    def __init__(
+        self,
+        folder: RunFolder,
+        run: PinnedRun,
+        generation: int,
+        metrics: MetricsLog,
+        best: BestStep,
+        frozen: tuple[ShardFile, ...],
+    ) -> None:
+        self.frozen = frozen
+        """The files with the frozen parameters, once a checkpoint has written them."""
+        self.best = best
         self._folder = folder
         self._run = run
         self._generation = generation
@@ -47,13 +60,20 @@ class Committer:
             optimizer=run.stepper,
             tensors=run.tensors,
             tables=run.tables,
-            files=commit.files,
+            files=tuple({file.name: file for file in (*commit.files, *self.frozen)}.values()),
         )
         store.commit(CheckpointId(position.step, self._generation), manifest)
+        self.frozen = tuple(file for file in manifest.files if file.is_frozen)
         log.info("checkpoint of step %d committed", position.step)
         try:
             keep = run.job.train.keep_checkpoints  # More epochs go on from the one before a short step.
             is_short = mode_of(run.train).updates.was_cut_short(position, run.job.train)
-            self._folder.prune(max(keep, 2) if is_short else keep, self._generation, position)
+            self._folder.prune(
+                max(keep, 2) if is_short else keep,
+                self._generation,
+                position,
+                self.best.steps_to_keep(position),
+            )
+            store.prune_frozen(self.frozen, self._generation)
         except OSError as error:
             log.warning("cannot delete older checkpoints now: %s", error)

@@ -6,14 +6,23 @@ from paceline.checkpoint.store import Manifest
 from paceline.model.export_folder import write_model
 from paceline.storage.folder import open_folder
 from paceline.wire.messages.model import Stored
-from paceline.wire.messages.training import Export, Exported, JobPlan
+from paceline.wire.messages.shards import Damaged, ShardState
+from paceline.wire.messages.training import Export, Exported
 from paceline_coordinator.members import Members
+from paceline_coordinator.protocol.recovery import Recovery
 from paceline_coordinator.run_folder_io import FolderThread
 
 
-async def export(members: Members, disk: FolderThread, plan: JobPlan, step: int) -> str:
+async def export(
+    members: Members, disk: FolderThread, recovery: Recovery, step: int, *, is_last: bool
+) -> str:
     """Returns the SHA-256 of the weights."""
-    manifest, stored = await disk.run(_open, disk.folder, step)
+    plan, (manifest, stored) = recovery.plan, await disk.run(_open, disk.folder, step)
+    stored = manifest.as_model(stored)
+    if plan.train.ema_decay or not is_last:  # A trainer reads the shards, and may not reach the run folder.
+        for shard, load in recovery.export_orders(manifest.position, stored).items():
+            if isinstance(answer := await members.ask(shard, load, ShardState), Damaged):
+                raise DamagedCheckpoint(answer.cause)
     order = Export(plan=plan, step=step, stored=stored if plan.ranks else None)
     files = await members.with_a_trainer(lambda trainer: _fetch(members, trainer, order))
     return await disk.run(_write, disk.folder, manifest, stored, files)

@@ -10,7 +10,9 @@ from typing import NoReturn
 
 from paceline.base.errors import BadBatch, InputError
 from paceline.base.tasks import cancel, first
+from paceline.base.values import Json
 from paceline.bus.membership import MemberGone
+from paceline.checkpoint.best_step import BestStep, figures_in
 from paceline.checkpoint.checks_record import Disagreement
 from paceline.checkpoint.folder_lease import RENEW_SECONDS
 from paceline.checkpoint.run_folder import SUMMARY, Generation, Summary
@@ -21,6 +23,7 @@ from paceline.wire.message import Message, Outgoing
 from paceline.wire.messages.members import Ending
 from paceline.wire.messages.shards import Fence, Position
 from paceline_coordinator.admission import Admissions
+from paceline_coordinator.checkpoint_commit import Committer
 from paceline_coordinator.export import export
 from paceline_coordinator.job_state import Controls, JobState
 from paceline_coordinator.members import Members
@@ -95,10 +98,13 @@ class GenerationRunner:
         position = position or (
             self._training.steps.position if self._training else self._state.position or Position()
         )
-        results = self._training.steps.results if self._training else {}
-        return Summary.at(position, state).model_copy(
-            update={split: results.get(split) for split in HELD_OUT}
-        )
+        steps = self._training.steps if self._training else None
+        results: Json = {split: steps and steps.results.get(split) for split in HELD_OUT}
+        if steps and (best := steps.best.line):
+            results = {split: figures_in(best, split) or None for split in HELD_OUT} | {
+                "best_step": best["step"]
+            }
+        return Summary.at(position, state).model_copy(update=results)
 
     async def _claim(self, claim: Generation) -> int:
         folder = self._disk.folder
@@ -243,7 +249,12 @@ class GenerationRunner:
     async def _train(self, run: PinnedRun, recovery: Recovery) -> Summary:
         members, disk = self._members, self._disk
         with closing(await open_metrics(members.bus, disk, self._state, recovery.position.step)) as metrics:
-            self._training = TrainingLoop(members, disk, self._controls, self._state, recovery, metrics)
+            best = await disk.run(BestStep.of, disk.folder, run.train)
+            frozen = await disk.run(disk.folder.checkpoints.frozen_files)
+            committer = Committer(disk.folder, run, self.generation, metrics, best, frozen)
+            self._training = TrainingLoop(
+                members, disk, self._controls, self._state, recovery, metrics, committer
+            )
             steps = self._training.steps
             try:
                 await self._training.run()
@@ -255,7 +266,12 @@ class GenerationRunner:
                 log.info(
                     "the run ends here, since its learning rate has decayed to 0 (optimizer.decay_steps)"
                 )
-            sha256 = await export(members, disk, recovery.plan, steps.position.step)
+            if best.is_out_of_patience:
+                log.info(
+                    "the run ends here, since %s has stopped improving (train.patience)", run.train.keep_best
+                )
+            step = best.step or steps.position.step
+            sha256 = await export(members, disk, recovery, step, is_last=step == steps.position.step)
             return self.summary("succeeded").model_copy(update={"weights_sha256": sha256})
         return await self._hand_over(recovery)
 

@@ -1,18 +1,24 @@
 """Pins a run's files, model and defaults at its first launch, and holds later launches to them."""
 
 import logging
+import math
 from collections.abc import Iterable
+from pathlib import Path
 
 from paceline.base.errors import InputError
+from paceline.base.scratch_folder import scratch_folder
+from paceline.base.slow_wait_warning import warning_if_slow
+from paceline.base.user_code import names_code
 from paceline.base.values import Json
 from paceline.checkpoint.run_folder import Pins
 from paceline.config.data import Split
 from paceline.config.data_source import HELD_OUT
 from paceline.config.job import AnyJob, Job, ScriptJob
-from paceline.config.locations import PINNED_CODE, PINNED_TOKENIZER
+from paceline.config.locations import PINNED_CODE, PINNED_TOKENIZER, file_of
+from paceline.config.lr_schedule import allow_own_schedule
 from paceline.config.optimizer import OptimizerConfig
 from paceline.config.resolve import check_sources_unchanged, digest_sources, resolve
-from paceline.data.feed.feed import survey
+from paceline.data.feed.feed import Feed, survey
 from paceline.model.warm_start_checks import check_same_meaning
 from paceline.service.resume import resume
 from paceline.service.script_pins import pin_script
@@ -48,8 +54,14 @@ class Pinner:
                 spec = tokenizer.get("tokenizer.json")
                 await self._disk.run(check_same_meaning, job.train.init_from, job, listings, spec)
             await self._keep_copies(pins, tokenizer, replace=True)
-        await self._disk.run(folder.pin, job, pins)
         assert job.optimizer
+        if job.optimizer.lacks_length:
+            counted = job.optimizer.model_dump() | {"decay_steps": await self._count_steps(job, pins)}
+            job = job.model_copy(update={"optimizer": OptimizerConfig.parse(counted)})
+        assert job.optimizer
+        if names_code(job.optimizer.schedule):
+            await self._disk.run(self._load_schedule, job.optimizer.schedule)
+        await self._disk.run(folder.pin, job, pins)
         tensors = job.optimizer.configure(pins.model.tensors)
         stepper, tensors = mode_of(job.train).stepping(job, job.optimizer.short_name, tensors)
         return PinnedRun(job, job.optimizer, pins, tensors, stepper)
@@ -85,6 +97,31 @@ class Pinner:
             for each in splits
         }
         return {split: each.listing for split, each in found.items()}, found["train"].tokenizer
+
+    async def _count_steps(self, job: Job, pins: Pins) -> int:
+        """Of all its epochs. Only packed rows and mixes differ in number from one epoch to the next."""
+        data, epochs, count = job.data, job.train.epochs or 1, 0
+        varies = data.shuffle and (data.mix or (data.kind == "text" and data.packing != "pad"))
+        feed = Feed(
+            *(self._members.bus, self._members.membership, data, job.seed, "train", pins.listings["train"]),
+            epochs=epochs if varies or data.mix_by == "tokens" else 1,
+            batches_per_step=job.train.batches_per_step,
+        )
+        with warning_if_slow("the count of the batches, which optimizer.decay_steps would spare"):
+            async with feed:
+                while cut := await feed.next_cut():
+                    count, counted = count + 1, cut.epoch + 1
+                    await feed.release(cut)
+        steps = math.ceil(count * epochs // counted / job.train.batches_per_step)
+        log.info("the schedule spans the %s steps of train.epochs", f"{steps:,}")
+        return steps
+
+    def _load_schedule(self, spec: str) -> None:
+        """From the run's copy, since the user's file may be on another machine."""
+        name = Path(file_of(spec)).name
+        with scratch_folder() as scratch:
+            (scratch / name).write_bytes(self._disk.folder.files.read(f"{PINNED_CODE}/{name}") or b"")
+            allow_own_schedule(str(scratch / Path(spec).name))
 
     async def _keep_copies(self, pins: Pins, tokenizer: dict[str, bytes], *, replace: bool) -> None:
         """The run's model is of use only with the code and the tokenizer that it was trained with."""

@@ -6,12 +6,13 @@ from dataclasses import replace
 from paceline.base.errors import JobError, PacelineError
 from paceline.checkpoint.run_folder import RunFolder
 from paceline.checkpoint.store import CheckpointId
+from paceline.config.job import Job
 from paceline.config.resolve import check_length
+from paceline.model.warm_start import warm_start
 from paceline_coordinator.modes.mode import mode_of
 from paceline_coordinator.protocol.actions import Event
 from paceline_coordinator.protocol.pinned_run import PinnedRun
 from paceline_coordinator.protocol.recovery import RestorePoint
-from paceline_coordinator.warm_start import warm_start_from
 
 
 def find_restore_point(folder: RunFolder, run: PinnedRun, damaged: set[CheckpointId]) -> RestorePoint:
@@ -43,8 +44,9 @@ def _open(folder: RunFolder, run: PinnedRun, checkpoints: list[CheckpointId]) ->
     try:
         folder.check_can_go_on()
         if not point.checkpoint:
-            init_from = run.job.train.init_from
-            return replace(point, stored=warm_start_from(init_from, run) if init_from else None)
+            if isinstance(run.job, Job) and run.job.train.init_from:
+                return replace(point, stored=warm_start(run.job, run.stepper, run.tensors, run.tables))
+            return point
         manifest, stored = folder.checkpoints.open(point.checkpoint)
         check_length(run.job.train, manifest.position.step, manifest.position.epoch)
         return replace(point, position=manifest.position, stored=stored)

@@ -11,6 +11,7 @@ from paceline.bus import leader_lease as lease
 from paceline.bus.membership import HEARTBEAT_SECONDS
 from paceline.checkpoint.run_folder import RunFolder, Summary
 from paceline.config.job import AnyJob, Job
+from paceline.dashboard.trackers.following import BackgroundTrackers, wanted_trackers
 from paceline.service.resume import resume
 from paceline.service.service import Service
 from paceline.wire.message import Outgoing
@@ -31,6 +32,7 @@ from paceline_coordinator.run_folder_io import FolderThread
 log = logging.getLogger(__name__)
 
 _FINISH_SECONDS = 5.0
+_TRACKER_SECONDS = 20.0
 
 
 class Coordinator:
@@ -51,6 +53,7 @@ class Coordinator:
     async def run(self) -> None:
         if self._job.watch.tensorboard:
             check_installed()
+        wanted_trackers(self._job.watch)
         await self._disk.run(self._disk.folder.check_usable)
         pins = await self._disk.run(self._disk.folder.read_pins)
         if pins and isinstance(self._job, Job):  # A refusal must leave the run as it was.
@@ -105,6 +108,7 @@ class Coordinator:
             self._dashboard.monitor = monitor = Monitor(
                 self._members, self._disk.folder, self._state, self._job
             )
+            self._trackers = BackgroundTrackers(self._disk.folder, self._job.watch)
             try:
                 if await first(
                     self._lead(monitor, was_running), lease.keep(service.bus, service.member), monitor.run()
@@ -112,6 +116,7 @@ class Coordinator:
                     return
             finally:
                 self._dashboard.monitor = None
+                self._trackers.abandon()
                 await lease.give_up(service.bus, service.member)
             log.warning("%s has lost the lease to another coordinator", service.member)
 
@@ -145,7 +150,9 @@ class Coordinator:
             if await runner.is_newest():
                 with suppress(OSError):
                     summary = await self._disk.run(self._disk.folder.with_findings, summary, self._job.train)
-                await self._end(await monitor.conclude(summary), runner.generation)
+                summary = await monitor.conclude(summary)
+                await asyncio.to_thread(self._trackers.finish, summary.state, _TRACKER_SECONDS)
+                await self._end(summary, runner.generation)
                 return True
         return True
 

@@ -16,11 +16,12 @@ from paceline.bus.keys import EVENTS_KEPT
 from paceline.bus.pipeline import Command
 from paceline.checkpoint.metrics_log import MetricsLog
 from paceline.checkpoint.run_folder import SAMPLES
-from paceline.checkpoint.store import CheckpointId
+from paceline.checkpoint.store import FROZEN, CheckpointId
 from paceline.config.data import Split
 from paceline.config.data_source import HELD_OUT
 from paceline.config.job import Job
 from paceline.data.feed.feed import Feed, sweep_feeds
+from paceline.data.held_out_parts import parts_of
 from paceline.service.spans import record
 from paceline.wire.cursor import Cursor
 from paceline.wire.message import Message, Outgoing
@@ -70,8 +71,10 @@ class TrainingLoop:
         state: JobState,
         recovery: Recovery,
         metrics: MetricsLog,
+        committer: Committer,
     ) -> None:
         assert state.run
+        self._committer = committer
         self._members, self._disk, self._controls, self._state = members, disk, controls, state
         self._recovery, self._metrics, self._bus = recovery, metrics, members.bus
         self._run, self._plan = run, plan = state.run, recovery.plan
@@ -85,12 +88,17 @@ class TrainingLoop:
             self._checkpoints,
             position=recovery.position,
             recorded=metrics.last_step,
-            splits=[split for split in HELD_OUT if split in run.pins.listings],
+            held_out=[
+                part
+                for split in HELD_OUT
+                if split in run.pins.listings
+                for part in parts_of(run.pins.listings[split])
+            ],
+            best=committer.best,
             previews=run.pins.model.previews,
             now=now,
             may_skip=len(run.checks.skipped_batches) < run.job.train.skip_non_finite,
         )
-        self._committer = Committer(self._disk.folder, run, self._generation, metrics)
         self._heard: list[Message] = []
         self._news = asyncio.Event()
         self._advanced = asyncio.Event()
@@ -106,7 +114,9 @@ class TrainingLoop:
         await sweep_feeds(self._bus)
         self._members.listener = self._hear
         try:
-            async with self._feed("train", self.steps.position.cursor, self._run.job.train.epochs) as feed:
+            async with self._feed(
+                self._run.pins.listings["train"], self.steps.position.cursor, self._run.job.train.epochs
+            ) as feed:
                 self._state.feed = feed
                 feeding = map(self._or_fail, (self._supply(feed), self._validate()))
                 await first(self._drive(feed), *feeding, self._store(), self._watch())
@@ -196,18 +206,19 @@ class TrainingLoop:
             self._commits.put_nowait(None)  # The `events` stream holds only so many unpublished lines.
         return self._bus.append(keys.EVENTS, Progress(run=self._run.digest, line=line), keep=EVENTS_KEPT)
 
-    def _feed(self, split: Split, cursor: Cursor | None, epochs: int | None) -> Feed:
-        job, listing = self._run.job, self._run.pins.listings[split]
+    def _feed(self, listing: Json, cursor: Cursor | None, epochs: int | None) -> Feed:
+        job = self._run.job
         assert isinstance(job, Job)
         return Feed(
             self._bus,
             self._members.membership,
             job.data,
             job.seed,
-            split,
+            listing["split"],
             listing,
             cursor=cursor,
             epochs=epochs,
+            batches_per_step=job.train.batches_per_step,
         )
 
     async def _supply(self, feed: Feed) -> None:
@@ -222,8 +233,9 @@ class TrainingLoop:
         while order := await self._validations.get():
             validation = self.steps.validation
             assert validation
-            async with self._feed(order.split, None, epochs=1) as feed:
-                await self._offer_held_out(order.split, feed, validation)
+            listing = order.part.of(self._run.pins.listings[order.part.split])
+            async with self._feed(listing, None, epochs=1) as feed:
+                await self._offer_held_out(order.part.split, feed, validation)
 
     async def _offer_held_out(self, split: Split, feed: Feed, validation: Validation) -> None:
         """In stretches, each released when it is done, so that Redis holds only so much of a large set."""
@@ -259,7 +271,8 @@ class TrainingLoop:
 
     def _save_order(self, step: int) -> Save:
         folder = self._disk.folder.checkpoints.url(CheckpointId(step, self._generation))
-        return Save(generation=self._generation, step=step, folder=folder)
+        frozen = None if self._committer.frozen else self._disk.folder.files.url(FROZEN)
+        return Save(generation=self._generation, step=step, folder=folder, frozen_folder=frozen)
 
     async def _watch(self) -> None:
         while True:

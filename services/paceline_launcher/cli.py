@@ -21,6 +21,7 @@ def _add(target: str, summary: str) -> None:
 
 _add("demo:demo", "Train a small language model on Python's own documentation, and print a sample.")
 _add("run:run", "Run a job. Ctrl-C writes a checkpoint and exits; run it again, and it resumes.")
+_add("sweep:sweep", "Run a job for each combination of settings, and compare them. Run it again to resume.")
 _add(
     "join:join",
     "Add this machine's GPUs, or its cores, to a job that `paceline run --listen` runs on another.",
@@ -37,6 +38,7 @@ for command in model_commands(run_trainer_tool):
 _add("replay:replay", "Show a step's batches: each one's loss, gradient norm and records.")
 _add("fork:fork", "Start a run that equals another up to a step, and then goes its own way.")
 _add("verify:verify", "Make a run's steps again, and compare the bits. It exits with 1 if they differ.")
+_add("track:track", "Send a run's metrics to Weights & Biases or MLflow, as far as they lack them.")
 _add("dashboard:dashboard", "Show runs from their folders, and compare their curves.")
 _add(
     "trace:trace", "Write a run's latest steps, with all services on one timeline, in Chrome's trace format."

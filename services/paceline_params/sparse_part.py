@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from paceline.base.errors import MessageError
+from paceline.base.errors import InputError, MessageError
 from paceline.checkpoint.shard_file import CheckpointReader, Values
 from paceline.config.table import TableConfig
 from paceline.tables.sparse import saving
@@ -83,6 +83,13 @@ class SparsePart(SparseTable):
             saving.replay(self, CheckpointReader(stored))
         self.deltas.mark_all_served()
         self.evict()
+
+    def assign_own(self, keys: Keys, values: Floats) -> None:
+        """Of a whole table's rows, those that belong to this shard."""
+        if values.shape[1:] != (self.config.dim,):
+            raise InputError(f"table {self.name!r} has dim {self.config.dim}, and its file {values.shape[1]}")
+        is_own = partitions_of(keys) % self.partitions.step == self.partitions.start
+        self.assign(keys[is_own], values[is_own])
 
     def check_owned(self, keys: Keys) -> Keys:
         own = self.partitions

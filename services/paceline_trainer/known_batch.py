@@ -45,6 +45,7 @@ def _compute(replica: Replica, order: Admit, seed: int) -> str:
     buffers = {name: each.clone() for name, each in model.named_buffers()}
     (mutations := MutationCheck()).watch(model.parameters())
     replica.open(made_up_rows, training=True)
+    replica.recipe._step = 1
     seed_everything(seed)
     try:
         with mutations.checking(wholly=True):

@@ -32,8 +32,9 @@ def describe(job: TrainerJob, recipe: Recipe, model: torch.nn.Module, sources: d
     saved_as = defaultdict(list)
     for name, value in model.state_dict(keep_vars=True).items():
         saved_as[id(value)].append(name)
+    outer = _embeddings_and_head(model)
     tensors = tuple(
-        _specify(recipe, name, tensor, tuple(saved_as[id(tensor)]))
+        _specify(recipe, name, tensor, tuple(saved_as[id(tensor)]), is_hidden=id(tensor) not in outer)
         for name, tensor in named_tensors(model).items()
     )
     check_exportable(tensors)
@@ -53,7 +54,16 @@ def describe(job: TrainerJob, recipe: Recipe, model: torch.nn.Module, sources: d
         default_optimizer=recipe.default_optimizer(),
         frozen=_digest_frozen(model),
         previews=type(recipe).preview is not Recipe.preview,
+        classes=tuple(recipe._classes or ()),
     )
+
+
+def _embeddings_and_head(model: torch.nn.Module) -> set[int]:
+    """The ids of their parameters. The head is the last linear layer that is trained."""
+    modules = list(model.modules())
+    embeddings = [each for each in modules if isinstance(each, torch.nn.Embedding | torch.nn.EmbeddingBag)]
+    head = [each for each in modules if isinstance(each, torch.nn.Linear) and each.weight.requires_grad][-1:]
+    return {id(each) for module in (*embeddings, *head) for each in module.parameters()}
 
 
 def _digest_frozen(model: torch.nn.Module) -> str:
@@ -72,7 +82,9 @@ def _specify_tables(job: TrainerJob, recipe: Recipe) -> tuple[TableSpec, ...]:
     )
 
 
-def _specify(recipe: Recipe, name: str, tensor: torch.Tensor, saved_as: tuple[str, ...]) -> TensorSpec:
+def _specify(
+    recipe: Recipe, name: str, tensor: torch.Tensor, saved_as: tuple[str, ...], *, is_hidden: bool
+) -> TensorSpec:
     if torch.nn.parameter.is_lazy(tensor) or tensor.device.type != "cpu" or tensor.layout != torch.strided:
         raise InputError(
             f"{name} is not a dense tensor on the CPU; `build` must return a model that is ready"
@@ -91,5 +103,6 @@ def _specify(recipe: Recipe, name: str, tensor: torch.Tensor, saved_as: tuple[st
         role=role,
         saved_as=saved_as,
         owner=owner,
+        is_hidden_matrix=is_hidden and role == "trained" and tensor.ndim == 2,
         optimizer=overrides,
     )

@@ -43,7 +43,8 @@ class Objective:
     ) -> None:
         self.loss_scale = 1.0
         self._recipe, self._model, self._placement = recipe, model, placement
-        self._loss = torch.compile(recipe.loss) if compile else recipe.loss
+        varies = True if recipe._data and recipe.data.has_text_fields else None  # Batches differ in width.
+        self._loss = torch.compile(recipe.loss, dynamic=varies) if compile else recipe.loss
 
     def __call__(self, batch: Batch, scale: float) -> tuple[torch.Tensor, Losses]:
         return self.scaled(self.forward(batch), scale)

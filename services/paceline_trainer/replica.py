@@ -5,6 +5,7 @@ random state.
 """
 
 import copy
+import math
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import cached_property
@@ -18,9 +19,10 @@ from paceline.base.errors import InputError
 from paceline.base.scratch_folder import scratch_folder
 from paceline.checkpoint.weights_file import WEIGHTS_FILE
 from paceline.config.job import TrainerJob
+from paceline.config.lr_schedule import allow_own_schedule
 from paceline.config.train import TrainConfig
 from paceline.model.determinism import batch_seed, seed_everything, use_deterministic_kernels
-from paceline.model.evaluation import evaluate, weigh
+from paceline.model.evaluation import checked_figures, evaluate, weigh
 from paceline.model.load import build_model, load_recipe
 from paceline.model.recipe import Batch
 from paceline.model.samples import as_file
@@ -55,10 +57,14 @@ def _backward(objective: torch.Tensor, is_last: bool) -> None:
 
 
 class Replica:
-    def __init__(self, job: TrainerJob, on_disk: bool = False) -> None:
+    def __init__(self, job: TrainerJob, on_disk: bool = False, *, classes: Sequence[str] = ()) -> None:
+        """`classes` are those that the run has pinned, where the data may be gone."""
         self._seed = job.seed
         allow_own_classes(job.optimizer_files)
+        if schedule := job.code_beside_recipe.get("optimizer.schedule"):
+            allow_own_schedule(schedule)
         self.recipe = load_recipe(job)
+        self.recipe._classes = self.recipe._classes or list(classes)
         self._take_model(build_model(self.recipe, job.seed, on_disk=on_disk))
         self.sources = sources_of(job)
         self.description = describe(job, self.recipe, self.model, self.sources)
@@ -113,6 +119,8 @@ class Replica:
         kind = "train" if task.kind == "audit" else task.kind
         self.open(read, training=kind == "train")
         self.objective.loss_scale = task.loss_scale
+        # A task's batches are those of one step in `allreduce` mode, and of one each in `geo` mode.
+        self.recipe._step = task.step + (kind == "train") + (0 if task.total else offset)
         seed_everything(batch_seed(self._seed, kind, task.number + offset * task.stride))
 
     def micro_batches(self, parts: Parts) -> list[MicroBatch]:
@@ -125,9 +133,10 @@ class Replica:
         counted, total = [each for each in micros if each.weight], sum(each.weight for each in micros)
         with self.refusing_parameter_writes():
             for micro in counted:
+                self.recipe._logged = {}
                 objective, named = self.objective(micro.batch, micro.weight / total)
                 backward(objective, micro is counted[-1])
-                losses.append(named)
+                losses.append(checked_figures(self.recipe._logged, named) | named)
         return _figures_of(micros, losses)
 
     def with_fingerprint(self, figures: Figures, gradients: Fingerprint) -> Figures:
@@ -157,6 +166,18 @@ class Replica:
             if task.kind == "sample":
                 return (), self.preview()
             return tuple(self.evaluate(each.batch) for each in self.micro_batches(batches[0])), None
+
+    @contextmanager
+    def with_values(self, values: Mapping[str, torch.Tensor]) -> Iterator[None]:
+        """These stand in for the parameters of their names."""
+        own = {name: self.model.get_parameter(name).data for name in values}
+        try:
+            for name, each in values.items():
+                self.model.get_parameter(name).data = each
+            yield
+        finally:
+            for name, each in own.items():
+                self.model.get_parameter(name).data = each
 
     def evaluate(self, batch: Batch) -> Figures:
         with self.placement.autocast():
@@ -210,5 +231,6 @@ def _figures_of(micros: Sequence[MicroBatch], losses: Sequence[Losses]) -> Figur
     for micro, named in zip((each for each in micros if each.weight), losses, strict=True):
         for name, loss in named.items():
             values[name] = values.get(name, 0.0) + loss.item() * (micro.weight / total)
+    values = {name: each for name, each in values.items() if name.endswith("loss") or math.isfinite(each)}
     masks = (micro.batch["attention_mask"] for micro in micros if "attention_mask" in micro.batch)
     return Figures(weight=total, values=values, tokens=sum(int(mask.sum()) for mask in masks))

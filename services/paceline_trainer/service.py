@@ -178,7 +178,7 @@ class TrainerService:
                 return await self._join(order)
             if isinstance(order, Export):
                 return await (await self._modes.trainer(order.plan)).export(order)
-            await self._modes.initialize(order.plan)
+            await self._modes.initialize(order)
             return Initialized()
         except WrongSecret:
             raise

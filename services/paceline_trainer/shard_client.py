@@ -8,14 +8,14 @@ frozen shard may yet wake up and read what was pushed to it.
 """
 
 import asyncio
-from collections.abc import Iterator, Mapping
+from collections.abc import Container, Iterator, Mapping
 from contextlib import nullcontext
 
 import torch
 
 from paceline.base.errors import InputError
 from paceline.base.tasks import together
-from paceline.channel.memory import Segment
+from paceline.channel.memory import Segment, allocate
 from paceline.service.service import Service
 from paceline.service.spans import span
 from paceline.tables.dense.half_precision import narrow
@@ -94,6 +94,20 @@ class ShardClient:
     async def pull(self, step: int) -> None:
         await together(*(self._pull(link, part, step) for link, part in self._each()))
 
+    async def pull_averages(self, step: int) -> dict[str, torch.Tensor]:
+        """The moving average of each trained parameter."""
+        memory = allocate(len(self.gradients.memory))
+        for link, part in (each for each in self._each() if each[1].moving_size):
+            pull = Pull(
+                generation=self.plan.generation, step=step, start=0, stop=part.moving_size, averaged=True
+            )
+            await link.pull(pull, memory[part.offset : part.offset + part.moving_size])
+        return {
+            each.tensor.name: view(memory, each).view(each.tensor.shape)
+            for each in self._pieces
+            if each.is_trained
+        }
+
     async def version(self) -> int:
         """In `async` mode, how many batches are in the weights on every shard."""
         nothing = Pull(generation=self.plan.generation, start=0, stop=0)
@@ -139,14 +153,16 @@ class ShardClient:
             *(link.push(*pushed) for link, pushed in zip(self._links, self._cut(push, rows), strict=True))
         )
 
-    async def write(self, values: memoryview) -> None:
+    async def write(self, values: memoryview, only: Container[str] = ()) -> None:
         async def write_part(link: Link, part: Layout) -> None:
             async def write_piece(start: int, stop: int) -> None:
                 data = bytes(values[part.offset + start : part.offset + stop])
                 write = requests.Write(generation=self.plan.generation, offset=start, data=data)
                 await link.ask(write, requests.Accepted)
 
-            await in_pieces(0, part.size, write_piece)
+            ranges = [(each.offset, each.end) for each in part.pieces if each.tensor.name in only]
+            for start, stop in ranges if only else [(0, part.size)]:
+                await in_pieces(start, stop, write_piece)
 
         await together(*map(write_part, self._links, self._parts))
 

@@ -26,7 +26,7 @@ if TYPE_CHECKING:
     from paceline.launch.status import Status
     from paceline.model.embedding import Embedding, EmbeddingBag
     from paceline.model.lm.recipe import LanguageModel
-    from paceline.model.recipe import Auc, Perplexity, Recipe
+    from paceline.model.recipe import F1, Auc, Perplexity, Recipe
     from paceline.tables.sparse.update_rule import Rule
 
 _NAMES_BY_MODULE = {
@@ -47,11 +47,12 @@ _NAMES_BY_MODULE = {
     "launch.status": ["Status"],
     "model.embedding": ["Embedding", "EmbeddingBag"],
     "model.lm.recipe": ["LanguageModel"],
-    "model.recipe": ["Auc", "Perplexity", "Recipe"],
+    "model.recipe": ["Auc", "F1", "Perplexity", "Recipe"],
     "tables.sparse.update_rule": ["Rule"],
 }
 _HOMES = {name: f"paceline.{module}" for module, names in _NAMES_BY_MODULE.items() for name in names}
 __all__ = [
+    "F1",
     "Auc",
     "BarrierBroken",
     "Dataset",

@@ -39,7 +39,7 @@ def test_a_rank_gets_its_next_batch_with_the_update_unless_something_comes_betwe
         saves,
         position=Position(),
         recorded=0,
-        splits=[],
+        held_out=[],
         previews=True,
         now=0,
     )

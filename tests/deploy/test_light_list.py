@@ -6,7 +6,7 @@ from importlib.metadata import requires
 from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 
-HEAVY = {"numba", "torch", "transformers"}
+HEAVY = {"numba", "peft", "torch", "transformers"}
 OLDEST = {"python_version": "3.11", "python_full_version": "3.11.0"}
 
 

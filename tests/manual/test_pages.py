@@ -16,6 +16,7 @@ PROMISED = {
     *("InputError", "JobError", "LanguageModel", "Loader", "LocalCluster", "PacelineError", "ParamClient"),
     *("PeerLost", "Perplexity", "Receiver", "Recipe", "Rule", "Run", "Sender", "ShardRestarted"),
     *("ShardUnreachable", "Source", "Status", "TableLost", "Training", "dry_run", "key", "submit"),
+    "F1",
 }
 """Users' programs import these. Names may be added, and none may go."""
 

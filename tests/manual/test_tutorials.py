@@ -8,7 +8,15 @@ from pathlib import Path
 
 import pytest
 
-from tests.recipes.samples import write_clicks, write_pictures
+from tests.recipes.samples import (
+    write_chats,
+    write_clicks,
+    write_encoder,
+    write_pictures,
+    write_preferences,
+    write_pretrained,
+    write_reviews,
+)
 from tests.system.harness import DEADLINE_SECONDS, Results, write_text
 
 TUTORIALS = Path(__file__).parents[2] / "docs/tutorials"
@@ -74,3 +82,23 @@ def test_images():
     *_, predicted = follow("images.md")
     assert len(predicted.splitlines()) == 60
     assert Path("sheet.png").exists()
+
+
+def test_fine_tuning():
+    """Folders with the names of the hub's models stand in for them."""
+    write_pretrained(Path("HuggingFaceTB/SmolLM2-135M-Instruct"), positions=512)
+    write_encoder(Path("distilbert/distilbert-base-uncased"))
+    write_chats(Path("chats.jsonl"), 40)
+    write_preferences(Path("preferences.jsonl"), 40)
+    labels = write_reviews(Path("reviews.csv"), 60)
+    write_pictures(Path("photos"), 60)
+    captions = (f"{number % 3}/{number}.png,{['red', 'green', 'blue'][number % 3]}\n" for number in range(60))
+    Path("photos/metadata.csv").write_text("file_name,caption\n" + "".join(captions))
+    _, _, table, predicted, _ = follow("fine-tuning.md")
+    assert Path("runs/aligned/model/adapter/adapter_config.json").exists()
+    assert [line.split()[:2] for line in table.splitlines()[-2:]] == [
+        ["5e-5", "succeeded"],
+        ["2e-4", "succeeded"],
+    ]
+    assert len(predicted.split()) == 60 and set(predicted.split()) <= set(labels)
+    assert 0 <= Results(Path("runs/matcher").absolute()).metrics[-1]["matched"] <= 1

@@ -22,6 +22,7 @@ from paceline.config.optimizer import OptimizerConfig
 from paceline.config.tensor_spec import TensorSpec
 from paceline.config.train import TrainConfig
 from paceline.data.feed.batch_info import BatchInfo
+from paceline.data.held_out_parts import HeldOutPart
 from paceline.tables.dense.layout import cut, lay_out
 from paceline.tables.dense.table import DenseTable
 from paceline.wire.array import Array
@@ -277,7 +278,7 @@ class Simulation:
         leader.schedule = CheckpointSchedule(plan.holders, order, 3, recovery.committed, self.now)
         start = {"position": position, "recorded": len(self.lines), "now": self.now}
         parts = self.mode.updates, self.mode.dealer(plan, leader.name), leader.schedule
-        leader.steps = Steps(plan, *parts, splits=["validation"], previews=False, **start)
+        leader.steps = Steps(plan, *parts, held_out=[HeldOutPart("validation")], previews=False, **start)
         return leader
 
     def train(self, leader):

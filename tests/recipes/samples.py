@@ -25,7 +25,7 @@ TEMPLATE = (
 POSITIONS = 64
 
 
-def write_pretrained(folder):
+def write_pretrained(folder, positions=POSITIONS):
     """As on the hub: in bfloat16, with tied weights, spare ids, a chat template and settings for sampling."""
     core = Tokenizer(models.BPE())
     core.pre_tokenizer, core.decoder = pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()
@@ -37,9 +37,9 @@ def write_pretrained(folder):
     )
     core.train_from_iterator([" ".join(WORDS)], trainer)
     transformers.PreTrainedTokenizerFast(
-        tokenizer_object=core, eos_token="<|end|>", chat_template=TEMPLATE, model_max_length=POSITIONS
+        tokenizer_object=core, eos_token="<|end|>", chat_template=TEMPLATE, model_max_length=positions
     ).save_pretrained(folder)
-    sizes = {"vocab_size": 400, "max_position_embeddings": POSITIONS, "bos_token_id": None, "eos_token_id": 0}
+    sizes = {"vocab_size": 400, "max_position_embeddings": positions, "bos_token_id": None, "eos_token_id": 0}
     torch.manual_seed(0)
     config = transformers.AutoConfig.for_model(
         **LLAMA, **sizes, tie_word_embeddings=True, initializer_range=0.2
@@ -75,3 +75,45 @@ def write_clicks(path, rows, seed=0):
         tags = "|".join(rng.sample("abcdefg", rng.randrange(3)))
         lines.append(f"{user % 3 + item % 4 - price > 2:d},{user},{item},{tags},{price}")
     path.write_text("\n".join(lines) + "\n")
+
+
+def write_preferences(path, count, as_messages=False):
+    rng = random.Random(0)
+    records = [
+        {"prompt": rng.choice(WORDS), "chosen": "the fox", "rejected": "a lazy dog"} for _ in range(count)
+    ]
+    roles = {"prompt": "user", "chosen": "assistant", "rejected": "assistant"}
+    if as_messages:
+        records = [{key: [{"role": roles[key], "content": each[key]}] for key in roles} for each in records]
+    path.write_text("".join(json.dumps(each) + "\n" for each in records))
+
+
+def write_reviews(path, count):
+    """Returns the labels. Each class has words of its own."""
+    rng, words = random.Random(0), {"good": WORDS[:4], "bad": WORDS[4:8], "so-so": WORDS[8:]}
+    labels = rng.choices(list(words), k=count)
+    rows = (f"{' '.join(rng.choices(words[label], k=rng.randint(2, 6)))},{label}\n" for label in labels)
+    path.write_text("text,label\n" + "".join(rows))
+    return labels
+
+
+def write_encoder(folder):
+    """A BERT with no head."""
+    tokens = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", *WORDS]
+    transformers.BertTokenizer({token: at for at, token in enumerate(tokens)}).save_pretrained(folder)
+    torch.manual_seed(0)
+    sizes = {key: value for key, value in LLAMA.items() if key != "model_type"}
+    config = transformers.BertConfig(**sizes, vocab_size=len(tokens), initializer_range=0.5)
+    transformers.BertModel(config).save_pretrained(folder)
+    return folder
+
+
+def write_vision_model(folder):
+    """A ResNet with 5 classes, and a size and a normalization of its own."""
+    torch.manual_seed(0)
+    config = transformers.ResNetConfig(embedding_size=8, hidden_sizes=[16], depths=[1], num_labels=5)
+    transformers.ResNetForImageClassification(config).save_pretrained(folder)
+    settings = {"image_processor_type": "ConvNextImageProcessor", "size": 16, "crop_pct": 0.8, "resample": 2}
+    normalization = {"image_mean": [0.48, 0.45, 0.4], "image_std": [0.23, 0.22, 0.21]}
+    (folder / "preprocessor_config.json").write_text(json.dumps(settings | normalization))
+    return folder

@@ -15,7 +15,17 @@ from safetensors.torch import load_file
 
 from paceline.base.errors import InputError, PacelineError
 from paceline_trainer.cli import app
-from tests.recipes.samples import POSITIONS, TEMPLATE, write_chats, write_clicks, write_pictures
+from tests.recipes.samples import (
+    POSITIONS,
+    TEMPLATE,
+    write_chats,
+    write_clicks,
+    write_encoder,
+    write_pictures,
+    write_preferences,
+    write_reviews,
+    write_vision_model,
+)
 from tests.system.faults import Faults
 from tests.system.harness import Results, Run, paceline, write_text
 
@@ -99,19 +109,102 @@ def test_chat(here, pretrained, tool):
     assert tokenizer.decode(answer).endswith("<|start|>assistant\nthe fox<|end|>")
 
 
-def test_lora(here, pretrained):
+def assert_unmoved_by_kills(name, calm, *overrides):
+    faults = Faults(Path("faults").absolute())
+    faults.at("mid_step", 2, "SIGKILL", "trainer")
+    faults.at("mid_step", 4, "SIGKILL", "coordinator")
+    faults.at("mid_step", 6, "SIGKILL", "params")
+    settings = [*SMALL, *overrides, "replicas.params=2", "train.checkpoint_every=5"]
+    with Run(Path(f"{name}.toml").absolute(), *settings, env=faults.env) as rough:
+        faults.play(rough)
+        rough.finish().assert_equals(calm)
+    assert rough.summary["data"] == calm.summary["data"]
+
+
+def test_lora(here, pretrained, tool):
     import peft
 
     run = run_language_example("lora", pretrained)
-    trained = [each.name for each in run.folder.read_pins().model.tensors if each.role == "trained"]
-    assert trained
-    assert all("lora_" in name for name in trained)
-    adapter = f"{run.out}/model/adapter"
+    assert_unmoved_by_kills("lora", run, f"model.pretrained={pretrained}", f"data.max_length={POSITIONS}")
+    manifest, _ = run.folder.checkpoints.open(run.folder.choose_checkpoint(None))
+    own = {extent.tensor for file in manifest.files if not file.is_frozen for extent in file.extents}
+    assert own and all("lora_" in name for name in own)
+    assert len(list(Path(run.out, "frozen").iterdir())) == len(list(here.glob("run/frozen/*"))) == 1
+
+    adapter, folder = f"{run.out}/model/adapter", f"{run.out}/model"
     model = peft.AutoPeftModelForCausalLM.from_pretrained(adapter, dtype=torch.float32)
     with model.disable_adapter():
         before = loss_in_transformers(model, adapter, "valid.txt")
-    merged = loss_in_transformers(model.merge_and_unload(), adapter, "valid.txt")
-    assert before > merged == pytest.approx(run.summary["validation"]["loss"], rel=1e-5)
+    after = pytest.approx(run.summary["validation"]["loss"], rel=1e-5)
+    assert before > loss_in_transformers(model, adapter, "valid.txt") == after
+    merged = transformers.AutoModelForCausalLM.from_pretrained(folder)
+    assert loss_in_transformers(merged, folder, "valid.txt") == after
+    shutil.rmtree(f"{run.out}/checkpoints")
+    assert json.loads(tool("eval", run.out, "--json"))["validation"] == run.summary["validation"]
+
+
+def test_dpo(here, pretrained, tool):
+    write_preferences(here / "preferences.jsonl", 120, as_messages=True)
+    settings = [f"model.pretrained={pretrained}", f"data.max_length={POSITIONS}", "optimizer.lr=0.01"]
+    run = run_example("dpo", *settings)
+    assert run.metrics[0]["loss"] == pytest.approx(math.log(2))
+    assert run.summary["validation"]["reward_accuracy"] == run.metrics[-1]["reward_accuracy"] == 1
+    assert_unmoved_by_kills("dpo", run, *settings)
+    assert (
+        load_file(f"{run.out}/model/model.safetensors").keys()
+        == load_file(f"{pretrained}/model.safetensors").keys()
+    )
+    shutil.rmtree(f"{run.out}/checkpoints")
+    assert json.loads(tool("eval", run.out, "--json"))["validation"] == run.summary["validation"]
+
+
+def test_classify_text(here, tool):
+    labels = write_reviews(here / "reviews.csv", 300)
+    settings = [f"model.pretrained={write_encoder(here / 'bert')}", "optimizer.lr=0.02"]
+    run = run_example("classify_text", *settings)
+    assert run.summary["validation"]["f1"] == 1
+    assert run.summary["best_step"] < run.summary["steps"]
+    assert_unmoved_by_kills("classify_text", run, *settings)
+    assert tool("predict", run.out, "reviews.csv").split() == labels
+    assert json.loads(tool("eval", run.out, "reviews.csv", "--json"))["file"]["accuracy"] == 1
+    assert transformers.pipeline("text-classification", f"{run.out}/model")("the fox")[0]["label"] == "good"
+
+
+def test_classify_pictures(here, tool):
+    write_pictures(here / "pictures", 90)
+    for number, name in enumerate(["red", "green", "blue"]):
+        (here / f"pictures/{number}").rename(here / "pictures" / name)
+    settings = [
+        f"model.pretrained={write_vision_model(here / 'resnet')}",
+        "optimizer.lr=0.02",
+        "train.epochs=12",
+    ]
+    run = run_example("classify_pictures", *settings)
+    assert (run.folder.read_any_job().data.crop_size, run.summary["validation"]["accuracy"]) == (16, 1)
+    assert_unmoved_by_kills("classify_pictures", run, *settings)
+    assert tool("predict", run.out, "pictures").split() == ["blue"] * 30 + ["green"] * 30 + ["red"] * 30
+    sort = transformers.pipeline("image-classification", f"{run.out}/model")
+    assert sort("pictures/green/1.png")[0]["label"] == "green"
+
+
+def test_pretrain(here):
+    write_text(here / "web.txt", 400, 0)
+    (here / "books.txt").write_text("\n\n".join(f"chapter {number} " * 90 for number in range(100)))
+    settings = ["data.tokenizer=bytes", "data.max_length=64", "train.tokens=20000", "data.validation=0.05"]
+    settings += [
+        "model.config.hidden_size=16",
+        "model.loss_chunk_tokens=100",
+        "data.weights_from_step={12=[0,1]}",
+    ]
+    run = run_example("pretrain", *settings)
+    assert run.metrics[-2]["tokens"] < 20000 <= run.metrics[-1]["tokens"]
+    assert run.metrics[12]["lr_factor"] == 1 > 0.4 > run.metrics[-1]["lr_factor"]
+    web = 0.75 * run.metrics[10]["tokens"] / run.metrics[-1]["tokens"]
+    assert run.summary["data"]["token_shares"]["web"] == pytest.approx(web, abs=0.01)
+    model, figures = f"{run.out}/model", run.summary["validation"]
+    assert figures["books/loss"] < figures["loss"] < figures["web/loss"]
+    assert transformers.AutoModelForCausalLM.from_pretrained(model).config._attn_implementation == "sdpa"
+    assert_unmoved_by_kills("pretrain", run, *settings)
 
 
 def test_ctr(here, tool):

@@ -14,9 +14,9 @@ import transformers
 
 from paceline.base.errors import InputError
 from paceline.config.data import DataConfig
-from paceline.model.lm.options import LanguageModelOptions, check_language_model
 from paceline.model.lm.recipe import LanguageModel
 from paceline.model.load import build_model
+from paceline.model.pretrained.options import LanguageModelOptions
 from tests.recipes.samples import POSITIONS, TEMPLATE
 
 
@@ -26,7 +26,7 @@ def recipe_for(pretrained, options=None, **data):
 
 
 def check(recipe):
-    check_language_model(LanguageModelOptions.of(recipe.options), recipe.data)
+    LanguageModelOptions.of(recipe.options).check_data(recipe.data)
 
 
 @pytest.mark.parametrize(

@@ -59,6 +59,17 @@ class Tiny(paceline.Recipe):
         (folder / "width.txt").write_text(str(model.embedding.embedding_dim))
 
 
+class Steered(Tiny):
+    """Validates best near step 10."""
+
+    def loss(self, model, batch):
+        self.log(seen_step=self.step)
+        return super().loss(model, batch)
+
+    def evaluate(self, model, batch):
+        return {"loss": self.loss(model, batch), "distance": abs(self.step - 10)}
+
+
 class Poisoned(Tiny):
     """Misbehaves as `options["poison"]` says, on any batch that holds a `~`."""
 

@@ -109,7 +109,9 @@ def test_compile_compiles_the_loss(tmp_path, monkeypatch):
         graphs.append(graph)
         return graph.forward
 
-    monkeypatch.setattr(torch, "compile", lambda function: compile(function, backend=back_end))
+    monkeypatch.setattr(
+        torch, "compile", lambda function, **more: compile(function, backend=back_end, **more)
+    )
     assert list(compute(tmp_path, compile=True)) == list(compute(tmp_path))
     assert graphs
 

@@ -16,7 +16,7 @@ from paceline.transport.links import BusLink
 from paceline.transport.rpc_server import RpcServer
 from paceline.wire.messages.parameters import Pull, PullChanges, PullRows, Upload
 from paceline.wire.messages.shards import Apply, Endpoint, Load, Position
-from paceline.wire.messages.training import Deal, JobPlan, Task
+from paceline.wire.messages.training import Deal, Initialize, JobPlan, Task
 from paceline_params.job.shard_thread import ShardThread
 from paceline_params.job.trainer_requests import TrainerRequests
 from paceline_trainer import shard_client as shards
@@ -81,7 +81,7 @@ def join(tmp_path, monkeypatch):
         )
         held = {"tensors": optimizer.configure(model.tensors), "tables": model.tables}
         worker.load(Load(generation=0, optimizer="sgd", mode=plan.train.mode, **held))
-        await modes.initialize(plan)
+        await modes.initialize(Initialize(plan=plan))
         trainer = await modes.trainer(plan)
 
         async def take(step, *numbers):

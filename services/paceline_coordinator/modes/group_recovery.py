@@ -80,7 +80,7 @@ class GroupRecovery(Recovery):
         has_joined = self._join(
             self.position, stored=self.restore.stored, seat=self._slot, receivers=receivers
         )
-        return self._load_shards(()) and has_joined
+        return self._load_shards() and has_joined
 
     def _join(self, position: Position, **state: Any) -> bool:
         order = Join(plan=self.plan, coordinator=self._fence.coordinator, position=position, **state)

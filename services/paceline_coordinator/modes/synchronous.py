@@ -44,7 +44,7 @@ class RoundUpdates(UpdatePolicy):
 
     @property
     def wants_batch(self) -> bool:
-        left = (self._train.steps or math.inf) - self._dealt_up_to
+        left = 0 if self._is_long_enough else (self._train.steps or math.inf) - self._dealt_up_to
         steps = min(self._train.round_steps, left)
         return not self._is_used_up and len(self._offered) < steps * self._train.batches_per_step
 
@@ -58,7 +58,7 @@ class RoundUpdates(UpdatePolicy):
         return self._is_used_up and 0 < waiting < self._train.batches_per_step
 
     def deal(self) -> None:
-        if self._done or self.wants_batch or not self._offered:
+        if self._done or self.wants_batch or self._is_long_enough or not self._offered:
             return
         tasks = self._tasks(refs := [batch.ref for batch in self._offered])
         scale = loss_scale_at(self._position, self._train)
@@ -140,7 +140,13 @@ class RoundUpdates(UpdatePolicy):
 
     @property
     def _is_last(self) -> bool:
-        last = self._last_batch
+        """Or may be, if the validation after it can end the run."""
+        last, train = self._last_batch, self._train
+        tokens = sum(batch.tokens for done in self._done if done for batch in done.figures)
+        if self._position.tokens + tokens >= (train.tokens or math.inf):
+            return True
+        if train.patience and self._dealt_up_to % train.validation_interval == 0:
+            return True
         ends_data = last and last.epoch + 1 == self._train.epochs and ends_epoch(last.cursor)
         return bool(
             self._dealt_up_to == self._train.steps or ends_data or (self._is_used_up and not self._offered)
@@ -163,5 +169,6 @@ class RoundUpdates(UpdatePolicy):
             position=self._position,
             skip=not math.isfinite(norm),
             clip_scale=self._plan.optimizer.clip_scale(norm) / loss_scale if math.isfinite(norm) else 1.0,
-            lr_factor=self._plan.optimizer.lr_factor(self._position.step),
+            lr_factor=self._position.lines[-1]["lr_factor"],
+            average_share=self._train.average_share(self._position.step),
         )

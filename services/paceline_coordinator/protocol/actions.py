@@ -3,9 +3,9 @@
 from dataclasses import dataclass
 
 from paceline.base.values import Json
-from paceline.config.data import Split
 from paceline.dashboard.events import EventKind
 from paceline.data.feed.batch_info import BatchInfo
+from paceline.data.held_out_parts import HeldOutPart
 from paceline.wire.message import Message, Outgoing
 from paceline.wire.messages.model import ShardFile
 from paceline.wire.messages.shards import Position
@@ -28,9 +28,9 @@ class Release:
 
 @dataclass(frozen=True)
 class Validate:
-    """Start offering a held-out split's batches."""
+    """Start offering the batches of this."""
 
-    split: Split
+    part: HeldOutPart
 
 
 @dataclass(frozen=True)

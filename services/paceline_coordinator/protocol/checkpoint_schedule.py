@@ -71,7 +71,8 @@ class CheckpointSchedule:
             return None
         self._committing = True
         problem = next((each.problem for each in saved if each.problem), None)
-        return Commit(self._saving[1], tuple(each.file for each in saved if each.file), problem)
+        files = (file for each in saved for file in (each.file, each.frozen_file) if file)
+        return Commit(self._saving[1], tuple(files), problem)
 
     def finish(self, problem: str | None, now: float) -> None:
         self._saving, self._finished_at = None, now

@@ -26,7 +26,6 @@ from paceline.base.errors import JobError, PacelineError
 from paceline.bus.membership import Membership
 from paceline.checkpoint.shard_file import DamagedCheckpoint
 from paceline.checkpoint.store import CheckpointId
-from paceline.config.tensor_spec import TensorSpec
 from paceline.dashboard.events import EventKind
 from paceline.wire.message import Message, Outgoing
 from paceline.wire.messages.model import Stored
@@ -168,6 +167,10 @@ class Recovery:
         """Whether the next generation should have other holders, which takes no checkpoint."""
         return False
 
+    def export_orders(self, position: Position, stored: Stored) -> dict[str, Load]:
+        """They give the shards other weights than the last step's, which no generation goes on from."""
+        return self._load_orders(self._slot.model_copy(update={"run": "export"}), position, stored)
+
     def dismissals(self, but: Container[str] = ()) -> list[Outgoing]:
         """Shards and ranks that are leaving wait for these before they go."""
         leaving = (each for each in self._leaving("params") + self._leaving("trainer") if each not in but)
@@ -246,27 +249,40 @@ class Recovery:
 
     def _load(self) -> bool:
         """Whether every holder has its first values."""
-        if not self._load_shards(self._run.tensors):
+        if not self._load_shards():
             return False
-        return bool(self.restore.stored or self._ask(None, Initialize(plan=self.plan), Initialized))
+        if (stored := self.restore.stored) and not stored.fresh:
+            return True
+        return bool(
+            self._ask(None, Initialize(plan=self.plan, only=stored.fresh if stored else ()), Initialized)
+        )
 
-    def _load_shards(self, tensors: tuple[TensorSpec, ...]) -> bool:
+    def _load_shards(self) -> bool:
         answers = []
-        for index, shard in enumerate(self.shards):
-            order = Load(
-                generation=self._fence.generation,
-                seat=self._slot.model_copy(update={"index": index, "count": len(self.shards)}),
-                tensors=tensors,
-                tables=self._run.tables,
-                optimizer=self._run.stepper,
-                mode=self.plan.train.mode,
-                position=self.position,
-                stored=self.restore.stored,
-            )
+        for shard, order in self._load_orders(self._slot, self.position, self.restore.stored).items():
             answers.append(answer := self._ask(shard, order, ShardState))
             if isinstance(answer, Damaged):
                 raise DamagedCheckpoint(answer.cause)
         return None not in answers
+
+    def _load_orders(self, slot: ShardSlot, position: Position, stored: Stored | None) -> dict[str, Load]:
+        order = Load(
+            generation=self._fence.generation,
+            tensors=() if self.plan.ranks else self._run.tensors,
+            tables=self._run.tables,
+            optimizer=self._run.stepper,
+            mode=self.plan.train.mode,
+            position=position,
+            stored=stored,
+            averages=bool(self.plan.train.ema_decay),
+        )
+        slots = (
+            slot.model_copy(update={"index": at, "count": len(self.shards)}) for at in range(len(self.shards))
+        )
+        return {
+            shard: order.model_copy(update={"seat": each})
+            for shard, each in zip(self.shards, slots, strict=True)
+        }
 
     def _end_loading(self) -> None:
         self.phase, self.has_loaded, step = RecoveryPhase.READY, True, self.position.step

@@ -15,6 +15,7 @@ Its rules:
   position carries.
 - A failure halts the steps, so that they get a checkpoint, unless it is a holder's own.
 - A step that the end of the data cuts short has a checkpoint before it, from which a longer run goes on.
+- A step that validates best has its checkpoint before it has its line, and so before it counts as the best.
 - Every order is repeated until its effect is seen, and every answer may come late, twice or never.
 """
 
@@ -26,8 +27,10 @@ from contextlib import contextmanager
 from paceline.base.errors import BadBatch, JobError, PacelineError, error_for
 from paceline.base.values import Json
 from paceline.bus.membership import Membership
+from paceline.checkpoint.best_step import BestStep
 from paceline.collective.audit import way_past
 from paceline.config.data import Split
+from paceline.data.held_out_parts import HeldOutPart
 from paceline.model.metrics import Combined
 from paceline.wire.message import Message, Outgoing
 from paceline.wire.messages.shards import (
@@ -69,14 +72,16 @@ class Steps:
         *,
         position: Position,
         recorded: int,
-        splits: Sequence[Split],
+        held_out: Sequence[HeldOutPart],
         previews: bool,
         now: float,
         may_skip: bool = False,
+        best: BestStep | None = None,
     ) -> None:
-        """`recorded` is the last step that has its line, and `splits` are the held-out ones."""
-        self.position = position
-        self.updates = policy(plan, dealer, position, now, pauses=previews or "validation" in splits)
+        """`recorded` is the last step that has its line."""
+        self.position, self.best = position, best or BestStep(plan.train)
+        pauses = previews or any(part.split == "validation" for part in held_out)
+        self.updates = policy(plan, dealer, position, now, pauses=pauses)
         self.validation: Validation | None = None
         self.results: dict[Split, Combined] = {}
         self.halting = False
@@ -88,7 +93,7 @@ class Steps:
         self._generation, self._train, self._holders = plan.generation, plan.train, plan.holders
         self._has_shards, self._has_ranks, self._failed_at = bool(plan.shards), bool(plan.ranks), math.inf
         self._dealer, self._checkpoints, self._may_skip = dealer, checkpoints, may_skip
-        self._recorded, self._splits, self._previews = recorded, splits, previews
+        self._recorded, self._held_out, self._previews = recorded, held_out, previews
         self._phase = Phase.CLOSING
         self._update: Update | None = None
         self._applied: set[str] = set()
@@ -152,6 +157,10 @@ class Steps:
             self.fail(error)
 
     @property
+    def _is_over(self) -> bool:
+        return self.updates.is_over or self.best.is_out_of_patience
+
+    @property
     def _is_saved(self) -> bool:
         return self._checkpoints.committed >= self.position.step and not self._checkpoints.is_busy
 
@@ -210,10 +219,10 @@ class Steps:
             return len(self._applied) == len(self._holders) and self._end_update()
         if self._has_failed_at_once:
             return False
-        must_save = self.halting or self.updates.is_over or self.updates.is_next_step_short
+        must_save = self.halting or self._is_over or self.updates.is_next_step_short
         may_apply = self._checkpoints.consider(self.position, must_save, now)
         if self._phase is Phase.CLOSING and not self.failure:
-            return self._close()
+            return self._close(now)
         if self.halting or self.is_paused or self._phase is Phase.FINISHED:
             return False
         self.updates.deal()
@@ -221,30 +230,41 @@ class Steps:
             self._update, self._phase = update, Phase.APPLYING
         return self._phase is Phase.APPLYING
 
-    def _close(self) -> bool:
-        is_last = self.updates.is_over
+    def _close(self, now: float) -> bool:
+        is_last = self._is_over
         if self._train.epochs and not (is_last or self.updates.has_batch):
             return False  # Whether this was the last step is not known yet.
         lines = [line for line in self.position.lines if line["step"] > self._recorded]
         if is_last or (self._is_validation_due(lines) and not self.position.open):
-            if (results := self._validate(is_last)) is None:
+            if (results := self._validate(is_last, now)) is None:
                 return False
             named = {f"{split}_{name}": value for split in results for name, value in results[split].items()}
             lines[-1:] = [line | named for line in lines[-1:]]
         self._recorded = max(self._recorded, self.position.step)
         self._actions += map(RecordMetrics, lines)
-        self._phase = Phase.FINISHED if is_last else Phase.COMPUTING
+        for line in lines:
+            self.best.add(line)
+        self._phase = Phase.FINISHED if self._is_over else Phase.COMPUTING
         return True
 
-    def _validate(self, is_last: bool) -> dict[Split, Combined] | None:
-        """Its results, once it is complete. Only the last one looks at the test split."""
+    def _validate(self, is_last: bool, now: float) -> dict[Split, Combined] | None:
+        """Its results, once it is complete. The test split is only for weights that may be exported."""
         if self.validation is None:
-            splits = [split for split in self._splits if is_last or split == "validation"]
             self.validation = Validation(
-                self._dealer, self.position.step, splits, previews=self._previews, is_last=is_last
+                self._dealer,
+                self.position.step,
+                self._held_out,
+                previews=self._previews,
+                is_last=is_last,
+                wants_test=lambda figures: (
+                    self.best.is_beaten_by(figures) or (is_last and not self.best.line)
+                ),
             )
         self._actions += self.validation.advance()
         if not self.validation.is_complete:
+            return None
+        if self.best.is_beaten_by(self.validation.results.get("validation", {})) and not self._is_saved:
+            self._checkpoints.consider(self.position, True, now)
             return None
         self.results, self.validation = self.validation.results, None
         return self.results

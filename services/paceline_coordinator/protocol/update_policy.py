@@ -63,8 +63,12 @@ class UpdatePolicy(ABC):
 
     @property
     def is_over(self) -> bool:
-        is_long_enough = self._position.step >= (self._train.steps or math.inf)
-        return is_long_enough or (self._is_used_up and not self.has_batch)
+        return self._is_long_enough or (self._is_used_up and not self.has_batch)
+
+    @property
+    def _is_long_enough(self) -> bool:
+        at, train = self._position, self._train
+        return at.step >= (train.steps or math.inf) or at.tokens >= (train.tokens or math.inf)
 
     @property
     def is_next_step_short(self) -> bool:
@@ -116,9 +120,12 @@ class UpdatePolicy(ABC):
         return before.model_copy(update=update)
 
     def _line(self, position: Position, batches: Sequence[Figures], norm: float | None) -> Json:
-        """For the step at which `position` stands."""
+        """For the step that leads to `position`."""
         optimizer = self._plan.optimizer
-        factor, lr = optimizer.lr_factor(position.step), (optimizer.model_extra or {}).get("lr")
+        factor, lr = (
+            optimizer.lr_factor(position.step, self._position.tokens),
+            (optimizer.model_extra or {}).get("lr"),
+        )
         return {
             "step": position.step,
             "loss": None,

@@ -1,10 +1,12 @@
 """A look at the weights between two steps: a pass over each held-out split, and then a sample. No I/O."""
 
-from collections.abc import Sequence
+from collections import defaultdict
+from collections.abc import Callable, Sequence
 
 from paceline.config.data import Split
 from paceline.data.feed.batch_info import BatchInfo
-from paceline.model.metrics import Combined, combine
+from paceline.data.held_out_parts import HeldOutPart
+from paceline.model.metrics import Combined, combine_sources
 from paceline.wire.messages.training import Done, Figures, Task
 from paceline_coordinator.protocol.actions import Action, Validate, WriteSample
 from paceline_coordinator.protocol.batch_dealer import Dealing
@@ -12,13 +14,22 @@ from paceline_coordinator.protocol.batch_dealer import Dealing
 
 class Validation:
     def __init__(
-        self, dealer: Dealing, step: int, splits: Sequence[Split], *, previews: bool, is_last: bool
+        self,
+        dealer: Dealing,
+        step: int,
+        parts: Sequence[HeldOutPart],
+        *,
+        previews: bool,
+        is_last: bool,
+        wants_test: Callable[[Combined], bool],
     ) -> None:
+        """`wants_test` is given the figures of the validation split."""
         self.results: dict[Split, Combined] = {}
         self.is_last = is_last
         self._dealer, self._step, self._previews = dealer, step, previews
-        self._splits = list(splits)
-        self._batches: list[Figures] = []
+        self._parts, self._wants_test = list(parts), wants_test
+        self._batches: dict[str | None, list[Figures]] = defaultdict(list)
+        """Of the split in hand, by source."""
         self._dealt = self._out = 0
         self._is_offering = False
         self._actions: list[Action] = []
@@ -31,7 +42,7 @@ class Validation:
 
     @property
     def is_complete(self) -> bool:
-        return not (self._splits or self._out)
+        return not (self._parts or self._out)
 
     def offer(self, batch: BatchInfo | None) -> None:
         """None ends the split."""
@@ -42,23 +53,31 @@ class Validation:
 
     def hear(self, done: Done) -> None:
         self._out -= 1
-        self._batches += done.figures
+        if self._parts:
+            self._batches[self._parts[0].source] += done.figures
         if done.sample:
             self._actions.append(WriteSample(self._step, done.sample))
 
     def advance(self) -> list[Action]:
-        if self._splits and not (self._is_offering or self._out):
-            split = self._splits.pop(0)
-            self.results[split] = combine(self._batches, f"the {split} data")
+        if self._parts and not (self._is_offering or self._out):
+            split = self._parts.pop(0).split
+            if not any(part.split == split for part in self._parts):
+                self.results[split] = combine_sources(self._batches, f"the {split} data")
+                self._batches, self._dealt = defaultdict(list), 0
             self._begin_next()
         actions, self._actions = self._actions, []
         return actions
 
     def _begin_next(self) -> None:
-        self._batches, self._dealt = [], 0
-        if self._splits:
+        if (
+            self._parts
+            and self._parts[0].split == "test"
+            and not self._wants_test(self.results.get("validation", {}))
+        ):
+            self._parts = []
+        if self._parts:
             self._is_offering = True
-            self._actions.append(Validate(self._splits[0]))
+            self._actions.append(Validate(self._parts[0]))
         elif self._previews:
             self._add(Task(kind="sample", step=self._step, index=0))
 

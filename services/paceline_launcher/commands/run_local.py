@@ -74,6 +74,8 @@ def report_ending(summary: Summary, folder: RunFolder, signal: int | None) -> in
     }
     shown = "".join(f", {name} {spell_figure(value)}" for name, value in figures.items())
     echo(f"finished {summary.steps} steps in {duration(summary.seconds)}{shown}")
+    if summary.best_step:
+        echo(f"the model and its validation and test figures are those of step {summary.best_step}, the best")
     if summary.disagreements or summary.skipped_batches:
         counts = (
             f"{len(summary.disagreements)} trainers shut out, {len(summary.skipped_batches)} batches skipped"
@@ -87,7 +89,7 @@ def report_ending(summary: Summary, folder: RunFolder, signal: int | None) -> in
 
 def _records_of(batch: int, job: Job, folder: RunFolder) -> str:
     """For the message of a job that has failed at this batch, which is shown even if they cannot be."""
-    from paceline.data.order.plan import Plan
+    from paceline.data.order.plans import make_plan
     from paceline.data.provenance import describe_record, traced_batches
 
     with suppress(PacelineError, OSError):
@@ -95,7 +97,7 @@ def _records_of(batch: int, job: Job, folder: RunFolder) -> str:
         position, pins = next(iter(saved), Position()), folder.read_pins()
         if pins and job.train.mode != "async" and (place := batch - position.batches) >= 0:
             listing = pins.listings["train"]
-            plan = Plan(job.data, listing, position.cursor)
+            plan = make_plan(job.data, listing, position.cursor, batches_per_step=job.train.batches_per_step)
             for _, records in traced_batches(job.data, job.seed, listing, plan, range(place, place + 1)):
                 more = [f"and {len(records) - _RECORDS_SHOWN} more"] * (len(records) > _RECORDS_SHOWN)
                 shown = [*map(describe_record, records[:_RECORDS_SHOWN]), *more]

@@ -20,6 +20,7 @@ from paceline.launch.nodes.secret import known_secret
 from paceline.launch.run import Run
 from paceline.launch.status import Status
 from paceline.launch.submission import current_submission
+from paceline.model.metrics import spell_figure
 
 _STALE_SECONDS = 30
 _COLUMNS = ("service", "id", "host", "pid", "state")
@@ -45,6 +46,11 @@ def status(run: str, /, *, json: bool = False) -> None:
     if has_started:
         loss = "" if current.loss is None else f", loss {current.loss:.4f}"
         echo(f"{current.state} at step {current.step}{loss}")
+        if current.validation:
+            echo(
+                "validation:",
+                ", ".join(f"{name} {spell_figure(each)}" for name, each in current.validation.items()),
+            )
         waiting = waiting_for and f"The job is waiting for {waiting_for}."
         for sentence in filter(None, (current.error, waiting, bottleneck)):
             echo(sentence)

@@ -50,7 +50,9 @@ class ServiceStarter:
         self._code = group.folder / f"code-{secrets.token_hex(4)}"
         if bundle:
             unpacked = bundle.unpack(self._code)
-            self._job_files |= dict.fromkeys(("trainer", "params"), self._write(unpacked, "unpacked.toml"))
+            self._job_files |= dict.fromkeys(
+                ("trainer", "params", "tokenizer"), self._write(unpacked, "unpacked.toml")
+            )
 
     def set_replicas(self, counts: dict[str, int]) -> None:
         """For a coordinator that starts later."""

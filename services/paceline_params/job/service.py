@@ -49,7 +49,7 @@ class JobShardService:
         self._saver = Saver(service.member, thread.snapshot, self._report)
         self._admission = Admission(service, self._known_bits)
         self._coordinator: str | None = None
-        self._loaded: tuple[int, Message] | None = None
+        self._loaded: tuple[Load, Message] | None = None
         self._is_dismissed = False
 
     async def run(self, listener: ShardListener) -> None:
@@ -79,8 +79,8 @@ class JobShardService:
                 self._coordinator = order.coordinator
                 return self._shard.state()
             case Load():
-                if self._loaded is None or self._loaded[0] != order.generation:
-                    self._loaded = (order.generation, await self._load(order))
+                if self._loaded is None or self._loaded[0] != order:
+                    self._loaded = (order, await self._load(order))
                 return self._loaded[1]
             case AskFolded():
                 return await self._thread.run(self._shard.folded)

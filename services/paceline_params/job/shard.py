@@ -165,7 +165,12 @@ class Shard:
             known = error if isinstance(error, PacelineError) else JobError(traceback.format_exc().rstrip())
             self._broken = Failed.of(known)
         else:
-            table.step(table.part.names if order.skip else fold.unused, order.clip_scale, order.lr_factor)
+            table.step(
+                table.part.names if order.skip else fold.unused,
+                order.clip_scale,
+                order.lr_factor,
+                order.average_share,
+            )
             self.position, self._last_apply = order.position, order
             self._fold = self._sparse_step = self._folded = None
 

@@ -10,6 +10,8 @@ from paceline.service.spans import span
 from paceline.tables.dense.layout import cut, lay_out
 from paceline.tables.dense.optimizers import check_optimizer
 from paceline.tables.dense.table import DenseTable
+from paceline.tables.dense.tensor_state import is_frozen, is_moving
+from paceline.tables.sparse.export_file import read_table_file
 from paceline.tables.sparse.update_rule import Rules
 from paceline.wire.messages.shards import Endpoint, Load
 from paceline_params.job.shard import Shard
@@ -38,7 +40,8 @@ class ShardThread(ProfiledThread):
             return None
         with span("snapshot", step):
             name = f"shard-{slot.index}.bin"
-            return await self.run(Snapshot.of, name, table.state(), sparse.state(), sparse.bytes)
+            moving = await self.run(Snapshot.of, name, table.state(is_moving), sparse.state(), sparse.bytes)
+        return moving._replace(frozen=table.state(is_frozen))
 
     def load(self, order: Load) -> None:
         """The weights get new memory each time, since trainers may still be reading the old."""
@@ -48,14 +51,17 @@ class ShardThread(ProfiledThread):
         part = cut(lay_out(order.tensors), order.seat.count)[order.seat.index]
         weights = Segment(part.size)
         threads = min(cores() // order.seat.count, part.moving_size // _BYTES_PER_THREAD, _MOST_THREADS)
-        table, sparse = DenseTable(part, order.optimizer, weights.memory, max(threads, 1)), SparseTables()
+        table = DenseTable(part, order.optimizer, weights.memory, max(threads, 1), averages=order.averages)
+        sparse = SparseTables()
         if order.stored:
             table.restore(CheckpointReader(order.stored))
         for spec in order.tables:
             from paceline_params.sparse_part import SparsePart
 
             sparse.by_name[spec.name] = SparsePart(spec.name, spec.config, order.seat, self._rules)
-            if order.stored:
+            if order.stored and spec.name in order.stored.accessors:
                 sparse.by_name[spec.name].load("checkpoint", [order.stored])
+            elif order.stored and spec.name in order.stored.table_files:
+                sparse.by_name[spec.name].assign_own(*read_table_file(order.stored.table_files[spec.name]))
         self.weights = weights
         self.shard.load(order, table, sparse)

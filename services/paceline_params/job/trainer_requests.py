@@ -43,6 +43,7 @@ class TrainerRequests:
     def _pull(self, pull: Pull) -> Reply:
         if isinstance(table := self._shard.open_table(pull), Declined):
             return table, NO_PAYLOAD
-        if not pull.start <= pull.stop <= (size := table.part.size):
+        memory = table.averaged or NO_PAYLOAD if pull.averaged else table.memory
+        if not pull.start <= pull.stop <= (size := min(table.part.size, len(memory))):
             raise MessageError(f"bytes {pull.start} to {pull.stop} are not within the shard's {size}")
-        return Pulled(version=self._shard.position.batches), table.memory[pull.start : pull.stop]
+        return Pulled(version=self._shard.position.batches), memory[pull.start : pull.stop]

@@ -15,7 +15,7 @@ from paceline.config.resolve import check_sources_unchanged
 from paceline.service.service import Service
 from paceline.wire.messages.admission import Admit, Arithmetic
 from paceline.wire.messages.group import Join
-from paceline.wire.messages.training import JobPlan
+from paceline.wire.messages.training import Initialize, JobPlan
 from paceline_trainer.devices import Placement
 from paceline_trainer.modes.allreduce.trainer import AllReduceTrainer
 from paceline_trainer.modes.asynchronous import AsyncTrainer
@@ -80,10 +80,10 @@ class TrainerSelector:
     async def known_bits(self, order: Admit) -> Arithmetic:
         return await (await self.trainer(order.plan)).known_bits(order)
 
-    async def initialize(self, plan: JobPlan) -> None:
-        if not isinstance(trainer := await self.trainer(plan), SyncTrainer):
+    async def initialize(self, order: Initialize) -> None:
+        if not isinstance(trainer := await self.trainer(order.plan), SyncTrainer):
             raise MessageError("ranks build their first values themselves")
-        await trainer.initialize(plan)
+        await trainer.initialize(order)
 
     async def join(self, order: Join) -> AllReduceTrainer:
         """With a new replica, if the group needs first values that this one has lost."""

@@ -4,6 +4,8 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
+import torch
+
 from paceline.channel.memory import allocate
 from paceline.config.job import TrainerJob
 from paceline.model.sparse_tables import ReadRows
@@ -12,7 +14,7 @@ from paceline.service.spans import span
 from paceline.tables.dense.layout import Layout, lay_out
 from paceline.tables.sparse.gradients import RowGradients
 from paceline.wire.messages.parameters import Push
-from paceline.wire.messages.training import Deal, Export, Figures, JobPlan, Task
+from paceline.wire.messages.training import Deal, Export, Figures, Initialize, JobPlan, Task
 from paceline_trainer.flat_buffers import FlatBuffers
 from paceline_trainer.modes.base import TaskResult, Trainer
 from paceline_trainer.mutation_check import MutationCheck
@@ -47,12 +49,14 @@ class SyncTrainer(Trainer):
         """The first batch runs on a copy: a write to a shard's read-only memory would be a bare crash."""
         self._loaded: int | None = None
         """The step whose weights the model has."""
+        self._averages: dict[str, torch.Tensor] | None = None
+        """That step's, once a validation has needed them."""
 
-    async def initialize(self, plan: JobPlan) -> None:
+    async def initialize(self, order: Initialize) -> None:
         values = allocate(self._replica.layout.size)
         await self._thread.run(self._replica.write_first_values, values)
-        async with self._connected(plan, 0) as shards:
-            await shards.write(values)
+        async with self._connected(order.plan, 0) as shards:
+            await shards.write(values, order.only)
         self._disconnect()
 
     async def _train(self, deal: Deal, batches: Sequence[Parts], shards: ShardClient) -> TaskResult:
@@ -89,16 +93,22 @@ class SyncTrainer(Trainer):
         task, replica = deal.task, self._replica
         is_new = await self._pull(shards, task.step)
 
+        if deal.plan.train.ema_decay and self._averages is None:
+            self._averages = await self._thread.run(
+                replica.placement.move, await shards.pull_averages(task.step)
+            )
+
         def validate(read: ReadRows) -> TaskResult:
             self._buffers.load(parameters=is_new)
             replica.begin(task, 0, read)
-            with self._mutation_check.checking():
+            with self._mutation_check.checking(), replica.with_values(self._averages or {}):
                 return TaskResult(*replica.validate(task, batches))
 
         return await self._run(shards, task.step, validate)
 
     async def _export(self, order: Export) -> dict[str, bytes]:
         self._has_run_a_batch = False  # An export may merge or convert the weights.
+        self._replica.recipe._step = order.step
         self._disconnect()
         async with self._connected(order.plan, order.step) as shards:
             await self._pull(shards, order.step)
@@ -136,7 +146,7 @@ class SyncTrainer(Trainer):
             return False
         with span("pull", step + 1):
             await shards.pull(step)
-        self._loaded = step
+        self._loaded, self._averages = step, None
         return True
 
     def _gradient(self, task: Task, parts: Parts, read: ReadRows) -> Gradient:

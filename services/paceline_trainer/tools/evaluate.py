@@ -5,8 +5,9 @@ A split gets the batches, seeds and threads that the job gave it, and so the ver
 
 import json
 import sys
+from collections.abc import Iterator
 from contextlib import closing
-from itertools import islice
+from itertools import count, islice
 from pathlib import Path
 from typing import NamedTuple
 
@@ -18,13 +19,14 @@ from paceline.config.data import DataConfig, Split
 from paceline.config.data_source import HELD_OUT
 from paceline.config.job import Job
 from paceline.config.train import Device
+from paceline.data.held_out_parts import parts_of
 from paceline.data.kinds import kind_of
 from paceline.data.listing import RULES, check_unchanged, class_labels, list_files
-from paceline.data.order.plan import Plan
+from paceline.data.order.plans import make_plan
 from paceline.data.pipeline import run_inline
 from paceline.data.reading_rules import rules_of
 from paceline.model.determinism import batch_seed
-from paceline.model.metrics import Combined, combine, spell_figure
+from paceline.model.metrics import Combined, combine_sources, spell_figure
 from paceline.wire.messages.training import Figures
 from paceline_trainer.tools.restored_model import RestoredModel, restoring
 from paceline_trainer.tools.trained_run import TrainedRun
@@ -80,7 +82,9 @@ def _file_subject(data: DataConfig, pins: Pins, file: str, batches: int | None) 
     """It is read as a test split is, with the classes and columns of the training data."""
     named = DataConfig.parse({"path": file}).anchored(Path.cwd()).path
     data = data.model_copy(update={"test": named, "max_samples": None})
-    if len(labels := class_labels(pins.listings["train"])) > 1 and not data.classes:
+    if data.kind == "text" and data.label is not None:
+        data = data.model_copy(update={"classes": list(pins.model.classes) or data.classes})
+    elif len(labels := class_labels(pins.listings["train"])) > 1 and not data.classes:
         # The training folders may have changed or gone.
         own = data.model_copy(
             update={"path": named, "mix": None, "validation": None, "balance_classes": False}
@@ -92,18 +96,28 @@ def _file_subject(data: DataConfig, pins: Pins, file: str, batches: int | None) 
 
 
 def _score(restored: RestoredModel, subject: Subject) -> Combined:
-    data, listing, seed = subject.data, subject.listing, restored.job.seed
-    kind, figures = kind_of(data), list[Figures]()
-    with closing(run_inline(data, seed, listing, Plan(data, listing, epochs=1))) as batches:
-        for number, (_, rows) in enumerate(islice(batches, subject.most_batches)):
+    numbers = count()
+    figures = {
+        part.source: list(_figures(restored, subject, part.of(subject.listing), numbers))
+        for part in parts_of(subject.listing)
+    }
+    if not (combined := combine_sources(figures, f"the {subject.name} data")):
+        raise InputError(f"{subject.name}: no batch has a target")
+    return combined
+
+
+def _figures(
+    restored: RestoredModel, subject: Subject, listing: Json, numbers: Iterator[int]
+) -> Iterator[Figures]:
+    data, seed, kind = subject.data, restored.job.seed, kind_of(subject.data)
+    with closing(run_inline(data, seed, listing, make_plan(data, listing, epochs=1))) as batches:
+        for (_, rows), number in zip(islice(batches, subject.most_batches), numbers, strict=False):
             parts = [kind.collate(part) for part in rows.in_parts(restored.job.train.micro_batch_size)]
             with restored.computing(batch_seed(seed, "validate", number)):
-                figures += (restored.evaluate(each.batch) for each in restored.micro_batches(parts))
+                figures = [restored.evaluate(each.batch) for each in restored.micro_batches(parts)]
+            yield from figures
         if next(batches, None):
             echo(
                 f"{subject.name}: only the first {subject.most_batches} batches; see --batches",
                 file=sys.stderr,
             )
-    if not (combined := combine(figures, f"the {subject.name} data")):
-        raise InputError(f"{subject.name}: no batch has a target")
-    return combined

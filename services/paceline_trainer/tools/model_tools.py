@@ -61,10 +61,10 @@ def draw_sample(
 
 def export_model(trained: TrainedRun, step: int | None, to: str | None, *, overwrite: bool) -> str:
     run = trained.run
-    with reading_checkpoint(run, step) as (manifest, stored):
+    with reading_checkpoint(run, trained.step_or_best(step)) as (manifest, stored):
         restored = restore(trained, manifest, stored, "cpu")
         folder = open_folder(to or run.files.url(f"exports/step-{manifest.position.step}"))
         exported = restored.export(restored.read_rows)
         with explain_write_errors(folder.location):
-            write_model(manifest, stored, exported, folder, overwrite=overwrite)
+            write_model(manifest, manifest.as_model(stored), exported, folder, overwrite=overwrite)
     return folder.location

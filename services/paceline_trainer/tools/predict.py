@@ -4,8 +4,10 @@ import sys
 from collections.abc import Iterator
 
 import numpy as np
+import torch
 
 from paceline.base.errors import PacelineError
+from paceline.base.terminal import echo
 from paceline.base.values import Json
 from paceline.client.loader.loader import Loader
 from paceline.config.data import DataConfig
@@ -17,6 +19,7 @@ from paceline_trainer.tools.trained_run import TrainedRun
 _ONLY_FOR_TRAINING = {
     *("validation", "test", "preset", "dataset", "subset", "revision", "split", "validation_split"),
     *("test_split", "mix", "max_samples", "min_length", "drop_last", "label", "positive", "negative"),
+    *("mix_by", "weights_from_step", "classes"),
 }
 
 
@@ -25,7 +28,10 @@ def print_predictions(trained: TrainedRun, file: str, exported: str | None, devi
     with restored.computing(job.seed):
         for batch in _every_record_in_order(job.data, file):
             values = restored.recipe.predict(restored.model, restored.placement.move(batch))
-            np.savetxt(sys.stdout, values.reshape(len(values), -1).cpu().double().numpy(), "%.9g", ",")
+            if isinstance(values, torch.Tensor):
+                np.savetxt(sys.stdout, values.reshape(len(values), -1).cpu().double().numpy(), "%.9g", ",")
+            else:
+                echo("\n".join(" ".join(str(text).splitlines()) for text in values))
 
 
 def _every_record_in_order(data: DataConfig, file: str) -> Iterator[Batch]:
@@ -33,7 +39,9 @@ def _every_record_in_order(data: DataConfig, file: str) -> Iterator[Batch]:
     settings = data.model_dump(exclude_defaults=True, exclude=_ONLY_FOR_TRAINING)
     settings.update(path=file, shuffle=False, on_bad_record="stop")
     if data.kind == "image":
-        settings.update(crop="center", flip=False, balance_classes=False, labels=False, classes=None)
+        settings.update(augment=False, balance_classes=False, labels=False)
+    if data.kind == "text" and data.has_text_fields:
+        settings.update(extra_columns=data.extra_columns or {}, min_length=0)
     if data.columns and data.label in data.columns:  # The file has no header to say if the label is there.
         unlabelled = settings | {"columns": [name for name in data.columns if name != data.label]}
         settings = unlabelled if not _fits(settings) and _fits(unlabelled) else settings

@@ -14,9 +14,11 @@ from paceline.checkpoint.run_folder import RunFolder
 from paceline.checkpoint.shard_file import CheckpointReader
 from paceline.data.kinds import kind_of
 from paceline.data.listing import check_unchanged
-from paceline.data.order.plan import Plan
+from paceline.data.order.plans import make_plan
 from paceline.data.provenance import traced_batches
 from paceline.model.sparse_tables import ReadRows
+from paceline.model.warm_start import warm_start
+from paceline.tables.sparse.export_file import read_table_file
 from paceline.tables.sparse.gradients import summed
 from paceline.tables.sparse.keys import Floats, Keys
 from paceline.wire.messages.model import Stored
@@ -28,12 +30,13 @@ from paceline_trainer.tools.trained_run import TrainedRun
 
 def replay_step(trained: TrainedRun, saved: RunFolder, step: int) -> list[Json]:
     """`saved` has that checkpoint."""
-    if step == 1 and not trained.job.train.init_from:
-        batches = list(_compute(trained, Position(), None))
+    job, model = trained.job, trained.pins.model
+    if step > 1:
+        with reading_checkpoint(saved, step - 1) as (manifest, stored):
+            batches = list(_compute(trained, manifest.position, stored))
     else:
-        source = saved if step > 1 else RunFolder(str(trained.job.train.init_from))
-        with reading_checkpoint(source, step - 1 or None) as (manifest, stored):
-            batches = list(_compute(trained, manifest.position if step > 1 else Position(), stored))
+        start = warm_start(job, None, model.tensors, model.tables) if job.train.init_from else None
+        batches = list(_compute(trained, Position(), start))
     if not batches:
         raise InputError(f"the data ends before step {step}")
     return batches
@@ -42,7 +45,7 @@ def replay_step(trained: TrainedRun, saved: RunFolder, step: int) -> list[Json]:
 def _compute(trained: TrainedRun, position: Position, stored: Stored | None) -> Iterator[Json]:
     run, job, pins = trained
     check_unchanged(listing := pins.listings["train"], job.data)
-    replica, train, collate = Replica(job), job.train, kind_of(job.data).collate
+    replica, train, collate = Replica(job, classes=pins.model.classes), job.train, kind_of(job.data).collate
     replica.prepare(train.model_copy(update={"parallel": "ddp"}))
     if stored:
         replica.tensor_state().restore(CheckpointReader(stored))
@@ -51,7 +54,9 @@ def _compute(trained: TrainedRun, position: Position, stored: Stored | None) -> 
         _reader_of_tables(trained, stored),
         {*train.skip_batches, *run.read_checks().skipped_batches},
     )
-    plan = Plan(job.data, listing, position.cursor, epochs=train.epochs)
+    plan = make_plan(
+        job.data, listing, position.cursor, epochs=train.epochs, batches_per_step=train.batches_per_step
+    )
     batches = traced_batches(job.data, job.seed, listing, plan, range(train.batches_per_step))
     for number, (rows, records) in enumerate(batches, position.batches):
         replica.model.zero_grad()
@@ -82,8 +87,10 @@ def _reader_of_tables(trained: TrainedRun, stored: Stored | None) -> ReadRows:
         from paceline.tables.sparse import saving, table, update_rule  # They need numba.
 
         loaded = table.SparseTable(name, specs[name].config, rules=update_rule.Rules(trained.job.rule_files))
-        if stored:
+        if stored and name in stored.accessors:
             saving.restore(loaded, CheckpointReader(stored), stored.accessors[name])
+        elif stored:
+            loaded.assign(*read_table_file(stored.table_files[name]))
         return loaded
 
     def read(name: str, keys: Keys, training: bool, out: Floats) -> None:

@@ -2,8 +2,8 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import partial
 
-import numpy as np
 import safetensors
 import safetensors.torch
 import torch
@@ -18,7 +18,7 @@ from paceline.config.train import Device
 from paceline.model.determinism import seed_everything
 from paceline.model.sparse_tables import ServedTables
 from paceline.storage.folder import Folder, open_folder
-from paceline.tables.sparse.export_file import StoredTable, table_file
+from paceline.tables.sparse.export_file import StoredTable, read_table_file, table_file
 from paceline.tables.sparse.keys import Floats, Keys
 from paceline.wire.messages.model import Stored, tensors_digest
 from paceline_trainer.replica import Replica
@@ -31,7 +31,7 @@ class RestoredModel(Replica):
     def __init__(
         self, trained: TrainedRun, device: Device | None, load_table: Callable[[str], tuple[Keys, Floats]]
     ) -> None:
-        super().__init__(job := trained.job)
+        super().__init__(job := trained.job, classes=trained.pins.model.classes)
         self.description.identity.check_inputs(trained.pins.model.identity)
         self.job = job
         self.read_rows = ServedTables(load_table).read
@@ -53,16 +53,19 @@ def restore(trained: TrainedRun, manifest: Manifest, stored: Stored, device: Dev
     restored = RestoredModel(trained, device, lambda name: StoredTable(stored, name).whole())
     if restored.description.identity.tensors != tensors_digest(manifest.tensors):
         raise InputError(f"{trained.job.model.recipe} now builds another model than {stored.folder} holds")
-    restored.tensor_state().restore(CheckpointReader(stored))
+    restored.tensor_state().restore(CheckpointReader(manifest.as_model(stored)))
+    restored.recipe._step = manifest.position.step
     return restored
 
 
 def restore_export(trained: TrainedRun, location: str | None, device: Device | None) -> RestoredModel:
     """From a model folder, by default the run's own."""
     folder = open_folder(location or trained.run.files.url(MODEL))
-    restored = RestoredModel(trained, device, lambda name: _read_table(folder, name))
+    restored = RestoredModel(trained, device, lambda name: read_table_file(folder.url(table_file(name))))
+    if summary := trained.run.read_summary():
+        restored.recipe._step = summary.best_step or summary.steps
     try:
-        restored.recipe._load_weights(restored.model, _read(folder, WEIGHTS_FILE))
+        restored.recipe._load_weights(restored.model, partial(_read, folder))
     except RuntimeError as error:
         raise InputError(
             f"{folder.location} holds another model than {trained.run.location} builds: {error}"
@@ -78,11 +81,11 @@ def restoring(
     run = trained.run
     if not run.checkpoints.committed() and run.files.exists(f"{MODEL}/{WEIGHTS_FILE}"):
         summary = run.read_summary()
-        last = summary.steps if summary and summary.state == "succeeded" else None
+        last = summary.best_step or summary.steps if summary and summary.state == "succeeded" else None
         if step in (None, last):
             yield restore_export(trained, None, device), last
             return
-    with reading_checkpoint(run, step) as (manifest, stored):
+    with reading_checkpoint(run, trained.step_or_best(step)) as (manifest, stored):
         yield restore(trained, manifest, stored, device), manifest.position.step
 
 
@@ -96,10 +99,3 @@ def _read(folder: Folder, name: str) -> dict[str, torch.Tensor]:
         return safetensors.torch.load(raw)
     except safetensors.SafetensorError as error:
         raise InputError(f"{folder.url(name)} is damaged: {error}") from None
-
-
-def _read_table(folder: Folder, name: str) -> tuple[Keys, Floats]:
-    tensors = _read(folder, table_file(name))
-    if tensors.keys() != {"keys", "weights"}:
-        raise InputError(f"{folder.url(table_file(name))} is not a whole table; it may be a delta")
-    return tensors["keys"].numpy().view(np.uint64), tensors["weights"].numpy()

@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 from paceline.base.errors import InputError
 from paceline.base.scratch_folder import scratch_folder
+from paceline.checkpoint.best_step import BestStep
 from paceline.checkpoint.run_folder import Pins, RunFolder
 from paceline.config.job import Job
 from paceline.config.locations import PINNED_CODE, PINNED_TOKENIZER, copy_of, with_locations
@@ -22,6 +23,9 @@ class TrainedRun(NamedTuple):
     run: RunFolder
     job: Job
     pins: Pins
+
+    def step_or_best(self, step: int | None) -> int | None:
+        return BestStep.of(self.run, self.job.train).step if step is None else step
 
 
 @contextmanager

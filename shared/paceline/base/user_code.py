@@ -1,15 +1,15 @@
-"""Loads a class that a job file names as "my_file.py:MyClass"."""
+"""Loads a class or a function that a job file names as "my_file.py:MyClass"."""
 
 import ast
 import importlib.util
 import os
 import sys
 import traceback
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import cache
 from pathlib import Path
 from types import ModuleType
-from typing import TypeVar
+from typing import Any, TypeVar, cast
 
 from paceline.base.digest import digest
 from paceline.base.errors import InputError, suggest
@@ -17,20 +17,23 @@ from paceline.base.errors import InputError, suggest
 T = TypeVar("T")
 
 
+def names_code(spec: object) -> bool:
+    """Whether it has the form "my_file.py:name"."""
+    file, _, name = str(spec).rpartition(":")
+    return file.endswith(".py") and name.isidentifier()
+
+
+def load_function(spec: str, key: str) -> Callable[..., Any]:
+    path, name, module = _load_module(spec, key)
+    if not callable(function := vars(module).get(name)):
+        choice = suggest(name, [found for found, value in vars(module).items() if callable(value)])
+        raise InputError(f"{key}: {path} has no function named {name!r}. {choice}")
+    return cast(Callable[..., Any], function)
+
+
 def load_class(spec: str, base: type[T], key: str) -> type[T]:
     """`key` is the setting that holds `spec`, for error messages."""
-    file, _, name = spec.rpartition(":")
-    path = Path(file).absolute()
-    if not path.is_file():
-        raise InputError(f"{key}: there is no file {path}")
-    try:
-        module = _import(path)
-    except (Exception, SystemExit) as error:
-        lines = [
-            frame.lineno for frame in traceback.extract_tb(error.__traceback__) if frame.filename == str(path)
-        ]
-        where = f"{path}, line {lines[-1]}" if lines else path
-        raise InputError(f"{key}: {where} does not import: {type(error).__name__}: {error}") from None
+    path, name, module = _load_module(spec, key)
     classes = {
         found: value
         for found, value in vars(module).items()
@@ -41,6 +44,21 @@ def load_class(spec: str, base: type[T], key: str) -> type[T]:
         fix = suggest(name, classes) if classes else f"Write it as `class {name}({package}.{base.__name__})`."
         raise InputError(f"{key}: {path} has no {base.__name__} named {name!r}. {fix}")
     return classes[name]
+
+
+def _load_module(spec: str, key: str) -> tuple[Path, str, ModuleType]:
+    file, _, name = spec.rpartition(":")
+    path = Path(file).absolute()
+    if not path.is_file():
+        raise InputError(f"{key}: there is no file {path}")
+    try:
+        return path, name, _import(path)
+    except (Exception, SystemExit) as error:
+        lines = [
+            frame.lineno for frame in traceback.extract_tb(error.__traceback__) if frame.filename == str(path)
+        ]
+        where = f"{path}, line {lines[-1]}" if lines else path
+        raise InputError(f"{key}: {where} does not import: {type(error).__name__}: {error}") from None
 
 
 def imported_beside(file: Path) -> list[str]:

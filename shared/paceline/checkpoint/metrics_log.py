@@ -12,6 +12,7 @@ import os
 import tempfile
 import threading
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from typing import BinaryIO
 
 import orjson
@@ -19,6 +20,8 @@ import orjson
 from paceline.base.values import Json
 from paceline.checkpoint.run_folder import METRICS
 from paceline.storage.folder import Folder, temporary_path_for
+
+_TAIL_BYTES = 1 << 20
 
 
 class MetricsLog:
@@ -29,7 +32,7 @@ class MetricsLog:
         self._path = folder.local_path(METRICS)
         self._lock = threading.Lock()
         self._file: BinaryIO = tempfile.TemporaryFile()  # noqa: SIM115
-        for line in itertools.chain(_parsed(folder.lines(METRICS)), recent):
+        for line in itertools.chain(read_metrics(folder), recent):
             if self.last_step < line["step"] <= step:
                 self._write(line)
         self.publish()
@@ -77,9 +80,19 @@ class MetricsLog:
             target.write(os.pread(self._file.fileno(), min(1 << 20, size - at), at))
 
 
-def _parsed(lines: Iterable[bytes]) -> Iterator[Json]:
-    for line in lines:
+def read_metrics(folder: Folder) -> Iterator[Json]:
+    for line in folder.lines(METRICS):
         try:
             yield orjson.loads(line)
         except orjson.JSONDecodeError:
             return  # A crash cut it short.
+
+
+def last_validation(folder: Folder) -> Json:
+    """The last line that has one, if it is near the end. By default they are at most 1,000 steps apart."""
+    tail = folder.read(METRICS, -_TAIL_BYTES) or b""
+    found = tail.rfind(b'"validation_', 0, max(tail.rfind(b"\n"), 0))
+    with suppress(orjson.JSONDecodeError):
+        if found >= 0:
+            return dict(orjson.loads(tail[tail.rfind(b"\n", 0, found) + 1 : tail.index(b"\n", found)]))
+    return {}

@@ -6,12 +6,14 @@ metrics.jsonl   one line a step               checkpoints/  see `paceline.checkp
 summary.json    how the run ended             submissions/  see `paceline.launch.submission`
 pinned/         copies of the user's code and of the tokenizer
 checks.json     what is checked, and found   parent.json   the run that it was forked from
-logs/  model/  samples/  tensorboard/
+frozen/         the frozen parameters        trackers.json the id under which trackers know it
+logs/  model/  samples/  tensorboard/  wandb/
 
 overview.json, marks.json and spans.json are for people to look at; see `paceline.dashboard`.
 """
 
 import tomllib
+from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
 from typing import Self, TypeVar
@@ -24,7 +26,7 @@ from paceline.base.values import Json
 from paceline.checkpoint.checks_record import Checks, Parent
 from paceline.checkpoint.folder_lease import FolderLease
 from paceline.checkpoint.json_file import DamagedDocument, Document
-from paceline.checkpoint.store import CheckpointId, CheckpointStore
+from paceline.checkpoint.store import FROZEN, CheckpointId, CheckpointStore
 from paceline.config.data import Split
 from paceline.config.job import AnyJob, Job, ScriptJob, parse_any_job
 from paceline.config.load import dump_job, load_out, load_run_job
@@ -74,6 +76,8 @@ class Summary(Document):
     loss: float | None = None
     validation: dict[str, float | None] | None = None
     test: dict[str, float | None] | None = None
+    best_step: int | None = None
+    """Under `train.keep_best`, the step of the model and of the two figures above."""
     bottleneck: str | None = None
     weights_sha256: str | None = None
     restarts: int = 0
@@ -163,6 +167,7 @@ class RunFolder:
             MODEL,
             SAMPLES,
             "checkpoints",
+            FROZEN,
             OVERVIEW,
             RUN_EVENTS,
             SPANS,
@@ -234,11 +239,11 @@ class RunFolder:
             if checks.is_void(*checkpoint):
                 self.checkpoints.discard(checkpoint)
 
-    def prune(self, keep: int, generation: int, position: Position) -> None:
+    def prune(self, keep: int, generation: int, position: Position, best: Iterable[int] = ()) -> None:
         """The checkpoint that a failed audit would return to stays, as does a fork's first."""
         parent = self.read_parent()
         needed = [min(position.verified.values(), default=position.step), *([parent.step] if parent else [])]
-        self.checkpoints.prune(keep, generation, needed)
+        self.checkpoints.prune(keep, generation, [*needed, *best])
 
     def with_findings(self, summary: Summary, train: TrainConfig) -> Summary:
         checks, parent = self.read_checks(), self.read_parent()
@@ -301,7 +306,7 @@ class RunFolder:
         """Let the run start over, with any settings. A fork keeps those of its parent."""
         if self.files.exists(PARENT):
             return
-        for name in (PINS, KNOWN_BATCH, CHECKS, OVERVIEW, RUN_EVENTS, SPANS):
+        for name in (PINS, KNOWN_BATCH, FROZEN, CHECKS, OVERVIEW, RUN_EVENTS, SPANS):
             self.files.remove(name)
 
     def write_summary(self, summary: Summary) -> None:

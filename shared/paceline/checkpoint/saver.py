@@ -10,6 +10,7 @@ import numpy as np
 
 from paceline.checkpoint.available_memory import free_memory
 from paceline.checkpoint.shard_file import Values, write_shard_file
+from paceline.wire.messages.model import ShardFile
 from paceline.wire.messages.shards import Report, Save, Saved, Snapped
 
 log = logging.getLogger(__name__)
@@ -19,6 +20,8 @@ class Snapshot(NamedTuple):
     name: str
     state: Iterable[Values]
     is_copy: bool
+    frozen: Iterable[Values] = ()
+    """They never change, so they need no copy, and are looked at only if they are to be written."""
 
     @classmethod
     def of(
@@ -57,7 +60,7 @@ class Saver:
             return None
         self._order = order
         self._progress = Snapped(shard=self._member, generation=order.generation, step=order.step)
-        write = asyncio.create_task(self._write(order, snapshot.name, snapshot.state))
+        write = asyncio.create_task(self._write(order, snapshot))
         self._writes.add(write)
         write.add_done_callback(self._writes.discard)
         if not snapshot.is_copy:
@@ -65,15 +68,31 @@ class Saver:
             await write
         return self._progress
 
-    async def _write(self, order: Save, name: str, state: Iterable[Values]) -> None:
-        file = problem = None
+    async def _write(self, order: Save, snapshot: Snapshot) -> None:
+        file = frozen = problem = None
         try:
-            file = await asyncio.to_thread(write_shard_file, order.folder, name, state)
+            frozen = await asyncio.to_thread(_write_frozen, order, snapshot)
+            file = await asyncio.to_thread(write_shard_file, order.folder, snapshot.name, snapshot.state)
         except Exception as error:
-            problem = f"{order.folder}/{name}: {error}"
+            problem = f"{order.folder}/{snapshot.name}: {error}"
             log.error("cannot write %s", problem)
         if order == self._order:
             self._progress = Saved(
-                shard=self._member, generation=order.generation, step=order.step, file=file, problem=problem
+                shard=self._member,
+                generation=order.generation,
+                step=order.step,
+                file=file,
+                frozen_file=frozen,
+                problem=problem,
             )
             await self._report(self._progress)
+
+
+def _write_frozen(order: Save, snapshot: Snapshot) -> ShardFile | None:
+    values = iter(snapshot.frozen)
+    if not (order.frozen_folder and (first := next(values, None))):
+        return None
+    name = f"gen-{order.generation}-step-{order.step}-{snapshot.name}"
+    return write_shard_file(order.frozen_folder, name, chain([first], values)).model_copy(
+        update={"is_frozen": True}
+    )

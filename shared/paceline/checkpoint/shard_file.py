@@ -11,10 +11,10 @@ from typing import NamedTuple
 
 from paceline.base.errors import JobError
 from paceline.config.tensor_spec import ITEM_SIZES
-from paceline.storage.folder import open_folder
+from paceline.storage.folder import Folder, open_folder
 from paceline.wire.messages.model import Extent, ShardFile, Stored
 
-_EXTENT_BYTES = 16 << 20
+EXTENT_BYTES = 16 << 20
 
 
 class DamagedCheckpoint(JobError):
@@ -31,6 +31,18 @@ class Values(NamedTuple):
     data: memoryview
     scalar: bool = False
 
+    def extent_at(self, offset: int) -> Extent:
+        return Extent(
+            tensor=self.tensor,
+            slot=self.slot,
+            dtype=self.dtype,
+            start=self.start,
+            stop=self.start + len(self.data) // ITEM_SIZES[self.dtype],
+            scalar=self.scalar,
+            offset=offset,
+            sha256=hashlib.sha256(self.data).hexdigest(),
+        )
+
 
 def write_shard_file(folder: str, name: str, state: Iterable[Values]) -> ShardFile:
     extents: list[Extent] = []
@@ -38,29 +50,20 @@ def write_shard_file(folder: str, name: str, state: Iterable[Values]) -> ShardFi
     with open_folder(folder).writer(name) as file:
         for values in state:
             size = ITEM_SIZES[values.dtype]
-            for at in range(0, len(values.data), _EXTENT_BYTES):
-                data = values.data[at : at + _EXTENT_BYTES]
+            for at in range(0, len(values.data), EXTENT_BYTES):
+                data = values.data[at : at + EXTENT_BYTES]
                 file.write(data)
-                extent = Extent(
-                    tensor=values.tensor,
-                    slot=values.slot,
-                    dtype=values.dtype,
-                    start=values.start + at // size,
-                    stop=values.start + (at + len(data)) // size,
-                    scalar=values.scalar,
-                    offset=offset,
-                    sha256=hashlib.sha256(data).hexdigest(),
-                )
-                extents.append(extent)
+                extents.append(values._replace(start=values.start + at // size, data=data).extent_at(offset))
                 offset += len(data)
     return ShardFile(name=name, extents=tuple(extents))
 
 
 class CheckpointReader:
     def __init__(self, stored: Stored) -> None:
-        self._folder = open_folder(stored.folder)
+        self._folders: dict[str, Folder] = {}
         self._extents: dict[str, list[tuple[str, Extent]]] = defaultdict(list)
         for file in stored.files:
+            self._folders[file.name] = open_folder(stored.frozen_folder if file.is_frozen else stored.folder)
             for extent in file.extents:
                 self._extents[extent.tensor].append((file.name, extent))
 
@@ -81,11 +84,11 @@ class CheckpointReader:
 
     def _checked(self, name: str, extent: Extent) -> memoryview:
         size = (extent.stop - extent.start) * ITEM_SIZES[extent.dtype]
-        data = self._folder.read(name, extent.offset, extent.offset + size)
+        data = self._folders[name].read(name, extent.offset, extent.offset + size)
         if data is None:
-            raise DamagedCheckpoint(f"{self._folder.url(name)} is missing")
+            raise DamagedCheckpoint(f"{self._folders[name].url(name)} is missing")
         if hashlib.sha256(data).hexdigest() != extent.sha256:
             raise DamagedCheckpoint(
-                f"{self._folder.url(name)} does not match its checksum at {extent.tensor}"
+                f"{self._folders[name].url(name)} does not match its checksum at {extent.tensor}"
             )
         return memoryview(data)

@@ -15,7 +15,7 @@ def finished_already(job: AnyJob, folder: RunFolder) -> Summary | None:
         summary
         and before
         and summary.state == "succeeded"
-        and job.train.length in (before.train.length, (None, None))
+        and (job.train.length == before.train.length or not any(job.train.length))
     ):
         return None
     return summary if folder.files.exists(f"{MODEL}/{WEIGHTS_FILE}") else None

@@ -6,12 +6,14 @@ from collections.abc import Iterator, Mapping
 
 from paceline.base.errors import InputError
 from paceline.base.values import Json
-from paceline.checkpoint.shard_file import CheckpointReader
+from paceline.checkpoint.shard_file import EXTENT_BYTES, CheckpointReader, Values
 from paceline.config.tensor_spec import ITEM_SIZES, TensorSpec
-from paceline.wire.messages.model import VALUE
+from paceline.storage.folder import Folder
+from paceline.wire.messages.model import VALUE, ShardFile
 
 WEIGHTS_FILE = "model.safetensors"
 
+_LARGEST_HEADER = 100 << 20
 _DTYPES = {
     "bool": "BOOL",
     "bfloat16": "BF16",
@@ -41,6 +43,36 @@ def weights_contents(
     yield safetensors_header({name: (tensor.dtype, tensor.shape) for name, tensor in named})
     for _, tensor in named:
         yield from (values.data for values in reader.read(tensor.name, 0, tensor.count, VALUE))
+
+
+def as_shard_file(
+    folder: Folder, name: str, tensors: Mapping[str, str]
+) -> tuple[ShardFile, dict[str, list[int]]]:
+    """A safetensors file, as a checkpoint would list it, and the shapes of what it holds of `tensors`.
+
+    `tensors` gives their own names by those in the file.
+    """
+    dtypes, extents, shapes = {code: dtype for dtype, code in _DTYPES.items()}, [], {}
+    try:
+        first = 8 + int.from_bytes(folder.read(name, 0, 8) or b"", "little")
+        header = json.loads(folder.read(name, 8, min(first, _LARGEST_HEADER)) or b"")
+        for key, tensor in tensors.items():
+            if key not in header or tensor in shapes:
+                continue
+            dtype, (begin, end), shapes[tensor] = (
+                dtypes[header[key]["dtype"]],
+                header[key]["data_offsets"],
+                header[key]["shape"],
+            )
+            for at in range(begin, end, EXTENT_BYTES):
+                data = folder.read(name, first + at, first + min(at + EXTENT_BYTES, end)) or b""
+                if len(data) < min(EXTENT_BYTES, end - at):
+                    raise ValueError("it is cut short")
+                values = Values(tensor, VALUE, dtype, (at - begin) // ITEM_SIZES[dtype], memoryview(data))
+                extents.append(values.extent_at(first + at))
+    except (ValueError, KeyError, TypeError) as error:
+        raise InputError(f"{folder.url(name)} is damaged: {error}") from None
+    return ShardFile(name=name, extents=tuple(extents)), shapes
 
 
 def safetensors_header(tensors: Mapping[str, tuple[str, tuple[int, ...]]], **metadata: str) -> bytes:

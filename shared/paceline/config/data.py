@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field, PositiveInt, field_validator, model_validator
+from pydantic import Field, NonNegativeFloat, PositiveInt, field_validator, model_validator
 
 from paceline.base.digest import digest
 from paceline.base.values import Json
@@ -16,12 +16,21 @@ from paceline.storage.urls import anchor
 
 __all__ = ["DataConfig", "SourceConfig", "Split"]
 
+_BATCH_NAMES = {
+    *("labels", "input_ids", "attention_mask", "token_type_ids", "images"),
+    *("numeric", "missing", "keys", "bag_offsets", "bag_keys", "bag_weights"),
+}
 _NO_EFFECT_ON_BATCHES = {"cache_dir", "on_bad_record", "trust_samples", "max_bad_share"}
 
 
 class DataConfig(TextKeys, TableKeys, ImageKeys, SourceConfig):
     kind: Literal["text", "table", "image"] = "text"
     mix: list[MixEntry] | None = None
+    mix_by: Literal["records", "tokens"] | None = None
+    weights_from_step: dict[str, list[NonNegativeFloat]] | None = None
+    """Other weights for the mix's entries, by the first step that has them."""
+    extra_columns: dict[str, Literal["text", "float", "int"]] | None = None
+    """Further columns for the batches, with what each holds."""
     batch_size: PositiveInt = 8
     drop_last: bool = False
     shuffle: bool | Literal["window"] = True
@@ -42,6 +51,26 @@ class DataConfig(TextKeys, TableKeys, ImageKeys, SourceConfig):
         entries = [_inherit(entry, shared) for entry in self.mix]
         return [entry for entry in entries if entry.has_split(split)]
 
+    @property
+    def has_text_fields(self) -> bool:
+        """Whether each record is one row, whose texts are padded to the longest of their batch."""
+        if self.kind != "text":
+            return "text" in (self.extra_columns or {}).values()
+        sources = self.sources("train")
+        has_two = any(each.chosen_column or each.second_text_column is not None for each in sources)
+        return has_two or self.label is not None or self.extra_columns is not None
+
+    @property
+    def is_packed(self) -> bool:
+        """Whether a row holds several documents, which are to stay apart."""
+        return self.packing == "best_fit" and not self.has_text_fields
+
+    def weights_at(self, step: int) -> tuple[int, list[float]]:
+        """The step since which they hold, and the weights of the mix's entries."""
+        changes = {1: [each.weight for each in self.sources("train")]}
+        changes |= {int(first): weights for first, weights in (self.weights_from_step or {}).items()}
+        return max(change for change in changes.items() if change[0] <= step)
+
     def has_split(self, split: Split) -> bool:
         return any(source.has_split(split) for source in self.sources(split))
 
@@ -49,6 +78,8 @@ class DataConfig(TextKeys, TableKeys, ImageKeys, SourceConfig):
         update: Json = {}
         if self.mix:
             update["mix"] = [entry.anchored(folder) for entry in self.mix]
+        if self.transform:
+            update["transform"] = anchor(self.transform, folder)
         if self.cache_dir:
             update["cache_dir"] = anchor(self.cache_dir, folder)
         if self.tokenizer and _names_a_file(self.tokenizer, folder):
@@ -66,12 +97,23 @@ class DataConfig(TextKeys, TableKeys, ImageKeys, SourceConfig):
 
     def portable_settings(self) -> Json:
         """`result_settings` less file locations, which may differ between machines."""
-        settings = self.result_settings()
+        settings = self.result_settings() | (
+            {"transform": Path(self.transform).name} if self.transform else {}
+        )
         return {key: "a file" if _is_location(key, value) else value for key, value in settings.items()}
 
     def fingerprint(self, seed: int) -> str:
-        """A digest of the seed and `portable_settings`."""
-        return digest(seed, self.portable_settings())
+        """A digest of the seed and `portable_settings`, as far as chunks and their rows depend on them."""
+        return digest(
+            seed, {key: each for key, each in self.portable_settings().items() if key != "weights_from_step"}
+        )
+
+    @field_validator("weights_from_step", mode="before")
+    @classmethod
+    def _check_steps(cls, value: Any) -> Any:
+        if isinstance(value, dict) and not all(str(step).isdecimal() and int(step) for step in value):
+            raise ValueError("gives weights by the number of a step, as in { 8000 = [1, 3] }")
+        return {str(int(step)): each for step, each in value.items()} if isinstance(value, dict) else value
 
     @field_validator("tokenizer", "cache_dir", mode="before")
     @classmethod
@@ -96,9 +138,44 @@ class DataConfig(TextKeys, TableKeys, ImageKeys, SourceConfig):
     def _check_kind(self) -> Self:
         for kind, keys in (("table", TableKeys), ("image", ImageKeys)):
             for key, field in keys.model_fields.items():
-                fits = kind == self.kind or (key, self.kind) == ("label", "image")
+                fits = kind == self.kind or (key, self.kind) in (
+                    ("label", "image"),
+                    ("label", "text"),
+                    ("classes", "text"),
+                )
                 if not fits and getattr(self, key) != field.get_default(call_default_factory=True):
                     raise ValueError(f'{key} goes with kind = "{kind}"; set that, or remove {key}')
+        return self
+
+    @model_validator(mode="after")
+    def _check_fields(self) -> Self:
+        sources = self.sources("train")
+        if self.kind == "text" and self.has_text_fields and self.packing == "concat":
+            raise ValueError(
+                "with a label, a second text or further columns, each record is a row; remove packing"
+            )
+        if self.kind == "text" and self.label is not None and any(each.has_responses for each in sources):
+            raise ValueError("label goes with text_column, and not with conversations or completions")
+        if self.kind == "text" and self.classes and self.label is None:
+            raise ValueError("classes names the values of a label; set label too")
+        if len({(each.chosen_column is None, each.second_text_column is None) for each in sources}) > 1:
+            raise ValueError("all entries of a mix need chosen_column or second_text_column, if one has it")
+        for name in sorted(_BATCH_NAMES & (self.extra_columns or {}).keys()):
+            raise ValueError(f"extra_columns: a batch has its own {name!r}; rename that column")
+        return self
+
+    @model_validator(mode="after")
+    def _check_weights(self) -> Self:
+        changes = list((self.weights_from_step or {}).values())
+        if self.mix_by and not self.mix:
+            raise ValueError("mix_by goes with mix")
+        if self.mix_by == "tokens" and (self.kind != "text" or self.has_text_fields):
+            raise ValueError('mix_by = "tokens" is for documents and conversations; remove it')
+        if self.mix_by != "tokens" and (changes or not all(each.weight for each in self.mix or ())):
+            raise ValueError('weights_from_step and a weight of 0 need mix_by = "tokens"')
+        for weights in (*changes, [each.weight for each in self.mix or ()]) if self.mix else ():
+            if len(weights) != len(self.mix or ()) or not any(weights):
+                raise ValueError(f"{weights} should have a weight for each entry of the mix, and not all 0")
         return self
 
     @model_validator(mode="after")

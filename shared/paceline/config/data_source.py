@@ -130,8 +130,10 @@ class SourceConfig(TextSourceKeys):
 
 
 class MixEntry(SourceConfig):
-    weight: Annotated[float, Field(gt=0)] = 1.0
-    """This source's share of the records, relative to the other entries' weights."""
+    name: Annotated[str, Field(pattern=r"^[\w.-]+$")] | None = None
+    """In reports and figures. Defaults to the end of its path."""
+    weight: Annotated[float, Field(ge=0)] = 1.0
+    """This source's share of the records or the tokens, relative to the other entries' weights."""
 
     @model_validator(mode="after")
     def _check_has_origin(self) -> Self:

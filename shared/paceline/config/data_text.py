@@ -18,6 +18,10 @@ class TextSourceKeys(Section):
     messages_column: str | None = None
     prompt_column: str | None = None
     completion_column: str | None = None
+    chosen_column: str | None = None
+    rejected_column: str | None = None
+    second_text_column: str | NonNegativeInt | None = None
+    """For a pair of texts that is one input, as in entailment."""
     prompt_format: str | None = None
     """A pair's prompt, with columns in braces. It takes the place of the chat template."""
     documents: Literal["paragraph", "line", "file", "end_of_text"] | None = None
@@ -30,7 +34,9 @@ class TextSourceKeys(Section):
 
     @property
     def has_responses(self) -> bool:
-        return self.messages_column is not None or self.prompt_column is not None
+        return any(
+            each is not None for each in (self.messages_column, self.prompt_column, self.chosen_column)
+        )
 
     @property
     def prompt_fields(self) -> list[str]:
@@ -41,7 +47,15 @@ class TextSourceKeys(Section):
     def _check_columns(self) -> Self:
         if self.prompt_format is not None and not {"prompt", self.prompt_column} & set(self.prompt_fields):
             raise ValueError("prompt_format should hold {prompt}, which stands for prompt_column")
-        if (self.prompt_column is None) != (self.completion_column is None):
+        if (self.chosen_column is None) != (self.rejected_column is None):
+            raise ValueError("chosen_column and rejected_column go together; set both")
+        if self.chosen_column and (
+            self.completion_column or self.messages_column or self.text_column is not None
+        ):
+            raise ValueError("beside chosen_column, only prompt_column may be set")
+        if self.second_text_column is not None and self.has_responses:
+            raise ValueError("second_text_column goes with text_column")
+        if (self.prompt_column is None) != (self.completion_column is None) and not self.chosen_column:
             raise ValueError("prompt_column and completion_column go together; set both")
         if sum(key is not None for key in (self.text_column, self.messages_column, self.prompt_column)) > 1:
             raise ValueError("set only one of text_column, messages_column and prompt_column")
@@ -58,4 +72,13 @@ class TextKeys(Section):
     packing: Literal["best_fit", "concat", "pad"] = "best_fit"
 
 
-COLUMN_KEYS = ("text_column", "messages_column", "prompt_column", "completion_column", "prompt_format")
+COLUMN_KEYS = (
+    "text_column",
+    "messages_column",
+    "prompt_column",
+    "completion_column",
+    "prompt_format",
+    "chosen_column",
+    "rejected_column",
+    "second_text_column",
+)

@@ -8,11 +8,12 @@ from pydantic import ConfigDict, Field, field_validator, model_validator
 
 from paceline.base.digest import digest
 from paceline.base.errors import suggest
+from paceline.base.user_code import names_code
 from paceline.base.values import MOST_REPLICAS, Json, ReplicaCount
 from paceline.config.data import DataConfig
 from paceline.config.launch import LaunchConfig
 from paceline.config.machine import cores, gpus
-from paceline.config.optimizer import ARGUMENTS, OptimizerConfig, is_own_class
+from paceline.config.optimizer import ARGUMENTS, OptimizerConfig
 from paceline.config.section import Section
 from paceline.config.table import TableName, TableSettings, is_rule_file
 from paceline.config.train import ScriptTrainConfig, TrainConfig
@@ -21,6 +22,8 @@ from paceline.storage.urls import anchor
 
 BUILT_IN_RECIPES = {
     "lm": "paceline.model.lm.recipe:LanguageModel",
+    "dpo": "paceline.model.lm.dpo:Dpo",
+    "classify": "paceline.model.classify.recipe:Classifier",
     "ctr": "paceline.model.ctr:ClickThrough",
     "gan": "paceline.model.gan:Gan",
 }
@@ -52,8 +55,7 @@ class ModelConfig(Section):
     @field_validator("recipe")
     @classmethod
     def _check_recipe(cls, recipe: str) -> str:
-        file, _, name = recipe.rpartition(":")
-        if recipe not in BUILT_IN_RECIPES and not (file.endswith(".py") and name.isidentifier()):
+        if recipe not in BUILT_IN_RECIPES and not names_code(recipe):
             choice = suggest(recipe, BUILT_IN_RECIPES)
             raise ValueError(f'unknown recipe {recipe!r}. {choice} Name your own as "my_file.py:MyRecipe".')
         return recipe
@@ -84,7 +86,7 @@ class TablesJob(Section):
     @property
     def optimizer_files(self) -> list[str]:
         """The user's own class, if the job names one."""
-        return [self.optimizer.name] if self.optimizer and is_own_class(self.optimizer.name) else []
+        return [self.optimizer.name] if self.optimizer and names_code(self.optimizer.name) else []
 
     @property
     def rule_files(self) -> list[str]:
@@ -96,6 +98,15 @@ class TrainerJob(TablesJob, DataJob):
     """As much of a job as a trainer reads. The rest reaches it from the coordinator."""
 
     model: ModelConfig
+
+    @property
+    def code_beside_recipe(self) -> dict[str, str]:
+        """The settings that name the user's other classes and functions, by key."""
+        named = {f"tables.{name}.optimizer": table.get("optimizer") for name, table in self.tables.items()}
+        if self.optimizer:
+            named |= {"optimizer.name": self.optimizer.name, "optimizer.schedule": self.optimizer.schedule}
+        named["data.transform"] = self.data.transform
+        return {key: str(spec) for key, spec in named.items() if names_code(spec)}
 
     def fingerprint(self) -> str:
         """A digest of what a trainer must share with its job, less paths, which differ between machines."""
@@ -175,6 +186,16 @@ class ScriptJob(BaseJob):
 
 
 class Job(BaseJob, TrainerJob):
+    @model_validator(mode="after")
+    def _check_across_sections(self) -> Self:
+        if self.train.tokens and self.data.kind != "text":
+            raise ValueError("train.tokens goes with text; set steps or epochs")
+        if self.optimizer and self.optimizer.decay_tokens and not self.train.tokens:
+            raise ValueError("optimizer.decay_tokens goes with train.tokens")
+        if self.train.keep_best and not self.data.has_split("validation"):
+            raise ValueError("train.keep_best needs validation data; set data.validation")
+        return self
+
     @model_validator(mode="before")
     @classmethod
     def _check_places(cls, values: Any) -> Any:
@@ -199,7 +220,7 @@ def parse_any_job(values: Json) -> AnyJob:
 _KEYS = {
     "": {*Job.model_fields},
     "data": {*DataConfig.model_fields},
-    "model": {*ModelConfig.model_fields, "pretrained", "config", "activation_checkpointing"},
+    "model": {*ModelConfig.model_fields, "pretrained", "config", "activation_checkpointing", "lora"},
     "optimizer": {*OptimizerConfig.model_fields, *ARGUMENTS},
     "train": {*TrainConfig.model_fields},
     "replicas": {*Replicas.model_fields},

@@ -10,8 +10,10 @@ from typing import Any, TypeVar
 import tomli_w
 
 from paceline.base.errors import InputError
+from paceline.base.user_code import names_code
 from paceline.base.values import Json
 from paceline.config.data import DataConfig
+from paceline.config.data_defaults import fill_in_data_defaults
 from paceline.config.job import AnyJob, BaseJob, DataJob, Job, ScriptJob, TablesJob, TrainerJob
 from paceline.config.launch import LaunchConfig, LaunchJob
 from paceline.config.locations import as_seen_from
@@ -94,7 +96,7 @@ def _load(kind: type[J], path: Path, overrides: Iterable[str] = ()) -> J:
 
 def _parse(kind: type[J], values: Json, path: str, folder: Path) -> J:
     _check_depth(values, path)
-    _default_tokenizer(values, folder)
+    fill_in_data_defaults(values, folder)
     if "script" in values and kind not in (ScriptJob, LaunchJob):
         raise InputError(f"{path} is the job of a script, and this needs one with [data] and a recipe")
     of_scripts = ScriptJob.model_fields if "script" in values else {}
@@ -206,15 +208,6 @@ def _parse_value(text: str) -> Any:
         return {"True": True, "False": False}.get(text, text)
 
 
-def _default_tokenizer(values: Json, folder: Path) -> None:
-    data, model = values.get("data"), values.get("model")
-    if not (isinstance(data, dict) and isinstance(model, dict) and isinstance(model.get("pretrained"), str)):
-        return
-    if data.get("kind", "text") == "text":
-        local = anchor(model["pretrained"], folder)
-        data.setdefault("tokenizer", local if Path(local).is_dir() else model["pretrained"])
-
-
 def _anchored(job: J, folder: Path) -> J:
     update: Json = {}
     if isinstance(job, DataJob):
@@ -223,10 +216,10 @@ def _anchored(job: J, folder: Path) -> J:
         update["model"] = job.model.anchored(folder)
     if isinstance(job, TablesJob):
         update["tables"] = {name: anchor_rule(settings, folder) for name, settings in job.tables.items()}
-        if job.optimizer and job.optimizer_files:
-            update["optimizer"] = job.optimizer.model_copy(
-                update={"name": anchor(job.optimizer.name, folder)}
-            )
+        if job.optimizer:
+            named = job.optimizer.model_dump(include={"name", "schedule"})
+            own = {key: anchor(each, folder) for key, each in named.items() if names_code(each)}
+            update["optimizer"] = job.optimizer.model_copy(update=own)
     if isinstance(job, ScriptJob):
         update |= {"script": anchor(job.script, folder), "working_folder": anchor(job.working_folder, folder)}
     if isinstance(job, BaseJob | LaunchJob):

@@ -16,6 +16,7 @@ PINNED_CODE = "pinned/code"
 PINNED_TOKENIZER = "pinned/tokenizer"
 """Where a run folder keeps its copies."""
 
+_CODE_KEYS = ("recipe", "optimizer", "name", "schedule", "transform")
 _CLASS = re.compile(r"(?<=\.py):\w+$")
 
 
@@ -61,9 +62,7 @@ def copy_of(key: str, location: str) -> str | None:
     """The same setting for a run's own copy, from its folder on."""
     if key == "data.tokenizer":
         return PINNED_TOKENIZER + ("/tokenizer.json" if location.endswith(".json") else "")
-    is_code = (key in ("model.recipe", "optimizer.name") or key.startswith("tables.")) and _CLASS.search(
-        location
-    )
+    is_code = key.rpartition(".")[2] in _CODE_KEYS and _CLASS.search(location)
     return f"{PINNED_CODE}/{Path(location).name}" if is_code or key == "script" else None
 
 
@@ -79,11 +78,11 @@ def _slots(values: Json) -> Iterator[tuple[str, Any, str | int]]:
     mix = data["mix"] if isinstance(data.get("mix"), list) else []
     sections = [
         ("", values, ("script", "working_folder")),
-        ("data", data, (*LOCATION_KEYS, "tokenizer", "cache_dir")),
+        ("data", data, (*LOCATION_KEYS, "tokenizer", "cache_dir", "transform")),
         *((f"data.mix.{index}", entry, LOCATION_KEYS) for index, entry in enumerate(mix)),
         ("model", values.get("model"), ("recipe", "pretrained")),
         *((f"tables.{name}", table, ("optimizer",)) for name, table in tables.items()),
-        ("optimizer", values.get("optimizer"), ("name",)),
+        ("optimizer", values.get("optimizer"), ("name", "schedule")),
         ("train", values.get("train"), ("init_from",)),
         ("launch", values.get("launch"), ("files",)),
     ]

@@ -1,11 +1,36 @@
 """Learning-rate schedules: those of a job's `[optimizer]`, and those of a standalone table."""
 
 import math
-from typing import Literal, Self
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, Literal, Self
 
 from pydantic import NonNegativeFloat, PositiveInt, model_validator
 
+from paceline.base.errors import InputError
+from paceline.base.user_code import load_function
 from paceline.config.section import Section
+
+STABLE_SHARE = 0.8
+"""Of a run under "wsd", unless it says where its decay starts."""
+
+_own_schedules: dict[str, Callable[[int, int], Any]] = {}
+
+
+def allow_own_schedule(spec: str) -> None:
+    """The one that this process's job names. A message can choose it, and loads no code."""
+    _own_schedules[Path(spec).name] = load_function(spec, "optimizer.schedule")
+
+
+def own_factor(spec: str, step: int, total: int) -> float:
+    call = f"optimizer.schedule: {Path(spec).name}({step}, {total})"
+    try:
+        factor = float(_own_schedules[Path(spec).name](step, total))
+    except Exception as error:
+        raise InputError(f"{call} raised {type(error).__name__}: {error}") from None
+    if not 0 <= factor < math.inf:
+        raise InputError(f"{call} gave {factor}, and a learning rate's factor is a number from 0 up")
+    return factor
 
 
 def scheduled_factor(
@@ -13,7 +38,8 @@ def scheduled_factor(
     step: int,
     *,
     warmup_steps: int = 0,
-    decay_steps: int | None = None,
+    decay_steps: float | None = None,
+    decay_start: int | None = None,
     min_lr_ratio: float = 0.0,
     gamma: float = 0.0,
     d_model: int = 1,
@@ -33,7 +59,10 @@ def scheduled_factor(
         return step / warmup_steps
     if name == "constant" or decay_steps is None:
         return 1.0
-    passed = min((step - 1 - warmup_steps) / max(decay_steps - warmup_steps, 1), 1.0)
+    start: float = warmup_steps
+    if name == "wsd":
+        start = max(start, round(STABLE_SHARE * decay_steps) if decay_start is None else decay_start)
+    passed = min(max(step - 1 - start, 0) / max(decay_steps - start, 1), 1.0)
     left = (1 + math.cos(math.pi * passed)) / 2 if name == "cosine" else 1 - passed
     return min_lr_ratio + (1 - min_lr_ratio) * left
 

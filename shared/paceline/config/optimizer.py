@@ -3,7 +3,7 @@
 import math
 from fnmatch import fnmatchcase
 from pathlib import Path
-from typing import Literal, Self
+from typing import Self
 
 from pydantic import (
     ConfigDict,
@@ -16,8 +16,9 @@ from pydantic import (
 )
 
 from paceline.base.errors import InputError, suggest
+from paceline.base.user_code import names_code
 from paceline.base.values import Json
-from paceline.config.lr_schedule import scheduled_factor
+from paceline.config.lr_schedule import own_factor, scheduled_factor
 from paceline.config.section import Section, spell
 from paceline.config.tensor_spec import ELEMENT_WISE, TensorSpec
 
@@ -33,13 +34,10 @@ _NUMBERS = (
     *("lr_decay", "momentum", "momentum_decay", "ns_steps", "rho", "t0", "weight_decay"),
 )
 _LISTS = ("betas", "etas", "ns_coefficients", "step_sizes")
+_SCHEDULES = ("constant", "cosine", "linear", "wsd")
+_ONLY_MUON = ("momentum", "nesterov", "ns_steps", "ns_coefficients", "adjust_lr_fn")
 _WORDS = ("name", "adjust_lr_fn")
 ARGUMENTS = (*_FLAGS, *_NUMBERS, *_LISTS, *_WORDS)
-
-
-def is_own_class(name: object) -> bool:
-    file, _, kind = str(name).rpartition(":")
-    return file.endswith(".py") and kind.isidentifier()
 
 
 def _class_name(name: object) -> str:
@@ -72,6 +70,14 @@ def _is_number(value: object) -> bool:
     return isinstance(value, int | float) and not isinstance(value, bool) and math.isfinite(value)
 
 
+def _muon_or_adamw(arguments: Json, tensor: TensorSpec) -> Json:
+    """Muon's updates are scaled to the size of AdamW's, so that one learning rate suits both."""
+    if not tensor.is_hidden_matrix:
+        return {"name": "adamw"} | {key: each for key, each in arguments.items() if key not in _ONLY_MUON}
+    own = {key: each for key, each in arguments.items() if key not in ("betas", "eps", "fused", "amsgrad")}
+    return {"adjust_lr_fn": "match_rms_adamw"} | own
+
+
 class ParameterGroup(Section):
     """Other optimizer arguments for the parameters whose names match a pattern."""
 
@@ -86,10 +92,14 @@ class OptimizerConfig(Section):
     model_config = ConfigDict(extra="allow")
 
     name: str = "adamw"
-    schedule: Literal["constant", "cosine", "linear"] = "constant"
+    schedule: str = "constant"
     warmup_steps: NonNegativeInt = 0
     decay_steps: PositiveInt | None = None
     """The step at which the decay ends, counted from the start of the run."""
+    decay_tokens: PositiveInt | None = None
+    """The same in tokens."""
+    decay_start: NonNegativeInt | None = None
+    """Under "wsd", the step after which the decay begins."""
     min_lr_ratio: float = Field(default=0.0, ge=0, le=1)
     clip_norm: PositiveFloat | None = None
     groups: list[ParameterGroup] = Field(default_factory=list)
@@ -106,10 +116,13 @@ class OptimizerConfig(Section):
         """
         matching = (each.model_extra or {} for each in self.groups if fnmatchcase(tensor.name, each.match))
         arguments = self._own
-        for layer in (tensor.optimizer, self._named.get(tensor.owner, {}), *matching):
+        layers = [tensor.optimizer, self._named.get(tensor.owner, {}), *matching]
+        for layer in layers:
             if (name := str(layer.get("name", "")).lower()) not in ("", arguments.get("name", self.name)):
                 arguments = {"name": name} | ({"lr": arguments["lr"]} if "lr" in arguments else {})
             arguments |= {key: value for key, value in layer.items() if key != "name"}
+        if self.name == "muon" and not any("name" in layer for layer in layers):
+            arguments = _muon_or_adamw(arguments, tensor)
         if arguments.get("name", self.name) == "rprop" and not arguments.get("weight_decay"):
             arguments.pop("weight_decay", None)  # It has none, and recipes turn it off for norms and biases.
         is_whole = arguments.get("name", self.name) not in ELEMENT_WISE  # A tensor's spec must show that.
@@ -134,22 +147,39 @@ class OptimizerConfig(Section):
             for tensor in tensors
         )
 
-    def lr_factor(self, step: int) -> float:
-        """What the learning rate is multiplied by in a step. The first step is 1."""
+    def lr_factor(self, step: int, tokens: int = 0) -> float:
+        """What the learning rate is multiplied by in a step that follows so many tokens. The first is 1."""
+        end: float | None = self.decay_steps
+        if self.decay_tokens:  # As many steps as that takes at the run's pace so far.
+            end = self.decay_tokens * (step - 1) / tokens if tokens else self.decay_tokens
+        if names_code(self.schedule):
+            warm_up = scheduled_factor("constant", step, warmup_steps=self.warmup_steps)
+            return warm_up * own_factor(self.schedule, step, math.ceil(end or 0))
         return scheduled_factor(
             self.schedule,
             step,
             warmup_steps=self.warmup_steps,
-            decay_steps=self.decay_steps,
+            decay_steps=end,
+            decay_start=self.decay_start,
             min_lr_ratio=self.min_lr_ratio,
         )
 
     @property
+    def lacks_length(self) -> bool:
+        return self.schedule != "constant" and not (self.decay_steps or self.decay_tokens)
+
+    @property
     def last_useful_step(self) -> int | None:
         """If the learning rate decays to 0, the last step that has any."""
-        if self.schedule == "constant" or self.decay_steps is None or self.min_lr_ratio:
-            return None
-        return max(self.decay_steps, self.warmup_steps + 1)
+        return max(self.decay_steps, self.warmup_steps + 1) if self.decay_steps and self._ends_at_0 else None
+
+    @property
+    def useful_tokens(self) -> int | None:
+        return self.decay_tokens if self._ends_at_0 else None
+
+    @property
+    def _ends_at_0(self) -> bool:
+        return not (self.min_lr_ratio or names_code(self.schedule))
 
     def clip_scale(self, norm: float) -> float:
         """What the gradient is multiplied by, as in torch.nn.utils.clip_grad_norm_."""
@@ -170,7 +200,7 @@ class OptimizerConfig(Section):
     @field_validator("name")
     @classmethod
     def _check_name(cls, name: str) -> str:
-        return name if is_own_class(name) else _class_name(name)
+        return name if names_code(name) else _class_name(name)
 
     @model_validator(mode="after")
     def _check_layers(self) -> Self:
@@ -180,12 +210,25 @@ class OptimizerConfig(Section):
             for key in sorted(layer.keys() & type(self).model_fields.keys() - {"name"}):
                 raise ValueError(f"{key} holds for all parameters; set it directly under [optimizer]")
         for layer in (self._own, *self._layers):
-            for key, value in layer.items() if "name" in layer or not is_own_class(self.name) else ():
+            for key, value in layer.items() if "name" in layer or not names_code(self.name) else ():
                 _check_argument(key, value)
         return self
 
     @model_validator(mode="after")
     def _check_decay(self) -> Self:
-        if self.schedule == "constant" and (self.decay_steps or self.min_lr_ratio):
-            raise ValueError('decay_steps and min_lr_ratio need schedule = "cosine" or "linear"')
+        if self.schedule not in _SCHEDULES and not names_code(self.schedule):
+            own = 'Name a function of your own as "my_file.py:my_schedule".'
+            raise ValueError(
+                f"unknown schedule {self.schedule!r}. {suggest(self.schedule, _SCHEDULES)} {own}"
+            )
+        if self.schedule == "constant" and (self.decay_steps or self.decay_tokens or self.min_lr_ratio):
+            raise ValueError('decay_steps and min_lr_ratio need schedule = "cosine", "linear" or "wsd"')
+        if names_code(self.schedule) and self.min_lr_ratio:
+            raise ValueError("a schedule of your own has no min_lr_ratio; put it into the function")
+        if self.decay_steps and self.decay_tokens:
+            raise ValueError("decay_steps and decay_tokens are both set; keep one")
+        if self.decay_start is not None and self.schedule != "wsd":
+            raise ValueError('decay_start goes with schedule = "wsd"')
+        if (self.decay_start or 0) >= (self.decay_steps or math.inf):
+            raise ValueError(f"decay_start must come before the decay ends, at step {self.decay_steps}")
         return self

@@ -1,6 +1,7 @@
 """Freezes the defaults that would otherwise drift, and holds a resumed job to what it started as."""
 
 import hashlib
+import math
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 
@@ -29,22 +30,33 @@ def resolve(job: Job, started_as: Job | None = None, default_optimizer: Json | N
     before = started_as or job
     threads = job.train.threads or before.train.threads or max(cores() // job.train.batches_per_step, 1)
     job = job.model_copy(update={"train": job.train.model_copy(update={"threads": threads})})
-    if job.optimizer and job.optimizer.schedule != "constant" and not job.optimizer.decay_steps:
-        decay_steps = (before.optimizer and before.optimizer.decay_steps) or job.train.steps
-        if not decay_steps:
-            raise InputError(
-                "optimizer.schedule needs to know when it ends; set optimizer.decay_steps or train.steps"
-            )
-        job = job.model_copy(
-            update={"optimizer": job.optimizer.model_copy(update={"decay_steps": decay_steps})}
-        )
+    if job.optimizer and job.optimizer.lacks_length:
+        job = job.model_copy(update={"optimizer": job.optimizer.model_copy(update=_decay_end(job, before))})
     if started_as:
         refuse_changes(
             started_as if job.optimizer else started_as.model_copy(update={"optimizer": None}), job
         )
     if job.train.steps and not (started_as and started_as.train.steps == job.train.steps):
         check_rate_lasts(job, job.train.steps, has_begun=started_as is not None)
+    if job.optimizer and (job.train.tokens or 0) > (most := job.optimizer.useful_tokens or math.inf):
+        raise InputError(
+            f"the learning rate decays to 0 after {most:,} tokens (optimizer.decay_tokens), so later steps "
+            f"would learn nothing. {_way_to_go_on(job) if started_as else 'Raise it, or set min_lr_ratio.'}"
+        )
     return job
+
+
+def _decay_end(job: Job, before: Job) -> Json:
+    """With only `epochs` there is none yet, and the coordinator counts the steps."""
+    if before.optimizer and (before.optimizer.decay_steps or before.optimizer.decay_tokens):
+        return before.optimizer.model_dump(include={"decay_steps", "decay_tokens"})
+    return {"decay_tokens": job.train.tokens} if job.train.tokens else {"decay_steps": job.train.steps}
+
+
+def _way_to_go_on(job: Job) -> str:
+    if job.optimizer and job.optimizer.schedule == "wsd":
+        return "For a longer run, use `paceline fork` at a step before the decay, with the new length."
+    return START_ANEW
 
 
 def _with_device_defaults(job: Job, started_as: Job | None) -> TrainConfig:
@@ -62,7 +74,9 @@ def _with_device_defaults(job: Job, started_as: Job | None) -> TrainConfig:
 
 def check_rate_lasts(job: Job, step: int, *, has_begun: bool) -> None:
     if job.optimizer and (last := job.optimizer.last_useful_step) and step > last:
-        fix = START_ANEW if has_begun else "Raise optimizer.decay_steps, or set optimizer.min_lr_ratio."
+        fix = (
+            _way_to_go_on(job) if has_begun else "Raise optimizer.decay_steps, or set optimizer.min_lr_ratio."
+        )
         raise InputError(
             f"the learning rate decays to 0 after step {last} (optimizer.decay_steps), so later steps would "
             f"learn nothing. {fix}"
@@ -89,7 +103,7 @@ def read_sources(job: TrainerJob | ScriptJob, names: Iterable[str]) -> dict[str,
     if isinstance(job, ScriptJob):
         paths = {name: job.code_folder / name for name in names}
     else:
-        rules = (Path(rule.rpartition(":")[0]) for rule in (*job.rule_files, *job.optimizer_files))
+        rules = (Path(rule.rpartition(":")[0]) for rule in job.code_beside_recipe.values())
         paths = {name: file.parent / name for name in names} if (file := job.model.recipe_file) else {}
         paths |= {path.name: path for path in rules}
     return {name: path.read_bytes() if path.is_file() else None for name, path in paths.items()}

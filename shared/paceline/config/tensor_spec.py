@@ -44,6 +44,8 @@ class TensorSpec(FrozenModel):
     """Its names in the state_dict: several for a tied parameter, and none for a non-persistent buffer."""
     owner: str = ""
     """Which of the recipe's optimizers it belongs to."""
+    is_hidden_matrix: bool = False
+    """Whether it is a matrix, and neither an embedding nor the output layer."""
     optimizer: Json = Field(default_factory=dict)
     """The optimizer's arguments for it."""
 

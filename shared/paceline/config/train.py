@@ -1,5 +1,6 @@
 """The `[train]` section. A mode passes over the keys of the others, so that `mode` alone switches."""
 
+import re
 from typing import Literal, Self
 
 from pydantic import (
@@ -21,6 +22,9 @@ Device = Literal["auto", "cpu", "cuda", "mps"]
 
 _BATCHES_ALONG_THE_WAY = 1000
 _DECIDING = {"batches_per_step", "threads", "init_from", "precision", "compile", "micro_batch_size"}
+_DECIDING |= {"ema_decay", "keep_best", "best_is"}
+_BEST_IS = {"loss": "lowest", "perplexity": "lowest", "error": "lowest"}
+_BEST_IS |= dict.fromkeys(("accuracy", "f1", "auc", "margin"), "highest")
 _FOR_SCRIPTS = {"steps", "epochs", "batches_per_step", "threads", "checkpoint_every", "keep_checkpoints"}
 _FOR_SCRIPTS |= {"deterministic", "audit", "portable", "accept_new_arithmetic", "skip_batches"}
 
@@ -35,11 +39,16 @@ class TrainConfig(Section):
     mode: Mode = "sync"
     steps: PositiveInt | None = None
     epochs: PositiveInt | None = None
+    tokens: PositiveInt | None = None
     batches_per_step: PositiveInt = 4
     checkpoint_every: PositiveInt | None = None
     keep_checkpoints: PositiveInt = 8
     validate_every: PositiveInt | None = None
     validation_batches: PositiveInt | None = None
+    keep_best: str | None = Field(default=None, min_length=1)
+    best_is: Literal["lowest", "highest"] | None = None
+    patience: PositiveInt | None = None
+    ema_decay: float | None = Field(default=None, gt=0, lt=1)
     init_from: str | None = None
 
     device: Device = "auto"
@@ -70,12 +79,21 @@ class TrainConfig(Section):
         return self.validate_every or min(max((self.steps or 5000) // 5, 10), 1000)
 
     @property
-    def length(self) -> tuple[int | None, int | None]:
-        return self.steps, self.epochs
+    def length(self) -> tuple[int | None, ...]:
+        return self.steps, self.epochs, self.tokens, self.patience
+
+    @property
+    def best_direction(self) -> str | None:
+        """Unless it is set, by the last word of the figure's name."""
+        return self.best_is or _BEST_IS.get(re.split("[_/]", self.keep_best or "")[-1])
+
+    def average_share(self, step: int) -> float:
+        """How far the moving average goes towards a step's weights. The first values have no part in it."""
+        return (1 - self.ema_decay) / (1 - self.ema_decay**step) if self.ema_decay else 0.0
 
     def most_held_out_batches(self, *, is_last: bool) -> int | None:
         """Unless the job says, a look along the way is brief, and the run's result covers the whole split."""
-        return self.validation_batches or (None if is_last else _BATCHES_ALONG_THE_WAY)
+        return self.validation_batches or (None if is_last or self.keep_best else _BATCHES_ALONG_THE_WAY)
 
     @property
     def round_steps(self) -> int:
@@ -112,8 +130,16 @@ class TrainConfig(Section):
 
     @model_validator(mode="after")
     def _check_length(self) -> Self:
-        if self.steps is None and self.epochs is None:
-            raise ValueError("the job has no length; set steps or epochs")
+        if not (self.steps or self.epochs or self.tokens):
+            raise ValueError("the job has no length; set steps or epochs, or tokens")
+        return self
+
+    @model_validator(mode="after")
+    def _check_best(self) -> Self:
+        if (self.patience or self.best_is) and not self.keep_best:
+            raise ValueError('patience and best_is go with a figure to judge by, such as keep_best = "loss"')
+        if self.keep_best and not self.best_direction:
+            raise ValueError(f'say which {self.keep_best} is best, with best_is = "lowest" or "highest"')
         return self
 
     @model_validator(mode="after")
@@ -124,6 +150,8 @@ class TrainConfig(Section):
             raise ValueError(
                 f"skip_non_finite makes a step again, which {self.mode} mode cannot; use skip_batches"
             )
+        if (self.tokens or self.ema_decay) and self.mode in ("async", "geo"):
+            raise ValueError(f'tokens and ema_decay need mode = "sync" or "allreduce", not "{self.mode}"')
         if self.precision == "float16" and self.mode in ("async", "geo"):
             raise ValueError(
                 f'{self.mode} mode has no loss scale, which float16 needs; set precision = "bfloat16"'

@@ -7,3 +7,7 @@ class WatchConfig(Section):
     dashboard: str = "127.0.0.1"
     """HOST or HOST:PORT, for `paceline run` on this machine."""
     tensorboard: bool = False
+    wandb: str | None = None
+    """A project of Weights & Biases."""
+    mlflow: str | None = None
+    """An experiment of MLflow."""

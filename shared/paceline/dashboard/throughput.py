@@ -1,5 +1,6 @@
 """How fast a run has gone over its last few seconds, and how long it has left."""
 
+import math
 from collections import deque
 
 from paceline.base.values import Json
@@ -41,9 +42,11 @@ class Throughput:
         return float((self.line[figure] - self._recent[0][figure]) / seconds)
 
     def total_steps(self) -> int | None:
-        """With `epochs`, an estimate that is known once the first has ended."""
+        """With `tokens` it is an estimate, and with `epochs` one that is known once the first has ended."""
         by_epochs = round((self._train.epochs or 0) * (self._steps_per_epoch or 0))
-        return min(filter(None, (self._train.steps, self._total_steps, by_epochs)), default=None)
+        tokens = self.line.get("tokens")
+        by_tokens = tokens and math.ceil((self._train.tokens or 0) * self.line["step"] / tokens)
+        return min(filter(None, (self._train.steps, self._total_steps, by_epochs, by_tokens)), default=None)
 
     def seconds_left(self) -> float | None:
         total, rate = self.total_steps(), self.rate("step")

@@ -1,6 +1,7 @@
 """A chunk: the raw records that are shuffled together, encoded together and packed together."""
 
-from collections.abc import Mapping
+from collections import Counter
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -25,6 +26,17 @@ class Chunk:
     counts: RecordCounts = field(default_factory=RecordCounts)
     pin: str | None = None
     """The listing's digest of what the encoder depends on, such as a vocabulary."""
+    sources: list[str] = field(default_factory=list)
+    """In a mix for training, the name of each file's source."""
+
+    def count_tokens(self, records: Iterable[int], tokens: NDArray[np.int64]) -> RecordCounts:
+        """By source, of the records with these indices."""
+        counts = Counter[str]()
+        if self.sources and len(tokens):
+            by_file = np.bincount(self.places[list(records), 0], tokens, len(self.sources))
+            for source, count in zip(self.sources, by_file, strict=True):
+                counts[f"tokens:{source}"] += int(count)
+        return RecordCounts(counts=dict(counts))
 
     def count_bad(self, reasons: Mapping[int, str], cache_dir: str | None = None) -> RecordCounts:
         """The counts of the records, by index, that turned out bad."""
@@ -35,7 +47,13 @@ class Chunk:
         return count_bad([(self.files[file], place, why) for (file, place), why in fresh], cache_dir)
 
     def pack(self) -> bytes:
-        fields = {"records": self.records, "seed": self.seed, "files": self.files, "pin": self.pin}
+        fields = {
+            "records": self.records,
+            "seed": self.seed,
+            "files": self.files,
+            "pin": self.pin,
+            "sources": self.sources,
+        }
         return msgpack.packb(fields | {"places": pack_array(self.places), "tally": self.counts.to_json()})
 
     @staticmethod

@@ -107,7 +107,7 @@ def _scan(file: File, query: Query, unit_bytes: int) -> File:
     """A file that is not named as a table is one if the settings speak of its columns."""
     source = query.source
     if file.format == "text" and not (source.file_type or source.documents):
-        needs_columns = query.config.kind != "text" or source.has_responses
+        needs_columns = query.config.kind != "text" or source.has_responses or query.config.has_text_fields
         has_form = (source.delimiter, source.columns, source.quoting, source.escape) != (None,) * 4
         if needs_columns or (has_form and not query.config.mix):
             return FORMATS["tsv"].scan(replace(file, format="tsv"), query, unit_bytes)

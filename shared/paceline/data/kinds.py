@@ -13,6 +13,10 @@ def kind_of(config: DataConfig) -> Kind:
         from paceline.data.table.kind import TableKind
 
         return TableKind(config)
+    if config.has_text_fields:
+        from paceline.data.text.fields_kind import TextFieldsKind
+
+        return TextFieldsKind(config)
     from paceline.data.text.kind import TextKind
 
     return TextKind(config)

@@ -53,7 +53,7 @@ def list_files(config: DataConfig, split: Split, most_hub_files: int | None = No
     found = [list(_list_source(kind, query, split)) for query in queries]
     if split == "train":
         check_settings_used(config, found)
-    names = [source_name(entry, split) for entry in entries]
+    names = [entry.name or source_name(entry, split) for entry in entries]
     sources = [
         {
             "entry": index,
@@ -66,11 +66,15 @@ def list_files(config: DataConfig, split: Split, most_hub_files: int | None = No
     return {
         "version": VERSION,
         "split": split,
-        "lanes": _count_lanes(config, kind, found),
+        "lanes": len(found) if is_mixed_by_tokens(config, split) else _count_lanes(config, kind, found),
         "pin": kind.pin(),
         "cache_dir": config.cache_dir,
         "sources": sources,
     }
+
+
+def is_mixed_by_tokens(config: DataConfig, split: str) -> bool:
+    return config.mix_by == "tokens" and split == "train"
 
 
 def open_sources(config: DataConfig, listing: Json) -> list[SourceUnits]:

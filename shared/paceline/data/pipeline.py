@@ -11,7 +11,7 @@ from paceline.data.chunk import Chunk
 from paceline.data.kinds import kind_of
 from paceline.data.order.batch_cutter import Cut
 from paceline.data.order.lanes import Lanes
-from paceline.data.order.plan import Plan
+from paceline.data.order.plans import AnyPlan, make_plan
 from paceline.data.record_counts import RecordCounts
 from paceline.data.rows import Rows
 from paceline.wire.cursor import Cursor
@@ -36,7 +36,7 @@ def gather_rows(chunks: dict[int, Rows], cut: Cut) -> Rows:
 
 
 def cut_batches(
-    lanes: Lanes, plan: Plan, prepare: Callable[[Chunk], tuple[T, int, RecordCounts]]
+    lanes: Lanes, plan: AnyPlan, prepare: Callable[[Chunk], tuple[T, int, RecordCounts]]
 ) -> Generator[tuple[Cut, dict[int, T]], None, None]:
     """Each batch, with the chunks that it lies in. `prepare` also says how many rows a chunk has."""
     chunks: dict[int, T] = {}
@@ -55,7 +55,7 @@ def cut_batches(
             plan.issue(window=0)  # Notes the end of an epoch, if that chunk was its last.
 
 
-def run_inline(config: DataConfig, seed: int, listing: Json, plan: Plan) -> Stream:
+def run_inline(config: DataConfig, seed: int, listing: Json, plan: AnyPlan) -> Stream:
     lanes, encoder = Lanes(config, seed, listing), kind_of(config).encoder()
 
     def encode(chunk: Chunk) -> tuple[Rows, int, RecordCounts]:
@@ -67,5 +67,5 @@ def run_inline(config: DataConfig, seed: int, listing: Json, plan: Plan) -> Stre
 
 
 def first_batch(config: DataConfig, seed: int, listing: Json) -> tuple[Cursor, Rows]:
-    with closing(run_inline(config, seed, listing, Plan(config, listing, epochs=1))) as batches:
+    with closing(run_inline(config, seed, listing, make_plan(config, listing, epochs=1))) as batches:
         return next(batches)

@@ -12,7 +12,7 @@ from paceline.config.data import DataConfig, Split
 from paceline.data import record_counts
 from paceline.data.formats.base import all_files
 from paceline.data.kinds import kind_of
-from paceline.data.listing import check_unchanged, list_files, source_name
+from paceline.data.listing import check_unchanged, is_mixed_by_tokens, list_files, source_name
 from paceline.data.order import batch_cutter
 from paceline.data.order.cursor import counts_at
 from paceline.data.order.lanes import Lanes
@@ -61,7 +61,7 @@ def _first_rows(config: DataConfig, seed: int, split: Split) -> Rows:
 def _first_rows_of(config: DataConfig, seed: int, listing: Json) -> Rows:
     # Reading in file order opens one file, where a shuffle would open, or download, many.
     config = config.model_copy(update={"shuffle": False})
-    listing = {**listing, "lanes": 1}
+    listing = listing if is_mixed_by_tokens(config, listing["split"]) else {**listing, "lanes": 1}
     # The run itself reports cuts and bad records.
     with suppress_warnings(batch_cutter.log.name), suppress_warnings(record_counts.log.name):
         cursor, rows = first_batch(config, seed, listing)

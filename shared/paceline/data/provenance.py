@@ -17,7 +17,7 @@ from paceline.data.base_kind import Encoder
 from paceline.data.chunk import Chunk
 from paceline.data.kinds import kind_of
 from paceline.data.order.lanes import Lanes
-from paceline.data.order.plan import Plan
+from paceline.data.order.plans import AnyPlan
 from paceline.data.pipeline import cut_batches, encode_chunk
 from paceline.data.record_counts import RecordCounts
 from paceline.data.rows import Rows
@@ -34,7 +34,7 @@ class TracedBatch(NamedTuple):
 
 
 def traced_batches(
-    config: DataConfig, seed: int, listing: Json, plan: Plan, places: range
+    config: DataConfig, seed: int, listing: Json, plan: AnyPlan, places: range
 ) -> Iterator[TracedBatch]:
     """Those at these places, counted from where the plan starts."""
     encoder = kind_of(config).encoder()
@@ -65,7 +65,7 @@ class _TracedChunk:
         self.rows, self._config, self._encoder, self._chunk = rows, config, encoder, chunk
 
     def records(self, start: int, stop: int) -> list[Json]:
-        if self._config.kind == "text":
+        if self._config.kind == "text" and not self._config.has_text_fields:
             found = [
                 index for piece in _pieces(self.rows.between(start, stop)) for index in self._holding(piece)
             ]
@@ -76,7 +76,7 @@ class _TracedChunk:
 
     @cached_property
     def _alone(self) -> list[Rows]:
-        chunk = replace(self._chunk, files=[])
+        chunk = replace(self._chunk, files=[], sources=[])
         return [self._encoder.encode(replace(chunk, records=[each]))[0] for each in chunk.records]
 
     @cached_property

@@ -18,6 +18,9 @@ from paceline.data.records import NOT_UTF8, Bad
 log = logging.getLogger(__name__)
 
 FAULTS_KEPT = 10
+MIX_FIGURES = {"mix:": "mix_shares", "tokens:": "token_shares", "passes:": "passes"}
+"""By what their counts start with, which the source's name follows."""
+ONE_PASS = 10**9
 
 _USUAL_BAD_SHARE = 0.05
 _BAD_SHARE_BY_ENCODING = 0.001
@@ -38,6 +41,8 @@ class RecordCounts:
     counts: dict[str, int] = field(default_factory=dict)
     causes: dict[str, int] = field(default_factory=dict)
     """The bad records by `cause_of` their reasons."""
+    row_tokens: list[int] = field(default_factory=list)
+    """For one chunk of a mix by tokens, how many each row has."""
 
     def __add__(self, other: Self) -> "RecordCounts":
         counts, causes = Counter(self.counts), Counter(self.causes)
@@ -45,7 +50,9 @@ class RecordCounts:
         causes.update(other.causes)
         faults, commonest = (self.faults + other.faults)[:FAULTS_KEPT], dict(causes.most_common(FAULTS_KEPT))
         records, skipped = self.records + other.records, self.skipped + other.skipped
-        return RecordCounts(records, skipped, faults, dict(counts), commonest)
+        return RecordCounts(
+            records, skipped, faults, dict(counts), commonest, self.row_tokens + other.row_tokens
+        )
 
     @staticmethod
     def fits(fields: Json) -> bool:
@@ -54,14 +61,20 @@ class RecordCounts:
         return all(key in empty and type(value) is type(empty[key]) for key, value in fields.items())
 
     def to_json(self) -> Json:
-        return dict(vars(self))
+        return {key: value for key, value in vars(self).items() if value or key != "row_tokens"}
+
+    @property
+    def of_mix(self) -> dict[str, int]:
+        """Unlike the rest, these go on counting after the first epoch."""
+        return {key: count for key, count in self.counts.items() if key.startswith(tuple(MIX_FIGURES))}
 
     def report(self) -> Json:
         """The parts worth a reader's time, for summary.json."""
-        drawn = {key.removeprefix("mix:"): n for key, n in self.counts.items() if key.startswith("mix:")}
         report: Json = {key: count for key, count in self.counts.items() if count and ":" not in key}
-        if total := sum(drawn.values()):
-            report["mix_shares"] = {name: round(count / total, 4) for name, count in drawn.items()}
+        for prefix, figure in MIX_FIGURES.items():
+            own = {key.removeprefix(prefix): n for key, n in self.counts.items() if key.startswith(prefix)}
+            if own and (total := ONE_PASS if figure == "passes" else sum(own.values())):
+                report[figure] = {name: round(count / total, 4) for name, count in own.items()}
         if self.faults:
             report["bad_records"] = self.faults
         return report

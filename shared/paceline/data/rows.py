@@ -45,6 +45,18 @@ class Ragged:
     def lengths(self) -> NDArray[np.int64]:
         return self.offsets[1:] - self.offsets[:-1]
 
+    def padded(self, filler: Array | int) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
+        """As a matrix that is as wide as the longest row, and a mask that is 1 where it has a value."""
+        mask = np.arange(max(self.lengths.max(initial=0), 1)) < self.lengths[:, None]
+        matrix = np.full(mask.shape, filler if len(mask) else 0, np.int64)
+        matrix[mask] = self.values
+        return matrix, mask.astype(np.int64)
+
+    @classmethod
+    def from_rows(cls, rows: Sequence[Any], dtype: type) -> Self:
+        values = np.concatenate([np.empty(0, dtype), *(np.asarray(row, dtype) for row in rows)])
+        return cls.of(values, np.array([len(row) for row in rows], np.int64))
+
     def __len__(self) -> int:
         return len(self.offsets) - 1
 

@@ -15,10 +15,14 @@ _TEXT_KEYS = (TextSourceKeys.model_fields | TextKeys.model_fields).keys() - {"to
 
 def check_settings_used(config: DataConfig, sources: list[list[File]]) -> None:
     """`sources` holds the training files of each entry. The held-out ones go by their names."""
-    for key in sorted(_TEXT_KEYS) if config.kind != "text" else ():
+    for key in (
+        sorted(_TEXT_KEYS - ({"max_length"} if config.has_text_fields else set()))
+        if config.kind != "text"
+        else ()
+    ):
         if getattr(config, key) != DataConfig.model_fields[key].default:
             raise InputError(f'{key} goes with kind = "text"; set that, or remove {key}')
-    if config.prompt_format and not config.prompt_column:
+    if config.prompt_format and not (config.prompt_column or config.chosen_column):
         raise InputError("prompt_format goes with prompt_column and completion_column; set those")
     held_out = {format_by_name(location) or "" for _, location in held_out_locations(config)}
     _check(config, [file for files in sources for file in files], held_out)

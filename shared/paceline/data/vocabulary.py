@@ -16,7 +16,7 @@ from tokenizers import AddedToken, Tokenizer, decoders, models, pre_tokenizers, 
 from paceline.base.digest import digest
 from paceline.base.errors import InputError
 from paceline.base.values import Json
-from paceline.storage.hub import call_hub
+from paceline.storage.model_files import read_from_hub, read_text
 
 END_OF_TEXT = "<|endoftext|>"
 
@@ -127,7 +127,7 @@ class Vocabulary:
             role: token for role, token in tokens.items() if isinstance(token, str)
         }
 
-    def save(self, folder: Path) -> None:
+    def save(self, folder: Path, **more: object) -> None:
         """Write what `transformers.AutoTokenizer.from_pretrained(folder)` needs."""
         ids = self.tokenizer.token_to_id
         settings: Json = {
@@ -137,6 +137,7 @@ class Vocabulary:
             **{role: token for role, token in self.special_tokens.items() if ids(token) is not None},
             **self._spelt(bos_token=self.bos_id, eos_token=self.eos_id, pad_token=self.pad_id),
             **{key: self._settings[key] for key in _KEPT_SETTINGS if self._settings.get(key)},
+            **more,
         }
         if self.templates:
             listed = [{"name": name, "template": text} for name, text in self.templates.items()]
@@ -208,21 +209,17 @@ def load_vocabulary(name: str | None) -> Vocabulary:
     if path.is_dir() and (path / "tokenizer.json").exists():
         path /= "tokenizer.json"
     if path.is_file():
-        return _load_with(name, _read(path), lambda file: _read(path.parent / file))
+        return _load_with(name, read_text(path), lambda file: read_text(path.parent / file))
     if path.is_absolute() or name.startswith(".") or name.endswith(".json"):
         raise InputError(f"there is no tokenizer at {name}; name a tokenizer.json, or its folder")
-    return _load_with(name, _from_hub(name, "tokenizer.json", required=True), partial(_from_hub, name))
+    return _load_with(
+        name, read_from_hub(name, "tokenizer.json", required=True), partial(read_from_hub, name)
+    )
 
 
 def fits_pin(current: str, pinned: str) -> bool:
     """Whether a vocabulary's digest is the pinned one. A pin of format 1 may hold only its first part."""
     return current.startswith(pinned)
-
-
-def read_model_file(name: str, file: str) -> str:
-    """A text file of a model's folder or hub repository. It is empty if there is none."""
-    folder = Path(name).expanduser()
-    return _read(folder / file) if folder.is_dir() else _from_hub(name, file)
 
 
 def _load_with(name: str, spec: str, read: Callable[[str], str]) -> Vocabulary:
@@ -250,45 +247,6 @@ def _parse(name: str, spec: str) -> Any:
     if isinstance(tokenizer.model, models.BPE):
         tokenizer.model.dropout = None
     return tokenizer
-
-
-def _read(path: Path) -> str:
-    try:
-        return path.read_text(encoding="utf-8-sig")
-    except FileNotFoundError:
-        return ""
-    except (OSError, UnicodeDecodeError) as error:
-        raise InputError(f"cannot read {path} as text: {error}") from None
-
-
-def _from_hub(name: str, file: str, *, required: bool = False) -> str:
-    """A cached copy wins, so that starting needs no network and a run's tokenizer does not move."""
-    from huggingface_hub import errors, hf_hub_download, is_offline_mode, try_to_load_from_cache
-
-    try:
-        cached = try_to_load_from_cache(name, file)
-        if cached is not None and not isinstance(cached, str) and not required:
-            return ""  # The cache remembers that the hub has no such file.
-        path = cached if isinstance(cached, str) else call_hub(lambda: hf_hub_download(name, file), name)
-        return _read(Path(path))
-    except errors.GatedRepoError:
-        raise InputError(
-            f"{name} is gated. Accept its terms on its hub page, then set HF_TOKEN or run `hf auth login`"
-        ) from None
-    except (OSError, errors.EntryNotFoundError, errors.HFValidationError) as error:
-        if not required:
-            is_unanswered = not hasattr(error.__cause__, "response") and not is_offline_mode()
-            if isinstance(error, errors.LocalEntryNotFoundError) and is_unanswered:
-                raise InputError(
-                    f"cannot ask the hub whether {name} has a {file}; check the network, or that it is a "
-                    "model's id. If the hub's cache here has all of its files, set HF_HUB_OFFLINE=1."
-                ) from None
-            return ""
-        raise InputError(
-            f"cannot find the tokenizer {name!r}: it is not a file here, and the hub has no tokenizer.json "
-            'under that id or cannot be reached. Set tokenizer to a hub id such as "gpt2", to a '
-            'tokenizer.json, or to "bytes"'
-        ) from None
 
 
 @lru_cache(maxsize=1)

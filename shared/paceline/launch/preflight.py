@@ -15,7 +15,7 @@ from paceline.base.errors import InputError
 from paceline.base.tasks import at_most
 from paceline.bus.access import Access
 from paceline.checkpoint.launch_record import live_launch
-from paceline.checkpoint.run_folder import JOB, Pins, RunFolder, open_run
+from paceline.checkpoint.run_folder import JOB, Pins, RunFolder
 from paceline.checkpoint.shard_file import DamagedCheckpoint
 from paceline.checkpoint.start_refusals import already_running, finished_already
 from paceline.config.job import AnyJob, Job, ScriptJob
@@ -35,8 +35,9 @@ from paceline.launch.backends.calls import as_input_error
 from paceline.launch.nodes.join_info import REDIS_URL
 from paceline.launch.scheduling.scheduled_run import refuse_if_submitted
 from paceline.launch.supervision.subcommand import run_subcommand
-from paceline.model.lm.options import LanguageModelOptions, check_language_model
+from paceline.model.pretrained.options import OPTIONS_BY_RECIPE
 from paceline.model.row_checks import check_rows_for
+from paceline.model.warm_start import find_start
 from paceline.service.resume import resume
 from paceline.service.script_pins import check_script
 from paceline.tables.sparse.update_rule import Rules
@@ -78,9 +79,9 @@ def check_job(job: AnyJob, folder: RunFolder) -> AnyJob:
         check_sources_unchanged(digest_sources(read_sources(job, sources)), sources)
         _check_position(job, folder, pins)
     elif job.train.init_from:
-        _check_init_from(job.train.init_from)
-    if job.model.recipe == "lm":
-        check_language_model(LanguageModelOptions.of(job.model.options), job.data)
+        find_start(job.train.init_from)
+    if options := OPTIONS_BY_RECIPE.get(job.model.recipe):
+        options.of(job.model.options).check_data(job.data)
     check_rows = partial(check_rows_for, job.model.recipe, job.data)
     check_data(job.data, job.seed, pins.listings if pins else None, check_rows, goes_on=goes_on)
     return job
@@ -108,13 +109,6 @@ def _check_position(job: Job, folder: RunFolder, pins: Pins) -> None:
                 check_skipped(before.train, job.train, position.batches)
             if before and before.train.epochs != job.train.epochs:
                 check_rate_lasts(job, checkpoint.step + 1, has_begun=True)
-
-
-def _check_init_from(location: str) -> None:
-    try:
-        open_run(location).choose_checkpoint(None)
-    except InputError as error:
-        raise InputError(f"train.init_from: {error}") from None
 
 
 async def _ping(access: Access) -> None:

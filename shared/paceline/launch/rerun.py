@@ -15,15 +15,19 @@ from paceline.base.terminal import echo
 from paceline.base.values import Json
 from paceline.checkpoint.checks_record import Parent
 from paceline.checkpoint.run_folder import JOB, KNOWN_BATCH, METRICS, PARENT, Pins, RunFolder, open_run
-from paceline.checkpoint.store import CheckpointId
+from paceline.checkpoint.store import FROZEN, CheckpointId
 from paceline.config.job import AnyJob, Job, ScriptJob, parse_any_job
 from paceline.config.load import load_any_job
 from paceline.config.locations import PINNED_CODE, PINNED_TOKENIZER, copy_of, with_locations
 from paceline.config.resolve import digest_sources, read_sources
+from paceline.config.watch_section import WatchConfig
 from paceline.data.vocabulary import FILES
 from paceline.launch.supervision.subcommand import run_subcommand
 from paceline.service.resume import follow_moves
 from paceline.storage.urls import anchor
+
+_JUDGING = {"keep_best", "best_is", "patience"}
+"""A rerun validates too little for these."""
 
 
 class PastRun(NamedTuple):
@@ -89,8 +93,10 @@ def made_again(run: PastRun, start: CheckpointId | None, step: int) -> Iterator[
         )
     echo(f"making steps {start.step + 1 if start else 1} to {step} again", file=sys.stderr, flush=True)
     with scratch_folder() as scratch:
-        copy_run(run, run.folder, start, target := RunFolder(str(scratch / "run")), run.job)
-        settings = ["watch.dashboard=127.0.0.1", "watch.tensorboard=false"]
+        train = run.job.train.model_copy(update=dict.fromkeys(_JUDGING & run.job.train.model_fields_set))
+        job = run.job.model_copy(update={"train": train, "watch": WatchConfig()})
+        copy_run(run, run.folder, start, target := RunFolder(str(scratch / "run")), job)
+        settings = []
         if isinstance(run.job, ScriptJob):
             settings += [f"rerun_until={step}", "replicas.trainer=1"]
         else:
@@ -125,7 +131,8 @@ def copy_run(
     if checkpoint:
         manifest, first = source.checkpoints.open(checkpoint)[0], CheckpointId(step, 1)
         for file in manifest.files:
-            _copy(source, f"{checkpoint.name}/{file.name}", target, f"{first.name}/{file.name}")
+            old, new = (FROZEN, FROZEN) if file.is_frozen else (checkpoint.name, first.name)
+            _copy(source, f"{old}/{file.name}", target, f"{new}/{file.name}")
         target.checkpoints.commit(first, manifest)
     target.pin(_with_its_own_code(job, sources, target).model_copy(update={"out": target.location}), run.pins)
 

@@ -4,10 +4,14 @@ import math
 import os
 import time
 from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 
 from paceline.base.errors import InputError, error_for, suggest
 from paceline.base.values import MOST_REPLICAS
+from paceline.checkpoint.best_step import figures_in
+from paceline.checkpoint.metrics_log import last_validation
 from paceline.checkpoint.run_folder import RunFolder, open_run
 from paceline.config.launch import SERVICES
 from paceline.config.load import dump_job, load_any_job
@@ -34,15 +38,15 @@ class Run:
 
     def status(self) -> Status:
         """Where it stands now. Raises JobError if the scheduler or the run folder stays out of reach."""
-        return self._job().status()
+        return self._with_validation(self._job().status())
 
     def watch(self) -> Iterator[Status]:
         """Its status again and again, up to its end. It outlasts any outage of scheduler or folder."""
         job = self._job()
         while not (status := job.status(math.inf)).has_ended:
-            yield status
+            yield self._with_validation(status)
             time.sleep(scheduled.POLL_SECONDS if isinstance(job, ScheduledRun) else 0.2)
-        yield status
+        yield self._with_validation(status)
 
     def wait(self) -> Status:
         """Its last status, once it has succeeded or been stopped. If it fails, its error is raised."""
@@ -61,7 +65,7 @@ class Run:
         job = self._job()
         with as_outage(self.location):
             job.stop()
-        return job.status()
+        return self._with_validation(job.status())
 
     def scale(self, **replicas: int) -> None:
         """Set how many processes the named services have, as in `scale(trainer=3)`."""
@@ -79,6 +83,12 @@ class Run:
             ):
                 raise InputError(f"a script has no {unused[0]} service; scale its trainer")
             self._job().scale(replicas)
+
+    def _with_validation(self, status: Status) -> Status:
+        with suppress(OSError):
+            line = {} if status.validation or not status.step else last_validation(self._folder.files)
+            return replace(status, validation=status.validation or figures_in(line, "validation") or None)
+        return status
 
     def _job(self) -> LocalRun | ScheduledRun:
         with as_outage(self.location):

@@ -23,6 +23,8 @@ class Status:
     """Where to track it."""
     step: int = 0
     loss: float | None = None
+    validation: dict[str, float | None] | None = field(default=None, hash=False)
+    """The latest validation's figures. Once the job has ended, those of its summary, if that has any."""
     exit_status: int = 0
     """That of `paceline run`, once the job has ended."""
     summary: Json | None = None
@@ -48,7 +50,9 @@ def recorded_status(launch: Launch | None, summary: Summary | None) -> Status:
         shared = {"state", "step", "loss", "restarts", "dashboard", "replicas", "members"}
         return Status(id=job_id, url=launch.dashboard, **launch.model_dump(include=shared))
     if summary:
-        fields = summary.model_dump(include={"state", "loss", "restarts", "error", "exit_status"})
+        fields = summary.model_dump(
+            include={"state", "loss", "validation", "restarts", "error", "exit_status"}
+        )
         reason = summary.error or ""
         return Status(id=job_id, reason=reason, step=summary.steps, summary=summary.model_dump(), **fields)
     return Status(id=job_id, state="stopped", reason="its processes are gone", exit_status=1)

@@ -1,15 +1,21 @@
 """One batch's figures, as a recipe evaluates them. `paceline.model.metrics.combine` adds them up."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
+from typing import Any
 
 import torch
 
 from paceline.base.errors import InputError
-from paceline.model.recipe import Auc, Batch, Perplexity, Recipe
+from paceline.model.recipe import F1, Auc, Batch, Perplexity, Recipe
 from paceline.wire.array import Array
 from paceline.wire.messages.training import Figures
 from paceline.wire.tensors import to_array
+
+_OWN_FIGURES = {
+    *("step", "epoch", "batches", "tokens", "seconds", "lr", "lr_factor", "gradient_norm", "loss_scale"),
+    *("staleness", "discarded", "delta_norm"),
+}
 
 
 def weigh(recipe: Recipe, batch: Batch) -> float:
@@ -23,15 +29,33 @@ def weigh(recipe: Recipe, batch: Batch) -> float:
 def evaluate(recipe: Recipe, model: torch.nn.Module, batch: Batch) -> Figures:
     weight = weigh(recipe, batch)
     given = recipe.evaluate(model, batch) if weight else {"loss": 0.0}
-    if not isinstance(given, Mapping) or isinstance(given.get("loss"), Auc | None):
+    if not isinstance(given, Mapping) or isinstance(given.get("loss"), Auc | F1 | None):
         raise InputError(f"{type(recipe).__name__}.evaluate must return a dict with `loss` among its values")
-    values = {name: _mean(name, value) for name, value in given.items() if not isinstance(value, Auc)}
+    values = {name: _mean(name, value) for name, value in given.items() if not isinstance(value, Auc | F1)}
     return Figures(
         weight=weight,
         values=values,
         logarithms=tuple(name for name, value in given.items() if isinstance(value, Perplexity)),
-        rankings={name: _ranking(name, value) for name, value in given.items() if isinstance(value, Auc)},
+        rankings={
+            name: _above_labels(name, value) for name, value in given.items() if isinstance(value, Auc)
+        },
+        predictions={
+            name: _above_labels(name, value) for name, value in given.items() if isinstance(value, F1)
+        },
     )
+
+
+def checked_figures(logged: Mapping[str, Any], losses: Container[str]) -> dict[str, torch.Tensor]:
+    """What a recipe has given to `log` for a training batch."""
+    figures = {name: torch.as_tensor(value).detach() for name, value in logged.items()}
+    for name, value in figures.items():
+        if name in _OWN_FIGURES or name in losses or name.startswith(("validation_", "test_")):
+            raise InputError(f"the recipe logs {name}, which the metrics have already; choose another name")
+        if value.numel() != 1:
+            raise InputError(
+                f"the recipe logs {name} with the shape {list(value.shape)}; log the batch's mean"
+            )
+    return figures
 
 
 def _mean(name: str, value: float | torch.Tensor | Perplexity) -> float:
@@ -41,8 +65,8 @@ def _mean(name: str, value: float | torch.Tensor | Perplexity) -> float:
     return float(mean)
 
 
-def _ranking(name: str, auc: Auc) -> Array:
-    scores, labels = (each.flatten().float() for each in auc)
+def _above_labels(name: str, rows: Auc | F1) -> Array:
+    scores, labels = (each.flatten().float() for each in rows)
     if len(scores) != len(labels):
         raise InputError(f"evaluate gave {name} {len(scores)} scores for {len(labels)} labels; give one each")
     return to_array(torch.stack([scores, labels]))

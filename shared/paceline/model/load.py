@@ -16,6 +16,7 @@ from paceline.config.job import BUILT_IN_RECIPES, TrainerJob
 from paceline.model.determinism import seed_everything
 from paceline.model.recipe import Recipe
 from paceline.model.sparse_tables import JobTables
+from paceline.tables.dense.arithmetic import on_one_thread
 from paceline.wire.tensors import bytes_of
 
 _LEAST_FILE_BYTES = 1 << 20
@@ -44,17 +45,13 @@ def build_model(recipe: Recipe, seed: int, *, on_disk: bool = False) -> torch.nn
 
     `on_disk` keeps its parameters in temporary files, so that it may be larger than the memory.
     """
-    threads = torch.get_num_threads()
-    torch.set_num_threads(1)
-    try:
-        seed_everything(seed)
-        with (
-            _noting_loaded_models(),
-            register_module_parameter_registration_hook(_move_to_disk) if on_disk else nullcontext(),
-        ):
-            model = recipe.build()
-    finally:
-        torch.set_num_threads(threads)
+    seed_everything(seed)
+    with (
+        on_one_thread(),
+        _noting_loaded_models(),
+        register_module_parameter_registration_hook(_move_to_disk) if on_disk else nullcontext(),
+    ):
+        model = recipe.build()
     if not isinstance(model, torch.nn.Module):
         raise InputError(
             f"{type(recipe).__name__}.build returned {type(model).__name__}, not a torch.nn.Module"

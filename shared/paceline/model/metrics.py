@@ -5,7 +5,7 @@ Sums are exact until their last rounding, so no result depends on the order of t
 
 import logging
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
 import numpy as np
 from numpy.typing import NDArray
@@ -49,6 +49,18 @@ def combine(batches: Sequence[Figures], subject: str = "the batches") -> Combine
             combined[name] = _unknown(name, subject, f"none of its {len(labels):,} rows is {missing}")
         else:
             combined[name] = _auc(scores[is_positive], np.sort(scores[~is_positive]))
+    for name in sorted({name for batch in batches for name in batch.predictions}):
+        parts = [each.predictions[name].to_numpy() for each in batches if name in each.predictions]
+        combined[name] = _macro_f1(np.concatenate(parts, axis=1))
+    return combined
+
+
+def combine_sources(batches: Mapping[str | None, Sequence[Figures]], subject: str) -> Combined:
+    """Those of all together, and then those of each source that has a name, as `NAME/loss`."""
+    combined = combine([batch for own in batches.values() for batch in own], subject)
+    for source in filter(None, batches):
+        own = combine(batches[source], f"{subject} of {source}")
+        combined |= {f"{source}/{name}": value for name, value in own.items()}
     return combined
 
 
@@ -72,3 +84,10 @@ def _auc(positives: NDArray[np.float32], negatives: NDArray[np.float32]) -> floa
     """The chance that a positive scores above one of the sorted negatives. A tie counts half."""
     beaten = negatives.searchsorted(positives, "left") + negatives.searchsorted(positives, "right")
     return int(beaten.sum()) / (2 * len(positives) * len(negatives))
+
+
+def _macro_f1(rows: NDArray[np.float32]) -> float:
+    """The mean over the classes that are among the predictions, in the first row, or the labels."""
+    classes, counts = np.unique(rows, return_counts=True)
+    right = np.bincount(classes.searchsorted(rows[0, rows[0] == rows[1]]), minlength=len(classes))
+    return exact_sum((2 * right / counts).tolist()) / len(classes)

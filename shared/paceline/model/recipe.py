@@ -1,17 +1,21 @@
 """A recipe is plain PyTorch: a model and its loss. It knows nothing of workers, shards or faults."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
 
 from paceline.base.errors import InputError
+from paceline.checkpoint.weights_file import WEIGHTS_FILE
 from paceline.config.data import DataConfig
+from paceline.data.classes import find_classes
 from paceline.model.sparse_tables import JobTables
 
 Batch = dict[str, torch.Tensor]
+ReadTensors = Callable[[str], dict[str, torch.Tensor]]
+"""Takes the name of a safetensors file."""
 
 
 class Auc(NamedTuple):
@@ -22,10 +26,25 @@ class Auc(NamedTuple):
     """1 for a positive, and 0 for a negative."""
 
 
+class F1(NamedTuple):
+    """A value of `Recipe.evaluate` that is not a mean: the macro F1 of all validation batches' rows."""
+
+    predictions: torch.Tensor
+    labels: torch.Tensor
+    """Both are the numbers of classes."""
+
+
 class Perplexity(NamedTuple):
     """A value of `Recipe.evaluate` that is not a mean: e to the power of all batches' mean `loss`."""
 
     loss: torch.Tensor | float
+
+
+class _StepNumber:
+    """Unlike a property, it gives way to an attribute of the same name that a subclass sets."""
+
+    def __get__(self, recipe: "Recipe | None", kind: type) -> int:
+        return recipe._step if recipe else 0
 
 
 class Recipe(ABC):
@@ -39,12 +58,17 @@ class Recipe(ABC):
 
     tables: JobTables
     """Where an embedding's rows come from: `paceline.Embedding(self.tables, "NAME")`, in `build`."""
+    step = _StepNumber()
+    """The step that the batch in hand is for, from 1. Outside of training, that of the weights."""
+    _step = 1
+    _classes: list[str] | None = None
 
     def __init__(
         self, options: Mapping[str, Any] | None = None, data: DataConfig | Mapping[str, Any] | None = None
     ) -> None:
         self.options = dict(options or {})
         """The keys of `[model]`, other than `recipe`."""
+        self._logged: dict[str, Any] = {}
         self._data = DataConfig.parse(dict(data)) if isinstance(data, Mapping) else data
 
     @property
@@ -53,6 +77,15 @@ class Recipe(ABC):
         if self._data is None:
             raise InputError(f"{type(self).__name__} needs the job's data settings; pass it `data`")
         return self._data
+
+    def class_names(self) -> list[str]:
+        """The names of the data's labels, in order: `data.classes`, or else those in the training data."""
+        self._classes = self._classes or find_classes(self.data)
+        return self._classes
+
+    def log(self, **figures: float | torch.Tensor) -> None:
+        """In `loss`, add means over the batch to the step's metrics."""
+        self._logged.update(figures)
 
     @abstractmethod
     def build(self) -> torch.nn.Module:
@@ -68,7 +101,7 @@ class Recipe(ABC):
 
     def evaluate(
         self, model: torch.nn.Module, batch: Batch
-    ) -> Mapping[str, float | torch.Tensor | Auc | Perplexity]:
+    ) -> Mapping[str, float | torch.Tensor | Auc | F1 | Perplexity]:
         """Means over a validation batch, `loss` among them."""
         loss = self.loss(model, batch)
         return name_losses(loss) if isinstance(loss, Mapping) else {"loss": loss}
@@ -92,8 +125,8 @@ class Recipe(ABC):
     def export(self, model: torch.nn.Module, folder: Path) -> None:  # noqa: B027
         """Write whatever belongs beside `model.safetensors`, which Paceline writes itself."""
 
-    def predict(self, model: torch.nn.Module, batch: Batch) -> torch.Tensor:
-        """What `paceline predict` prints: a number, or a row of them, for each row of the batch."""
+    def predict(self, model: torch.nn.Module, batch: Batch) -> torch.Tensor | Sequence[str]:
+        """What `paceline predict` prints: a text, a number or a row of numbers for each row of the batch."""
         raise InputError(f"{type(self).__name__} cannot predict; give it a `predict` method")
 
     def sample(
@@ -114,9 +147,9 @@ class Recipe(ABC):
         """model.safetensors, if others expect it in another form than the `state_dict`'s."""
         return None
 
-    def _load_weights(self, model: torch.nn.Module, tensors: dict[str, torch.Tensor]) -> None:
-        """Those of model.safetensors. Raises RuntimeError if they do not fit."""
-        model.load_state_dict(tensors)
+    def _load_weights(self, model: torch.nn.Module, read: ReadTensors) -> None:
+        """From a model's folder. Raises RuntimeError if they do not fit."""
+        model.load_state_dict(read(WEIGHTS_FILE))
 
 
 def name_losses(losses: Mapping[str, torch.Tensor]) -> dict[str, torch.Tensor]:

@@ -4,12 +4,13 @@ Weights of the right shapes are no use if a column, a token or a class has taken
 """
 
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 
 import orjson
 
 from paceline.base.errors import InputError
 from paceline.base.values import Json
-from paceline.checkpoint.run_folder import RunFolder
+from paceline.checkpoint.run_folder import Pins, RunFolder
 from paceline.config.data import DataConfig, Split
 from paceline.config.job import Job
 from paceline.config.locations import PINNED_TOKENIZER
@@ -23,9 +24,9 @@ def check_same_meaning(
     location: str, job: Job, listings: Mapping[Split, Json], tokenizer: bytes | None
 ) -> None:
     """`tokenizer` is this job's tokenizer.json."""
-    earlier = RunFolder(location)
-    if not ((pins := earlier.read_pins()) and (before := earlier.read_job(pins))):
+    if not (found := _run_around(location)):
         return
+    earlier, pins, before = found
     theirs, ours = pins.listings["train"], listings["train"]
     pairs = _columns(before.data, job.data) | ({} if job.model.recipe == "gan" else _classes(theirs, ours))
     differences = [f"    {name}: {spell(old)} there, {spell(new)} here" for name, (old, new) in pairs.items()]
@@ -36,6 +37,23 @@ def check_same_meaning(
     if differences:
         heading = f"train.init_from: {location} has learnt from data in another arrangement:"
         raise InputError("\n".join([heading, *differences[:8], "Give this job the same one."]))
+
+
+def has_new_columns(location: str, job: Job) -> bool:
+    def count(data: DataConfig) -> int:
+        return len(data.numeric) + len(data.single_valued) + len(data.multi_valued)
+
+    return bool((found := _run_around(location)) and count(found[2].data) < count(job.data))
+
+
+def _run_around(location: str) -> tuple[RunFolder, Pins, Job] | None:
+    """The run that it is, or that it is a checkpoint or an export of."""
+    for depth in range(3):
+        run = RunFolder(location.rstrip("/").rsplit("/", depth)[0] or "/")
+        with suppress(OSError):
+            if (pins := run.read_pins()) and isinstance(job := run.read_any_job(pins), Job):
+                return run, pins, job
+    return None
 
 
 def _columns(there: DataConfig, here: DataConfig) -> Differences:

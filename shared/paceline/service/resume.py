@@ -39,7 +39,7 @@ def follow_moves(before: Job, pins: Pins, now: Job) -> tuple[Job, Pins]:
 def _can_have_moved(key: str, old: str, new: str, before: Job, now: Job) -> bool:
     if key == "data.tokenizer":
         return old.startswith("/") and new.startswith("/")
-    if key.startswith("data."):
+    if key.startswith("data.") and key != "data.transform":
         return True
     if (
         not all(each.startswith("/") or is_url(each) for each in (old, new))

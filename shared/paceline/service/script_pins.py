@@ -49,7 +49,7 @@ def overridden(declared: ScriptJob, job: ScriptJob) -> ScriptJob:
 
 
 def with_length(job: ScriptJob, steps: int | None, epochs: int | None) -> ScriptJob:
-    if job.train.length != (None, None):
+    if any(job.train.length):
         return job
     if steps is None and epochs is None:
         raise InputError("the run has no length; give training.steps its steps= or epochs=")

@@ -6,7 +6,8 @@ cuts short leaves no trace.
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager
 from typing import NamedTuple, TypeVar
 
 import numpy as np
@@ -19,7 +20,8 @@ from paceline.collective.ordered_fold import OrderedFold
 from paceline.collective.single_threads import SingleThreads
 from paceline.model.sparse_tables import ReadRows
 from paceline.service.spans import span
-from paceline.tables.dense.layout import lay_out
+from paceline.tables.dense.layout import Piece, lay_out
+from paceline.tables.dense.tensor_state import Wanted
 from paceline.tables.sparse.gradients import RowGradients
 from paceline.wire.messages.group import Join, Mustered
 from paceline.wire.messages.shards import Apply, Position
@@ -50,7 +52,7 @@ class Rank(ABC):
     _fold: OrderedFold
 
     def __init__(self, replica: Replica, plan: JobPlan) -> None:
-        self.position = Position()
+        self.position, self._has_averages = Position(), bool(plan.train.ema_decay)
         self._replica, self._device, self._optimizer = replica, replica.placement.device, plan.optimizer.name
         self._threads = SingleThreads(self._device)
         self._pieces = lay_out(plan.optimizer.configure(replica.description.tensors)).pieces
@@ -92,7 +94,19 @@ class Rank(ABC):
             self._begin(task, 0, read)
             return TaskResult(*self._replica.validate(task, batches))
 
-        return self.run_without_gradients(TaskResult if task.spare else validate)
+        with self._using_averages():
+            return self.run_without_gradients(TaskResult if task.spare else validate)
+
+    @abstractmethod
+    def _using_averages(self) -> AbstractContextManager[None]:
+        """In place of the weights, if there are any."""
+
+    def _new_averages(self, pieces: Iterable[tuple[Piece, torch.Tensor]]) -> dict[str, torch.Tensor]:
+        return {
+            each.tensor.name: torch.zeros_like(values)
+            for each, values in pieces
+            if each.is_trained and self._has_averages
+        }
 
     @abstractmethod
     def run_without_gradients(self, work: Callable[[], T]) -> T:
@@ -102,7 +116,7 @@ class Rank(ABC):
     def apply(self, order: Apply) -> None: ...
 
     @abstractmethod
-    def state(self) -> Iterator[Values]:
+    def state(self, is_wanted: Wanted) -> Iterator[Values]:
         """Its share of a checkpoint. Only `apply` changes it, so another thread may read it meanwhile."""
 
     @abstractmethod

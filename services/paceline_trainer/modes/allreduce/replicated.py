@@ -1,6 +1,7 @@
 """A rank that holds the whole model and optimizer, and keeps them from one group to the next."""
 
 from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager
 from itertools import groupby
 from operator import attrgetter
 from typing import TypeVar
@@ -15,7 +16,7 @@ from paceline.collective.ordered_fold import OrderedFold
 from paceline.collective.state_transfer import PeerReader, send_state
 from paceline.service.spans import span
 from paceline.tables.dense.layout import share_out
-from paceline.tables.dense.tensor_state import StateReader, TensorState
+from paceline.tables.dense.tensor_state import StateReader, TensorState, Wanted
 from paceline.wire.messages.group import Join, Mustered
 from paceline.wire.messages.shards import Apply, ShardSlot
 from paceline.wire.messages.training import Figures, JobPlan
@@ -39,6 +40,7 @@ class ReplicatedRank(Rank):
             name: each.detach() for name, each in replica.model.named_parameters()
         } | self._buffers
         self._stripes = share_out(self._pieces, self._threads.count)
+        self._averages = self._new_averages((each, self._values[each.tensor.name]) for each in self._pieces)
         self._states = self._new_states()
         self._mutation_check = MutationCheck()
         self._mutation_check.watch(replica.model.parameters())
@@ -52,7 +54,9 @@ class ReplicatedRank(Rank):
         )
 
     def can_join(self, order: Join, member: str) -> bool:
-        gets_values = order.position.step or order.stored or member in order.receivers
+        gets_values = (
+            order.position.step or (order.stored and not order.stored.fresh) or member in order.receivers
+        )
         return bool(gets_values or self._has_first_values or self._slot == order.seat)
 
     def join(self, order: Join, group: Group) -> None:
@@ -87,14 +91,24 @@ class ReplicatedRank(Rank):
             self._values[name].grad = (
                 None if order.skip or name in self._fold.unused else self._fold.mean[name]
             )
-        self._threads.map(lambda state: state.step(order.lr_factor, order.clip_scale), self._states)
+        self._threads.map(
+            lambda state: state.step(order.lr_factor, order.clip_scale, order.average_share), self._states
+        )
         for name in self._writer.trained:
             self._values[name].grad = None
         self._keep_buffers()
         self._slot, self.position, self._last_apply, self._has_gradient = slot, order.position, order, False
 
-    def state(self) -> Iterator[Values]:
-        return (values for state in self._states for values in state.state(self._saved.__contains__))
+    def state(self, is_wanted: Wanted) -> Iterator[Values]:
+        saved = self._saved
+        return (
+            each
+            for state in self._states
+            for each in state.state(lambda tensor: tensor.name in saved and is_wanted(tensor))
+        )
+
+    def _using_averages(self) -> AbstractContextManager[None]:
+        return self._replica.with_values(self._averages)
 
     def _add_wave(self, step: int, parts: Parts | None) -> Figures | None:
         figures, unused = None, tuple[str, ...]()
@@ -116,7 +130,11 @@ class ReplicatedRank(Rank):
 
     def _new_states(self) -> list[TensorState]:
         return [
-            TensorState(self._optimizer, ((piece, self._values[piece.tensor.name]) for piece in stripe))
+            TensorState(
+                self._optimizer,
+                ((piece, self._values[piece.tensor.name]) for piece in stripe),
+                self._averages,
+            )
             for stripe in self._stripes
         ]
 

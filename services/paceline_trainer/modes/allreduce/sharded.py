@@ -2,6 +2,7 @@
 
 import struct
 from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import TypeVar
 
 import numpy as np
@@ -15,7 +16,7 @@ from paceline.service.spans import span
 from paceline.tables.dense.arithmetic import block_squares
 from paceline.tables.dense.fingerprint import Fingerprint
 from paceline.tables.dense.layout import lay_out
-from paceline.tables.dense.tensor_state import TensorState
+from paceline.tables.dense.tensor_state import TensorState, Wanted
 from paceline.wire.messages.group import Join, Mustered
 from paceline.wire.messages.shards import Apply
 from paceline.wire.messages.training import Figures, JobPlan
@@ -42,13 +43,16 @@ class ShardedRank(Rank):
         return Mustered()
 
     def can_join(self, order: Join, member: str) -> bool:
-        return order.stored is not None
+        return order.stored is not None and not order.stored.fresh
 
     def join(self, order: Join, group: Group) -> None:
         self._group, self._states, self._weight, self.position = group, [], 0.0, order.position
         group.connect(self._device)
         self._model.join(group)
-        self._states = [TensorState(self._optimizer, unit.own_pieces()) for unit in self._model.units]
+        self._averages = self._new_averages(each for unit in self._model.units for each in unit.own_pieces())
+        self._states = [
+            TensorState(self._optimizer, unit.own_pieces(), self._averages) for unit in self._model.units
+        ]
         if order.stored:
             reader = CheckpointReader(order.stored)
             for state in (*self._states, self._step_buffers):
@@ -66,13 +70,26 @@ class ShardedRank(Rank):
                 is_stepped = name in fold.used and not order.skip
                 unit.values[name].grad = mean.view_as(unit.values[name]) if is_stepped else None
             fold.used.clear()
-        self._threads.map(lambda state: state.step(order.lr_factor, order.clip_scale), self._states)
+        self._threads.map(
+            lambda state: state.step(order.lr_factor, order.clip_scale, order.average_share), self._states
+        )
         self._keep_buffers()
         self.position, self._weight = order.position, 0.0
 
-    def state(self) -> Iterator[Values]:
+    def state(self, is_wanted: Wanted) -> Iterator[Values]:
         for state in (*self._states, *([] if self._group.rank else [self._step_buffers])):
-            yield from state.state()
+            yield from state.state(is_wanted)
+
+    @contextmanager
+    def _using_averages(self) -> Iterator[None]:
+        own = {unit: unit.values for unit in self._model.units}
+        try:
+            for unit, values in own.items():
+                unit.values = {name: self._averages.get(name, each) for name, each in values.items()}
+            yield
+        finally:
+            for unit, values in own.items():
+                unit.values = values
 
     def _add_wave(self, step: int, parts: Parts | None) -> Figures | None:
         replica, model = self._replica, self._model

@@ -14,6 +14,7 @@ from paceline.config.job import TrainerJob
 from paceline.service.service import Service
 from paceline.service.spans import span
 from paceline.tables.dense.layout import Layout
+from paceline.tables.dense.tensor_state import is_frozen, is_moving
 from paceline.wire.array import Array
 from paceline.wire.message import Message
 from paceline.wire.messages.group import Join, Mustered
@@ -146,6 +147,7 @@ class AllReduceTrainer(Trainer):
             CheckpointReader(order.stored),
         )
         await thread.run(lambda: thread.replica.tensor_state().restore(reader))
+        thread.replica.recipe._step = order.step
         async with self._connected(order.plan, order.step) as shards:
             reads = SparseReads(partial(shards.pull_rows, order.step))
             return await reads.serve(thread.run(thread.replica.export, reads.read))
@@ -159,7 +161,10 @@ class AllReduceTrainer(Trainer):
         if step != self._rank.position.step:
             return None
         with span("snapshot", step):
-            return await asyncio.to_thread(Snapshot.of, f"rank-{self._number}.bin", self._rank.state())
+            moving = await asyncio.to_thread(
+                Snapshot.of, f"rank-{self._number}.bin", self._rank.state(is_moving)
+            )
+        return moving._replace(frozen=self._rank.state(is_frozen))
 
     async def _report(self, report: Message) -> None:
         await self._service.bus.send(self._order.coordinator, report)

@@ -24,7 +24,7 @@ from paceline.data.listing import check_split, check_unchanged, list_files
 from paceline.data.order.batch_cutter import RankShare
 from paceline.data.order.cursor import counts_at, ends_epoch, start_of_epoch
 from paceline.data.order.lanes import Lanes
-from paceline.data.order.plan import Plan
+from paceline.data.order.plans import make_plan
 from paceline.data.pipeline import Stream, run_inline
 from paceline.data.reading_rules import check_rules
 from paceline.data.record_counts import RecordCounts
@@ -80,7 +80,7 @@ class Loader(IterableDataset[Tensors]):
 
         loaded = load_job(Path(job), overrides)
         run = RunFolder(loaded.out)
-        listing = None
+        listing = started = None
         if (pins := run.read_pins()) and (started := run.read_job(pins)):
             started, pins = follow_moves(started, pins, loaded)
             is_same = started.data.result_settings() == loaded.data.result_settings()
@@ -89,6 +89,7 @@ class Loader(IterableDataset[Tensors]):
                 check_rules(loaded.data, listing)
         loader = cls.__new__(cls)
         loader._set_up(loaded.data, loaded.seed, check_split(split), listing, **options)
+        loader._batches_per_step = (started or loaded).train.batches_per_step
         return loader
 
     @classmethod
@@ -132,6 +133,7 @@ class Loader(IterableDataset[Tensors]):
         self._framework = Framework()
         self._taken: Cursor | None = None  # The position that a framework which reads ahead has come to.
         self._is_restored = False
+        self._batches_per_step: int | None = None
         self._workers, self._prefetch = workers, prefetch
         self._pin_memory = pin_memory and torch.cuda.is_available()
         self._listing = listing or list_files(config, split)
@@ -261,14 +263,16 @@ class Loader(IterableDataset[Tensors]):
                 number += 1
         self._taken = None
         if self.epoch == epoch:
-            self._cursor = start_of_epoch(epoch + 1, self._listing["lanes"], counts_at(self._cursor))
+            self._cursor = self._cursor | start_of_epoch(
+                epoch + 1, self._listing["lanes"], counts_at(self._cursor)
+            )
 
     def _has_more_of(self, epoch: int) -> bool:
         return not ends_epoch(self._cursor) and self._peek()[0]["epoch"] == epoch
 
     def _rows_of(self, batch: Tensors) -> Iterator[Tensors]:
         """transformers keeps packed documents apart only where there is no mask."""
-        left_out = ("bag_", "attention_mask") if self.config.packing == "best_fit" else "bag_"
+        left_out = ("bag_", "attention_mask") if self.config.is_packed else "bag_"
         kept = {name: tensor for name, tensor in batch.items() if not name.startswith(left_out)}
         return (dict(zip(kept, row, strict=True)) for row in zip(*kept.values(), strict=True))
 
@@ -279,14 +283,17 @@ class Loader(IterableDataset[Tensors]):
         shard = RankShare() if self._framework.divides else self._shard
         if self._services is not None:
             return self._services.stream(self._listing, self._cursor, shard)
-        plan = Plan(self.config, self._listing, self._cursor, shard=shard)
+        plan = make_plan(
+            self.config, self._listing, self._cursor, shard=shard, batches_per_step=self._batches_per_step
+        )
         arguments = self.config, self.seed, self._listing, plan
         # Only a picture is sure to be one row. Other records must be encoded to find a rank's rows.
         if shard.ranks > 1 and self.config.kind == "image":
             from paceline.data.image.rank_pipeline import run_for_rank
 
             lanes = Lanes(self.config, self.seed, self._listing)
-            return run_for_rank(self.config, lanes, plan, self._workers, self._prefetch, self._skipped)
+            threads = 0 if self.config.transform else self._workers  # It draws from the global generators.
+            return run_for_rank(self.config, lanes, plan, threads, self._prefetch, self._skipped)
         if self._workers:
             return run_in_workers(*arguments, self._workers, self._prefetch)
         return run_inline(*arguments)

@@ -19,7 +19,8 @@ import msgpack
 from paceline.base.errors import JobError, error_for
 from paceline.base.values import Json
 from paceline.config.data import DataConfig
-from paceline.data.order.plan import ChunkTask, Plan
+from paceline.data.order.plan import ChunkTask
+from paceline.data.order.plans import AnyPlan
 from paceline.data.pipeline import Stream, gather_rows
 from paceline.data.record_counts import RecordCounts
 from paceline.data.rows import Rows
@@ -33,7 +34,7 @@ _PATIENCE = 60.0
 
 
 def run_in_workers(
-    config: DataConfig, seed: int, listing: Json, plan: Plan, workers: int, prefetch: int
+    config: DataConfig, seed: int, listing: Json, plan: AnyPlan, workers: int, prefetch: int
 ) -> Stream:
     settings = {"config": config.model_dump(mode="json", exclude_none=True), "seed": seed, "listing": listing}
     pool = _WorkerPool(plan, listing["lanes"], workers, workers * prefetch)
@@ -46,7 +47,7 @@ def run_in_workers(
 
 
 class _WorkerPool:
-    def __init__(self, plan: Plan, lanes: int, workers: int, window: int) -> None:
+    def __init__(self, plan: AnyPlan, lanes: int, workers: int, window: int) -> None:
         self._plan, self._workers, self._window = plan, workers, window
         self._encode_where_read = lanes % workers == 0
         self._owner = os.getpid()

@@ -25,7 +25,7 @@ from paceline.data.feed.chunk_leases import ChunkLeases
 from paceline.data.feed.store import GUEST_FEEDS, JOB_FEEDS, FeedStore
 from paceline.data.order.batch_cutter import ChunkRows, Cut, RankShare
 from paceline.data.order.cursor import counts_at
-from paceline.data.order.plan import Plan
+from paceline.data.order.plans import make_plan
 from paceline.data.record_counts import RecordCounts
 from paceline.wire.cursor import Cursor
 from paceline.wire.message import Message, Outgoing
@@ -86,6 +86,7 @@ class Feed:
         cursor: Cursor | None = None,
         epochs: int | None = None,
         shard: RankShare | None = None,
+        batches_per_step: int | None = None,
         guest: bool = False,
     ) -> None:
         """`epochs` counts from the start of the run, not from `cursor`. The caller updates `membership`."""
@@ -94,7 +95,9 @@ class Feed:
         self._bus, self._membership, self._split, self._listing = bus, membership, split, listing
         self._fingerprint = config.fingerprint(seed)
         self._store = FeedStore(bus, (GUEST_FEEDS if guest else JOB_FEEDS) + secrets.token_hex(6))
-        self._plan = Plan(config, listing, cursor, epochs=epochs, shard=shard)
+        self._plan = make_plan(
+            config, listing, cursor, epochs=epochs, shard=shard, batches_per_step=batches_per_step
+        )
         self._leases = ChunkLeases(listing["lanes"], secrets.randbelow(1 << 16))
         self._held = range(0)  # The chunks that were asked for and are not yet released.
         self._encoded: dict[int, ChunkEncoded] = {}

@@ -1,7 +1,8 @@
 """Pictures in WebDataset's tar shards. A sample is a run of members whose names agree up to their first dot.
 
-Its cells are the picture and its label. A place is a sample's number from 1. A tar file has no index, so
-only a local one in a modest set is walked to cut it into units; any other is one unit.
+Its cells are the picture, any `extra_columns`, and its label. A place is a sample's number from 1.
+A tar file has no index, so only a local one in a modest set is walked to cut it into units;
+any other is one unit.
 """
 
 import io
@@ -64,7 +65,11 @@ class WebDataset:
             if not file.layout["labelled"] and query.config.labels is not False and _holds_labels(sample):
                 raise InputError(f"{file.path} has labels in {sample.key}; unpack it, or set labels = false")
             if place >= start:
-                cells = _picture(sample, query), _label(sample, file.layout["label"])
+                extra = (
+                    _label(sample, [name] if name in sample.members else ["json", name])
+                    for name in query.config.extra_columns or ()
+                )
+                cells = _picture(sample, query), *extra, _label(sample, file.layout["label"])
                 yield Cells(np.array([place]), [[cell] for cell in cells])
 
 

@@ -68,6 +68,7 @@ def label_column(
         return None
     if config.label is not None:
         return config.label
+    others = [name for name in others if name not in (config.extra_columns or ())]
     if named := first_column(LABEL_COLUMNS, others):
         return named
     unknown = [name for name in others if not (_NO_LABEL.search(name) or _ROW_NUMBERS.fullmatch(name))]

@@ -45,8 +45,12 @@ class Crop(NamedTuple):
     across: float
     down: float
     """Where it lies, each from 0 to 1."""
+    is_whole: bool = False
+    """Whether the whole picture is squeezed into it instead."""
 
     def box(self, width: float, height: float) -> _Box:
+        if self.is_whole:
+            return 0, 0, width, height
         side = min(width, height) * self.size / self.short_side
         left, top = max(width - side, 0) * self.across, max(height - side, 0) * self.down
         return left, top, min(left + side, width), min(top + side, height)
@@ -75,6 +79,19 @@ def crop_picture(data: bytes, crop: Crop, mode: str) -> Image.Image:
     except Exception as error:
         raise _explain(error) from None
     return square if square.mode == mode else square.convert(mode)
+
+
+def whole_picture(data: bytes, mode: str) -> Image.Image:
+    try:
+        return _decode_any(data, Crop(MAX_PIXELS, 1, 0, 0))[0].convert(mode)
+    except Exception as error:
+        raise _explain(error) from None
+
+
+def crop_decoded(image: Image.Image, crop: Crop, mode: str) -> Image.Image:
+    return image.convert(mode).resize(
+        (crop.size, crop.size), Image.Resampling.BILINEAR, crop.box(*image.size)
+    )
 
 
 def _explain(error: Exception) -> BadPicture:

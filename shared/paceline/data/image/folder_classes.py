@@ -13,7 +13,7 @@ from paceline.config.data import DataConfig, SourceConfig
 from paceline.data.image.columns import PICTURE_SUFFIXES
 from paceline.data.image.folder_listing import FolderContents, PictureFile, list_folder
 from paceline.data.image.folders import group_by_folder, without_links
-from paceline.data.image.label_tables import find_tables, group_by_label
+from paceline.data.image.label_tables import find_extra_columns, find_tables, group_by_label
 from paceline.data.split_files import resolved
 from paceline.data.split_names import plain_splits
 
@@ -52,6 +52,7 @@ def scan_folder(
     _check_not_held_out(root, names, held_out or set())
     if not metadata or metadata["is_whole"]:
         _check_not_splits(root, names, () if metadata else known, is_training=held_out is not None)
+    extra = {"extra": find_extra_columns(config, source, contents)} if config.extra_columns else {}
     return [
         {
             "class": group or root.rstrip(":").rpartition("/")[2],
@@ -63,6 +64,7 @@ def scan_folder(
             "has_repeats": len(entries) < len(reached[group]),
         }
         | ({"metadata": metadata} if metadata else {})
+        | extra
         for group, entries in sorted(groups.items())
     ]
 

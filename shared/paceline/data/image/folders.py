@@ -10,7 +10,7 @@ from paceline.base.digest import digest
 from paceline.base.values import Json
 from paceline.data.formats.base import Query
 from paceline.data.image.folder_listing import PictureFile, list_folder
-from paceline.data.image.label_tables import group_by_label
+from paceline.data.image.label_tables import extra_cells, group_by_label
 from paceline.data.records import Bad
 from paceline.storage.files import distinct, open_file
 
@@ -25,6 +25,18 @@ class FolderPictures:
             return contents.root, group_by_folder(contents.pictures)
 
         self.change: str | None = None
+
+        @cache
+        def find_extra(location: str, extra: bytes) -> dict[str, list[Any]]:
+            cells = extra_cells(list_folder(location, cache_dir), settings := orjson.loads(extra), cache_dir)
+            if digest(repr(cells)) != settings["digest"]:
+                self.change = f"the table of {location} is not the one that this run started with"
+            return cells
+
+        self.extra = [
+            find_extra(each["location"], orjson.dumps(each["extra"])) for each in groups if "extra" in each
+        ]
+        """For each group, its pictures' `extra_columns`."""
         self._groups: list[tuple[str, list[Any]]] = []
         for group in groups:
             name, (root, found) = group["group"], find(group["location"], orjson.dumps(group.get("metadata")))

@@ -11,6 +11,7 @@ Either way a picture keeps its place, and with it its side of a held-out fractio
 from collections import OrderedDict
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 
@@ -74,7 +75,7 @@ def moved_image_set(file: File, move: Callable[[str], str]) -> File:
 
 
 def read_image_set(file: File, query: Query, unit: int, start: int) -> Iterator[Cells]:
-    """The cells are, whatever the query: the bytes, the label and the name."""
+    """The cells are, whatever the query: the bytes, any `extra_columns`, the label and the name."""
     image_set, groups = _open(file, query), file.layout["shelves"]
     indices = np.sort(image_set.members[image_set.cuts[unit] : image_set.cuts[unit + 1]])
     indices = indices[indices + 1 >= start]
@@ -82,7 +83,10 @@ def read_image_set(file: File, query: Query, unit: int, start: int) -> Iterator[
     rows = []
     for group, index in zip(within.tolist(), (indices - image_set.firsts[within]).tolist(), strict=True):
         name, data = image_set.pictures.read(group, index, query)
-        rows.append((data, groups[group]["label"], name))
+        extra: list[Any] = [None] * len(query.config.extra_columns or ())
+        if extra and isinstance(image_set.pictures, FolderPictures):
+            extra = image_set.pictures.extra[group].get(name, extra)
+        rows.append((data, *extra, groups[group]["label"], name))
     if rows:
         yield Cells(indices + 1, list(map(list, zip(*rows, strict=True))))
 

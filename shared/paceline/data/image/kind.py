@@ -6,8 +6,10 @@ from typing import Any
 import numpy as np
 
 from paceline.base.errors import InputError
+from paceline.base.values import Json
 from paceline.config.data import DataConfig, SourceConfig, Split
 from paceline.data.base_kind import Encoder, Kind, Measurer
+from paceline.data.extra_columns import ExtraColumns
 from paceline.data.formats.base import File, Query
 from paceline.data.formats.user_source import names_user_source, scan_user_source
 from paceline.data.image.columns import class_of
@@ -27,11 +29,14 @@ class ImageKind(Kind):
     chunk_bytes = 4 << 20
 
     def __init__(self, config: DataConfig) -> None:
-        self._config = config
+        self._config, self._extra = config, ExtraColumns(config)
         self.chunk_records = min(max(_CHUNK_PIXEL_BYTES // (config.channels * config.crop_size**2), 1), 256)
 
     def query(self, source: SourceConfig) -> Query:
-        return Query(self._config, source, ["image"], ["label", "name"])
+        return Query(self._config, source, ["image", *self._extra.names], ["label", "name"])
+
+    def pin(self) -> Json | None:
+        return self._extra.pin()
 
     def scan(self, query: Query, split: Split) -> Iterator[File]:
         if not names_user_source(query.source, split):
@@ -46,7 +51,7 @@ class ImageKind(Kind):
         return super().read_cells(query, file, unit, start)
 
     def records(self, cells: Cells, query: Query, file: File) -> Block:
-        images, labels, names = cells.columns
+        images, *extra, labels, names = cells.columns
         keep = np.ones(len(labels), np.bool_)
         if file.layout.get("labelled") and self._config.labels is not False:
             classes = {name: label for label, name in enumerate(file.layout.get("classes", ()))}
@@ -56,7 +61,15 @@ class ImageKind(Kind):
         elif self._config.labels is False:
             labels = [None] * len(labels)
         rows = zip(images, labels, names, strict=True)
-        records = [_record(query, *row, file.layout["split"]) for row in rows]
+        augment = file.layout["split"] == "train" and self._config.augment is not False
+        records = [_record(query, *row, augment) for row in rows]
+        for index, values in enumerate(map(self._extra.values, zip(*extra, strict=True))):
+            if not isinstance(record := records[index], Bad):
+                records[index] = (
+                    Bad(f"{record['name']}: {values.reason}")
+                    if isinstance(values, Bad)
+                    else record | {"extra": values}
+                )
         sizes = [1 if isinstance(record, Bad) else len(record["image"]) for record in records]
         return Block(cells.places, records, np.array(sizes, np.int64)).where(keep)
 
@@ -65,14 +78,16 @@ class ImageKind(Kind):
 
     def collate(self, rows: Rows) -> Batch:
         pixels, labels, sound = (rows.dense[name] for name in ("pixels", "labels", "sound"))
+        batch = {"labels": labels.copy(), **self._extra.collate(rows)}
         if not sound.all():
             if not sound.any():
                 raise InputError("no picture of a batch decodes; remove those that the log names as damaged")
-            pixels, labels = pixels[sound], labels[sound]
+            pixels, batch = pixels[sound], {name: each[sound] for name, each in batch.items()}
         images = pixels.astype(np.float32)
-        images /= 127.5
-        images -= 1
-        return {"images": images, "labels": labels.copy()}
+        if pixels.dtype == np.uint8:  # A transform's own numbers stay as they are.
+            images /= 127.5
+            images -= 1
+        return {"images": images, **batch}
 
     def measurer(self) -> Measurer:
         return ImageMeasurer(self._config)
@@ -95,14 +110,14 @@ def _label(cell: Any, classes: dict[str, int], file: File) -> Any:
     return int(name) if name.isdecimal() else name
 
 
-def _record(query: Query, image: Any, label: Any, name: Any, split: str) -> dict[str, Any] | Bad:
+def _record(query: Query, image: Any, label: Any, name: Any, augment: bool) -> dict[str, Any] | Bad:
     if isinstance(image, dict):  # As `datasets` stores a picture.
         image, name = image.get("bytes"), name or image.get("path")
     # A file's name need not be valid Unicode, and a message must be.
     name = "" if name is None or isinstance(name, Bad) else str(name).encode(errors="replace").decode()
     if reason := _fault(query, image, label):
         return Bad(f"{name}: {reason}" if name else reason)
-    return {"image": image, "label": label or 0, "name": name, "augment": split == "train"}
+    return {"image": image, "label": label or 0, "name": name, "augment": augment}
 
 
 def _fault(query: Query, image: Any, label: Any) -> str | None:

@@ -8,6 +8,7 @@ from dataclasses import replace
 from itertools import islice
 from typing import Any, NamedTuple
 
+from paceline.base.digest import digest
 from paceline.base.errors import InputError
 from paceline.base.values import Json
 from paceline.config.data import DataConfig, SourceConfig
@@ -77,6 +78,30 @@ def group_by_label(contents: FolderContents, metadata: Json, cache_dir: str | No
         raise InputError(f"no picture of {contents.root} has a label; check `label`, or set labels = false")
     groups[min(groups)] += bad
     return dict(groups)
+
+
+def find_extra_columns(config: DataConfig, source: SourceConfig, contents: FolderContents) -> Json:
+    """What `extra_cells` needs, with a digest of what it gives."""
+    settings = source.model_dump(include=_KEYS, exclude_none=True)
+    usual = [name for name in contents.tables if _USUAL_TABLE.search(name)]
+    found = {name: _find_columns(config, contents, name, settings, True) for name in usual or contents.tables}
+    tables = {name: [columns[0], *(config.extra_columns or ())] for name, columns in found.items() if columns}
+    if not tables:
+        raise InputError(
+            f"extra_columns needs a table that names the pictures of {contents.root}, such as metadata.csv"
+        )
+    extra = {"tables": tables, "settings": settings}
+    return extra | {"digest": digest(repr(extra_cells(contents, extra, config.cache_dir)))}
+
+
+def extra_cells(contents: FolderContents, extra: Json, cache_dir: str | None) -> dict[str, list[Any]]:
+    """By the picture's name."""
+    finder, cells = _PictureFinder(contents.pictures), dict[str, list[Any]]()
+    for table, columns in extra["tables"].items():
+        for name, *row in _rows(_query(contents, table, extra["settings"], cache_dir), columns):
+            if (entry := finder.find(name, table)) and cells.setdefault(entry.name, row) != row:
+                raise InputError(f"{contents.root}/{table} has two rows for {entry.name}; keep one")
+    return cells
 
 
 class _PictureFinder:

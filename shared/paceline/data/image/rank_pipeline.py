@@ -16,7 +16,7 @@ from paceline.config.data import DataConfig
 from paceline.data.chunk import Chunk
 from paceline.data.image.encoder import ImageEncoder
 from paceline.data.order.lanes import Lanes
-from paceline.data.order.plan import Plan
+from paceline.data.order.plans import AnyPlan
 from paceline.data.pipeline import Stream, cut_batches
 from paceline.data.record_counts import RecordCounts, report_faults
 from paceline.data.rows import Rows
@@ -28,7 +28,7 @@ _Decoded = Generator[tuple[Cursor, tuple[Rows, RecordCounts]], None, None]
 
 
 def run_for_rank(
-    config: DataConfig, lanes: Lanes, plan: Plan, workers: int, ahead: int, skipped: list[RecordCounts]
+    config: DataConfig, lanes: Lanes, plan: AnyPlan, workers: int, ahead: int, skipped: list[RecordCounts]
 ) -> Stream:
     """With `workers`, that many threads decode, and keep up to `ahead` batches each in hand.
 

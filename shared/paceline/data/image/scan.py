@@ -47,6 +47,19 @@ def class_names(config: DataConfig) -> list[str]:
     return sorted(names)
 
 
+def numbered_classes(config: DataConfig) -> list[str]:
+    """Where the labels are numbers, all up to the highest."""
+    labels = set[str]()
+    for query in _training_queries(config):
+        if (groups := _groups(query, "train", ())) is not None:
+            labels.update(group["class"] for group in groups)
+        else:
+            labels.update(
+                label for file in _scan_containers(query, "train") for label in _labels(query, file)
+            )
+    return list(map(str, range(max((int(each) + 1 for each in labels if each.isdecimal()), default=0))))
+
+
 def scan_pictures(query: Query, split: Split) -> Iterator[File]:
     config, source = query.config, query.source
     is_training_data = split == "train" or bool(source.held_out(split))
@@ -96,7 +109,10 @@ def _has_labels(config: DataConfig) -> bool:
 
 def _training_queries(config: DataConfig) -> list[Query]:
     sources = (source for source in config.sources("train") if not names_user_source(source, "train"))
-    return [Query(config, source, ["image"], ["label", "name"]) for source in sources]
+    return [
+        Query(config, source, ["image", *(config.extra_columns or ())], ["label", "name"])
+        for source in sources
+    ]
 
 
 def _names(groups: list[Json]) -> list[str]:
@@ -157,6 +173,8 @@ def _groups(query: Query, split: Split, known: Collection[str]) -> list[Json] | 
     if not locations and not source.dataset:
         raise no_data(split)
     if (form := _format_of(source, split)) == "lsun":
+        if query.config.extra_columns:
+            raise InputError("LSUN has only pictures; remove extra_columns")
         return [group for location in locations for group in scan_databases(location, stored)]
     folders = [folder for location in locations if (folder := _as_folder(query, location))]
     if form in _CONTAINERS or not folders:
@@ -208,7 +226,7 @@ def _scan_containers(query: Query, split: Split) -> Iterator[File]:
     config = query.config
     if config.balance_classes:
         raise InputError("balance_classes works on folders, zip files and LSUN, not on shards or tables")
-    names = column_names(query, split)
+    names, extra = column_names(query, split), config.extra_columns or {}
     usual = first_column(PICTURE_COLUMNS, names) or "image"
     pictures = usual if config.image_column is None else config.image_column
     where = ", ".join(query.source.locations(split)) or str(query.source.dataset)
@@ -223,9 +241,9 @@ def _scan_containers(query: Query, split: Split) -> Iterator[File]:
         return ()
 
     if (label := find_label(where, names)) is None:
-        query = replace(query, columns=[pictures], optional=(), choose_optional=check_unlabelled)
+        query = replace(query, columns=[pictures, *extra], optional=(), choose_optional=check_unlabelled)
     else:
-        query = replace(query, columns=[pictures, label], optional=())
+        query = replace(query, columns=[pictures, *extra, label], optional=())
     for file in scan_files(query, split):
         if file.format not in _CONTAINERS:
             raise InputError(f"{file.path} is not a picture, nor a Parquet, Arrow or tar file of pictures")
@@ -251,4 +269,10 @@ def _labels(query: Query, file: File) -> Iterator[str]:
         return
     if "names" in file.layout:  # Spares reading the pictures.
         file = replace(file, layout=file.layout | {"names": [None, *file.layout["names"][1:]]})
-    yield from filter(None, (class_of(row[1], query.config.classes) for row in read_rows(query, file)))
+    yield from filter(
+        None,
+        (
+            class_of(row[1 + len(query.config.extra_columns or ())], query.config.classes)
+            for row in read_rows(query, file)
+        ),
+    )

@@ -15,7 +15,7 @@ from paceline.base.errors import InputError
 from paceline.base.values import Json
 from paceline.config.data import DataConfig
 from paceline.data.order.cursor import counts_at, make_cursor
-from paceline.data.record_counts import RecordCounts, check_mostly_good, report_faults
+from paceline.data.record_counts import MIX_FIGURES, RecordCounts, check_mostly_good, report_faults
 from paceline.wire.cursor import Cursor
 
 log = logging.getLogger(__name__)
@@ -79,7 +79,9 @@ class BatchCutter:
         if used > rows:
             raise InputError("the saved position belongs to other data or other settings; start a new run")
         if not used and self.epoch == 0:
-            self._count(counts)
+            self._counts = counted(self._counts, counts, self._split, self._config)
+        elif not used:
+            self._counts += RecordCounts(counts=counts.of_mix)
         if rows > used:
             self._held.append(_HeldChunk(number, lanes, lane, rows, used, self._counts))
             self._rows += rows - used
@@ -90,7 +92,7 @@ class BatchCutter:
         check_mostly_good(self._counts, self._split, self._config)
         report = {key: value for key, value in self._counts.report().items() if key != "bad_records"}
         if self.epoch == 0 and report:
-            lost_data = report.keys() - {"mix_shares"}
+            lost_data = report.keys() - {*MIX_FIGURES.values()}
             log.log(logging.WARNING if lost_data else logging.INFO, "the %s data has %s", self._split, report)
 
     def cut(self) -> Cut | None:
@@ -147,11 +149,13 @@ class BatchCutter:
         self._rows, self._ended, self._gave_batch = 0, False, False
         self.epoch += 1
 
-    def _count(self, counts: RecordCounts) -> None:
-        report_faults(counts, self._config.on_bad_record)
-        self._counts += counts
-        if self._counts.records >= _ENOUGH_TO_JUDGE:
-            check_mostly_good(self._counts, self._split, self._config)
+
+def counted(so_far: RecordCounts, chunk: RecordCounts, split: str, config: DataConfig) -> RecordCounts:
+    """With a chunk that is read for the first time. Its bad records are reported, and too many refused."""
+    report_faults(chunk, config.on_bad_record)
+    if (counts := so_far + chunk).records >= _ENOUGH_TO_JUDGE:
+        check_mostly_good(counts, split, config)
+    return counts
 
 
 def shortage(config: DataConfig, split: str, rows: int, counts: RecordCounts, ranks: int = 1) -> InputError:

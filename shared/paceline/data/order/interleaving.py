@@ -51,6 +51,10 @@ class Interleaver:
         return not self._open
 
     @property
+    def units_read(self) -> int:
+        return self.passes * len(self._share) + self._next - len(self._open)
+
+    @property
     def is_empty(self) -> bool:
         return self.at_end and not self._found
 

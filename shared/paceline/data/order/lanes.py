@@ -5,10 +5,11 @@ start of an epoch and None at its end. In between it is small: which units are o
 
 In a mix, records are drawn from the sources by weight. A training source that runs out starts again, and
 the lane ends once each has been through its units. Other splits hold every record once.
+A mix by tokens instead has a lane for each source, whose epochs are that source's passes.
 """
 
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 from numpy.typing import NDArray
@@ -18,10 +19,10 @@ from paceline.base.values import Json
 from paceline.config.data import DataConfig
 from paceline.data.chunk import Chunk
 from paceline.data.kinds import kind_of
-from paceline.data.listing import LANE_WIDTH, open_sources
+from paceline.data.listing import LANE_WIDTH, is_mixed_by_tokens, open_sources
 from paceline.data.order.interleaving import Interleaver
 from paceline.data.order.shuffle import derive_seed, permutation
-from paceline.data.record_counts import RecordCounts, count_other_encoding
+from paceline.data.record_counts import ONE_PASS, RecordCounts, count_other_encoding
 from paceline.data.records import NOT_UTF8, Bad, Block
 
 _DRAWS_PER_CHUNK = 2 * LANE_WIDTH
@@ -53,7 +54,10 @@ class Lanes:
         self._config, self._seed, self.listing = config, seed, listing
         total = sum(source["weight"] for source in listing["sources"])
         self._weights = [source["weight"] / total for source in listing["sources"]]
-        self._cycles = len(self.sources) > 1 and listing["split"] == "train"
+        self._has_own_lanes = is_mixed_by_tokens(config, listing["split"])
+        self._cycles = len(self.sources) > 1 and listing["split"] == "train" and not self._has_own_lanes
+        self._names = [each["name"] for each in listing["sources"] if self._cycles or self._has_own_lanes]
+        """Of the sources whose shares are counted."""
         self._most_records = config.buffer_size or kind.chunk_records
         self._most_bytes = max(kind.chunk_bytes, _LARGEST_WINDOW_BYTES if config.buffer_size else 0)
         self._draw = (-(-self._most_records // _DRAWS_PER_CHUNK), kind.chunk_bytes // _DRAWS_PER_CHUNK)
@@ -66,7 +70,10 @@ class Lanes:
         states = state.get("strands") or [None] * len(interleavers)
         for interleaver, saved in zip(interleavers, states, strict=True):
             interleaver.restore(saved)
-        gathered = _ChunkParts(is_first_epoch=epoch == 0)
+        gathered, units_before = (
+            _ChunkParts(is_first_epoch=epoch == 0),
+            [each.units_read for each in interleavers],
+        )
         try:
             clock = self._gather(interleavers, state.get("clock", 0), gathered)
         except BaseException:
@@ -74,6 +81,13 @@ class Lanes:
             raise
         number = state.get("chunks", 0)
         chunk = self._assemble(gathered, derive_seed(self._seed, "chunk", epoch, lane, number))
+        passes = {
+            f"passes:{name}": (interleaver.units_read - before) * ONE_PASS // max(len(source), 1)
+            for name, source, interleaver, before in zip(
+                self._names, self.sources, interleavers, units_before, strict=False
+            )
+        }
+        chunk = replace(chunk, counts=chunk.counts + RecordCounts(counts=passes))
         if _finished(interleavers):
             self._close_lane(lane)
             return chunk, None
@@ -107,9 +121,13 @@ class Lanes:
 
     def _assign_units(self, epoch: int, lane: int, index: int) -> Interleaver:
         source = self.sources[index]
+        if self._has_own_lanes and index != lane:
+            return Interleaver(source, [], None, 1)
         if self._config.shuffle is not True:
             return Interleaver(source, list(range(len(source))), None, 1)
         seed = derive_seed(self._seed, "units", epoch, index)
+        if self._has_own_lanes:
+            return Interleaver(source, permutation(seed, len(source)).tolist(), None, LANE_WIDTH)
         share = permutation(seed, len(source))[lane :: self.listing["lanes"]]
         width = min(max(2 * LANE_WIDTH // len(self.sources), 2), LANE_WIDTH)  # Each open unit takes memory.
         return Interleaver(source, share.tolist(), derive_seed(seed, lane), width)
@@ -173,13 +191,19 @@ class Lanes:
         for file in {tags[index, 0] for index in bad if records[index] is NOT_UTF8 and tags[index, 2]}:
             counts += count_other_encoding([records[index] for index in np.flatnonzero(tags[:, 0] == file)])
         records = [records[index] for index in order.tolist()]
-        return Chunk(records, seed, origins, tags[order, :3], counts, pin)
+        return Chunk(
+            records,
+            seed,
+            origins,
+            tags[order, :3],
+            counts,
+            pin,
+            [self._names[source] for source, _ in files if self._names],
+        )
 
     def _mix_counts(self, sources: NDArray[np.int64]) -> dict[str, int]:
-        if not self._cycles:
-            return {}
         counts = np.bincount(sources, minlength=len(self.sources)).tolist()
-        return {f"mix:{source['name']}": counts[at] for at, source in enumerate(self.listing["sources"])}
+        return {f"mix:{name}": counts[at] for at, name in enumerate(self._names)}
 
 
 def _finished(interleavers: list[Interleaver]) -> bool:

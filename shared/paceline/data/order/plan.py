@@ -27,7 +27,7 @@ class ChunkTask:
 
 
 @dataclass
-class _IssuedTask:
+class IssuedTask:
     task: ChunkTask
     read: bool = False
     after: Json | None = None
@@ -49,11 +49,11 @@ class Plan:
         check_cursor(cursor, listing["lanes"])
         self._epochs = epochs
         self._cutter = BatchCutter(config, listing["split"], cursor, shard or RankShare())
-        self._slots: dict[int, _IssuedTask] = {}
-        self._queue: deque[_IssuedTask | None] = deque()  # None marks the end of an epoch.
+        self._slots: dict[int, IssuedTask] = {}
+        self._queue: deque[IssuedTask | None] = deque()  # None marks the end of an epoch.
         # Where asking has got to. A lane stands at a state, or waits for the chunk that will give one.
         self._epoch: int = cursor["epoch"]
-        self._heads: list[Json | _IssuedTask | None] = list(cursor["lanes"])
+        self._heads: list[Json | IssuedTask | None] = list(cursor["lanes"])
         self._turn: int = cursor["lane"]
         self._number = 0
         # Where cutting has got to.
@@ -72,10 +72,10 @@ class Plan:
                 self._epoch, self._turn, self._heads = self._epoch + 1, 0, [{} for _ in self._heads]
                 continue
             head = self._heads[self._turn]
-            if isinstance(head, _IssuedTask) or len(self._slots) >= window:
+            if isinstance(head, IssuedTask) or len(self._slots) >= window:
                 break
             if head is not None:
-                slot = _IssuedTask(ChunkTask(self._number, self._epoch, self._turn, head))
+                slot = IssuedTask(ChunkTask(self._number, self._epoch, self._turn, head))
                 self._heads[self._turn] = self._slots[self._number] = slot
                 self._queue.append(slot)
                 self._number += 1

@@ -13,6 +13,7 @@ import numpy as np
 from paceline.base.errors import InputError
 from paceline.config.data import DataConfig
 from paceline.data.chunk import Chunk
+from paceline.data.extra_columns import ExtraColumns
 from paceline.data.record_counts import RecordCounts
 from paceline.data.rows import Array, Ragged, Rows, offsets_of, ranges
 from paceline.data.table.keys import keys_of
@@ -20,17 +21,18 @@ from paceline.data.table.keys import keys_of
 
 class TableEncoder:
     def __init__(self, config: DataConfig) -> None:
-        self._config = config
+        self._config, self._extra = config, ExtraColumns(config)
         self._single = config.single_valued
         self._labelled = config.label is not None
         self._width = self._labelled + len(config.numeric) + len(self._single) + len(config.multi_valued)
+        self._width += len(self._extra.names)
 
     def encode(self, chunk: Chunk) -> tuple[Rows, RecordCounts]:
         count = len(chunk.records)
         if set(map(len, chunk.records)) - {self._width}:
             raise InputError(
                 f"a table's record is a list of {self._width} cells: the label, then those of numeric, "
-                "categorical and multi_valued"
+                "categorical, multi_valued and extra_columns"
             )
         columns = iter(list(zip(*chunk.records, strict=True)) or [()] * self._width)
         dense = {"labels": np.array(next(columns), np.float32)} if self._labelled else {}
@@ -39,8 +41,8 @@ class TableEncoder:
             numbers = np.sign(numbers) * np.log1p(np.abs(numbers))
         dense["numeric"] = numbers.astype(np.float32)
         dense["keys"] = _side_by_side([_keys(name, next(columns)) for name in self._single], count, np.int64)
-        dense["bag_sizes"], ragged = self._bags(list(columns), count)
-        return Rows(dense, ragged), RecordCounts()
+        dense["bag_sizes"], ragged = self._bags([next(columns) for _ in self._config.multi_valued], count)
+        return self._extra.added_to(Rows(dense, ragged), list(zip(*columns, strict=True))), RecordCounts()
 
     def _bags(self, columns: list[Sequence[Any]], count: int) -> tuple[Array, dict[str, Ragged]]:
         sizes = _side_by_side([list(map(len, bags)) for bags in columns], count, np.int64)

@@ -16,9 +16,11 @@ from functools import partial
 import numpy as np
 
 from paceline.base.errors import InputError
+from paceline.base.values import Json
 from paceline.config.data import DataConfig, SourceConfig, Split
 from paceline.config.section import spell
 from paceline.data.base_kind import Encoder, Kind, Measurer
+from paceline.data.extra_columns import ExtraColumns
 from paceline.data.file_scan import scan_files
 from paceline.data.formats.base import File, Query
 from paceline.data.formats.dispatch import read_cells
@@ -38,11 +40,11 @@ class TableKind(Kind):
     chunk_bytes = 1 << 20
 
     def __init__(self, config: DataConfig) -> None:
-        self._config = config
+        self._config, self._extra = config, ExtraColumns(config)
         self._makers = {rules: RecordMaker(config, rules) for rules in (1, 2)}
 
     def query(self, source: SourceConfig) -> Query:
-        return Query(self._config, source, self._makers[2].columns)
+        return Query(self._config, source, [*self._makers[2].columns, *self._extra.names])
 
     def scan(self, query: Query, split: Split) -> Iterator[File]:
         if self._config.positive is None or query.source.held_out(split):
@@ -52,7 +54,15 @@ class TableKind(Kind):
         return iter(files)
 
     def records(self, cells: Cells, query: Query, file: File) -> Block:
-        return self._makers[file.rules].make(cells, query)
+        own = len(cells.columns) - len(self._extra.names)
+        block = self._makers[file.rules].make(Cells(cells.places, cells.columns[:own]), query)
+        for index, extra in enumerate(map(self._extra.values, zip(*cells.columns[own:], strict=True))):
+            if not isinstance(record := block.records[index], Bad):
+                block.records[index] = extra if isinstance(extra, Bad) else [*record, *extra]
+        return block
+
+    def pin(self) -> Json | None:
+        return self._extra.pin()
 
     def encoder(self) -> Encoder:
         return TableEncoder(self._config)
@@ -68,6 +78,7 @@ class TableKind(Kind):
             "bag_offsets": offsets_of(sizes.reshape(-1))[:-1].reshape(sizes.shape),
             "bag_keys": rows.ragged["bag_keys"].values.copy(),
             "bag_weights": rows.ragged["bag_weights"].values.copy(),
+            **self._extra.collate(rows),
         }
 
     def measurer(self) -> Measurer:

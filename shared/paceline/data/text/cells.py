@@ -19,16 +19,17 @@ from paceline.data.formats.base import File, Query
 from paceline.data.records import NOT_UTF8, Bad, Block, Cells, is_null
 from paceline.data.text.conversation import BadConversation, conversation_record, message_list
 from paceline.data.text.pairs import pair_record
+from paceline.data.text.preferences import preference_records
 from paceline.data.text.token_cells import IDS_COLUMN, holds_ids, token_record
 
 _COLUMNS_OF_IDS = ("tokens", "token_ids", "ids")
 
 
 def response_records(cells: Cells, query: Query, *, has_template: bool) -> Block:
-    rows = (_by_name(row, query) for row in zip(*cells.columns, strict=True))
-    records = [_response(row, query, has_template) for row in rows]
+    rows = (cells_by_name(row, query) for row in zip(*cells.columns, strict=True))
+    records = [response_record(row, query, has_template) for row in rows]
     sizes = np.array([1 if type(r) is Bad else sum(map(len, r.values())) for r in records], np.int64)
-    return _within_limit(Block(cells.places, records, sizes), query)
+    return within_limit(Block(cells.places, records, sizes), query)
 
 
 def document_records(cells: Cells, query: Query, file: File) -> Block:
@@ -47,7 +48,7 @@ def document_records(cells: Cells, query: Query, file: File) -> Block:
         keep = (sizes >= least) | (sizes < 0)
     if query.source.special_tokens == "ids":
         records = [{"marked": each} if isinstance(each, str) else each for each in records]
-    return _within_limit(Block(cells.places, records, sizes + 2).where(keep), query)
+    return within_limit(Block(cells.places, records, sizes + 2).where(keep), query)
 
 
 def texts_of(record: Any) -> list[str]:
@@ -55,6 +56,10 @@ def texts_of(record: Any) -> list[str]:
     match record:
         case str(text) | {"marked": text}:
             return [text]
+        case {"texts": texts}:
+            return list(texts)
+        case {"responses": responses}:
+            return [text for each in responses for text in texts_of(each)]
         case {"prompt": prompt, "completion": completion}:
             return [prompt, completion]
         case {"messages": messages}:
@@ -66,7 +71,7 @@ def _token_records(cells: Cells, query: Query) -> Block:
     rows = zip(*cells.columns, strict=True)
     records = [row[0] if isinstance(row[0], Bad) else token_record(*row) for row in rows]
     sizes = np.array(list(map(_size, records)), np.int64)
-    return _within_limit(Block(cells.places, records, sizes + 2).where(sizes != 0), query)
+    return within_limit(Block(cells.places, records, sizes + 2).where(sizes != 0), query)
 
 
 def _size(record: Any) -> int:
@@ -75,7 +80,7 @@ def _size(record: Any) -> int:
     return len(record.strip() if isinstance(record, str) else record["ids"])
 
 
-def _within_limit(block: Block, query: Query) -> Block:
+def within_limit(block: Block, query: Query) -> Block:
     for index in np.flatnonzero(block.sizes > query.record_limit + 2):
         block.records[index], block.sizes[index] = query.too_large, 1
     return block
@@ -103,7 +108,7 @@ def _decoded(cell: Any) -> Any:
         return NOT_UTF8
 
 
-def _by_name(cells: tuple[Any, ...], query: Query) -> Json:
+def cells_by_name(cells: tuple[Any, ...], query: Query) -> Json:
     """An optional column goes by its own name, however it is nested."""
     values = [None if is_null(cell) else _decoded(cell) for cell in cells]
     optional = zip(query.optional, values[len(query.columns) :], strict=True)
@@ -111,11 +116,14 @@ def _by_name(cells: tuple[Any, ...], query: Query) -> Json:
     return row | dict(zip(map(str, query.columns), values, strict=False))
 
 
-def _response(row: Json, query: Query, has_template: bool) -> Any:
+def response_record(row: Json, query: Query, has_template: bool) -> Any:
     source = query.source
     if bad := next((cell for cell in row.values() if isinstance(cell, Bad)), None):
         return bad
     try:
+        if source.chosen_column:
+            marks = {"special_tokens": "ids"} if source.special_tokens == "ids" else {}
+            return [each | marks for each in preference_records(row, source, has_template=has_template)]
         if column := source.messages_column:
             record = conversation_record(message_list(row.pop(column), column), row)
         else:

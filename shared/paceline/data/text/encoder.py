@@ -4,6 +4,7 @@ The rows hold `ids`, padded; `runs`, the lengths of a row's pieces and last of a
 the data has responses, `targets`, which says of each id whether it gets a label.
 """
 
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -17,7 +18,7 @@ from paceline.data.rows import Array, Ragged, Rows, offsets_of
 from paceline.data.text.cells import texts_of
 from paceline.data.text.packing import Packing, lay_out
 from paceline.data.text.tokenizer_engine import TokenizerEngine
-from paceline.data.vocabulary import fits_pin, load_vocabulary
+from paceline.data.vocabulary import Vocabulary, fits_pin, load_vocabulary
 
 
 class TextEncoder:
@@ -37,23 +38,30 @@ class TextEncoder:
 
     def encode(self, chunk: Chunk) -> tuple[Rows, RecordCounts]:
         config = self._config
-        if chunk.pin and not fits_pin(self._vocabulary.digest, chunk.pin):
-            raise InputError(
-                f"the tokenizer {self._vocabulary.name} is not the one that this run started with; "
-                "give every machine the same files"
-            )
+        check_pin(self._vocabulary, chunk)
         if self._has_responses or not {str}.issuperset(map(type, chunk.records)):
-            documents, targets, counts = self._tokenize_one_by_one(chunk)
+            documents, targets, owners, counts = self._tokenize_one_by_one(chunk)
         else:
             documents = self._frame(self._engine.encode(chunk.records, chunk.seed))
-            targets, counts = None, RecordCounts()
+            targets, owners, counts = None, range(len(documents)), RecordCounts()
         lengths = documents.lengths
         if config.packing == "pad":
             over = lengths[lengths > config.max_length] - config.max_length
             counts += RecordCounts(counts={"cut_documents": len(over), "cut_tokens": int(over.sum())})
         seed = derive_seed(chunk.seed, "rows") if config.shuffle else None
         layout = lay_out(lengths, config.packing, config.max_length, seed)
+        counts += chunk.count_tokens(
+            owners, lengths.clip(max=config.max_length) if config.packing == "pad" else lengths
+        )
+        if config.mix_by == "tokens" and chunk.sources:
+            row_ends = offsets_of(layout.lengths)[offsets_of(layout.pieces_per_row)]
+            counts += RecordCounts(row_tokens=np.diff(row_ends).tolist())
         return self._fill_rows(layout, documents.values, targets), counts
+
+    def encode_response(self, record: Any) -> list[tuple[Array, Array]] | str:
+        """The ids of a conversation or a pair and which of them get labels, or why it is bad."""
+        parts = [np.array(self._vocabulary.encode(text), np.uint32) for text in _plain_texts(record)]
+        return self._tokenize_record(record, parts)
 
     def _fill_rows(self, layout: Packing, ids: Array, targets: Array | None) -> Rows:
         """A row's padding is one more run, copied from a stretch of it that follows the chunk's tokens."""
@@ -86,14 +94,14 @@ class TextEncoder:
         ids[inner] = texts.values
         return Ragged(ids, offsets)
 
-    def _tokenize_one_by_one(self, chunk: Chunk) -> tuple[Ragged, Array | None, RecordCounts]:
-        """A conversation that does not fit in a row is left out and counted, never split."""
+    def _tokenize_one_by_one(self, chunk: Chunk) -> tuple[Ragged, Array | None, Sequence[int], RecordCounts]:
+        """With each document's record. A conversation that does not fit in a row is left out and counted."""
         texts = [text for record in chunk.records for text in _plain_texts(record)]
         encoded = self._engine.encode(texts, chunk.seed)
         parts = iter(np.split(encoded.values, encoded.offsets[1:-1]))
         kept: list[tuple[Array, Array]] = [(np.zeros(0, self._dtype), np.zeros(0, np.bool_))]
         refused: dict[int, str] = {}
-        overlong = 0
+        overlong, owners = 0, []
         for index, record in enumerate(chunk.records):
             result = self._tokenize_record(record, [next(parts) for _ in _plain_texts(record)])
             is_conversation = isinstance(record, dict) and ("messages" in record or "prompt" in record)
@@ -103,12 +111,13 @@ class TextEncoder:
                 overlong += 1
             else:
                 kept += result
+                owners += [index] * len(result)
         ids, targets = (np.concatenate(arrays) for arrays in zip(*kept, strict=True))
         documents = Ragged.of(self._narrow(ids), np.array([len(ids) for ids, _ in kept[1:]], np.int64))
         counts = chunk.count_bad(refused, self._config.cache_dir) + RecordCounts(
             counts={"overlong_conversations": overlong}
         )
-        return documents, targets if self._has_responses or not targets.all() else None, counts
+        return documents, targets if self._has_responses or not targets.all() else None, owners, counts
 
     def _tokenize_record(self, record: Any, parts: list[Array]) -> list[tuple[Array, Array]] | str:
         """Its ids and which of them get labels, or why it is bad. `parts` are the ids of its plain texts."""
@@ -140,6 +149,14 @@ class TextEncoder:
                 f"{self._vocabulary.size:,}. Set `tokenizer` to the one that made it."
             )
         return ids
+
+
+def check_pin(vocabulary: Vocabulary, chunk: Chunk) -> None:
+    if chunk.pin and not fits_pin(vocabulary.digest, chunk.pin):
+        raise InputError(
+            f"the tokenizer {vocabulary.name} is not the one that this run started with; "
+            "give every machine the same files"
+        )
 
 
 def _plain_texts(record: Any) -> list[str]:

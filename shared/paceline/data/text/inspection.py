@@ -1,5 +1,6 @@
 """What `paceline-loader inspect` says about text."""
 
+from collections import Counter
 from itertools import groupby
 from operator import itemgetter
 
@@ -8,6 +9,7 @@ import numpy as np
 from paceline.config.data import DataConfig
 from paceline.data.chunk import Chunk
 from paceline.data.rows import Array, Batch, Rows
+from paceline.data.text.labels import text_classes
 from paceline.data.text.token_cells import NO_LABEL
 from paceline.data.text.tokenizer_engine import TokenizerEngine
 from paceline.data.vocabulary import Vocabulary, load_vocabulary
@@ -41,6 +43,45 @@ class TextMeasurer:
             facts["tokens"] = f"{self._tokens:,}"
             facts["fill"] = f"{fill:.1%} of rows of {config.max_length}, under {config.packing}"
         return facts
+
+
+class FieldsMeasurer:
+    def __init__(self, config: DataConfig) -> None:
+        self._config, self._labels = config, Counter[int]()
+        self._lengths: list[int] = []
+
+    def add(self, chunk: Chunk, rows: Rows) -> None:
+        self._labels.update(rows.dense["labels"].tolist() if "labels" in rows.dense else ())
+        self._lengths += rows.ragged["ids"].lengths.tolist()
+
+    def facts(self) -> dict[str, str]:
+        facts = {"tokenizer": load_vocabulary(self._config.tokenizer).name}
+        if lengths := sorted(self._lengths):
+            facts["lengths"] = (
+                f"{lengths[0]:,} to {lengths[-1]:,} tokens; median {lengths[len(lengths) // 2]:,}"
+            )
+        if names := text_classes(self._config):
+            facts["classes"] = _shorten(
+                ", ".join(f"{at} {name} ({self._labels[at]:,})" for at, name in enumerate(names)), 800
+            )
+        return facts
+
+
+def describe_fields(config: DataConfig, batch: Batch) -> str:
+    """Two answers are shown as two rows."""
+    ids, mask = (batch[name].reshape(-1, batch[name].shape[-1]) for name in ("input_ids", "attention_mask"))
+    labels = batch["labels"].reshape(ids.shape) if config.label is None else np.full_like(ids, NO_LABEL)
+    lines = [describe_rows(config, {"input_ids": ids, "attention_mask": mask, "labels": labels})]
+    lines += [f"labels  {batch['labels'].tolist()}"] * (config.label is not None)
+    return "\n".join(
+        [
+            *lines,
+            *(
+                f"{name}  {batch[name].dtype} {list(batch[name].shape)}"
+                for name in config.extra_columns or ()
+            ),
+        ]
+    )
 
 
 def describe_rows(config: DataConfig, batch: Batch) -> str:

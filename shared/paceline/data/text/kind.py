@@ -46,7 +46,7 @@ class TextKind(Kind):
             columns = [source.prompt_column, source.completion_column, *format_columns(source)]
             beside = [*BESIDE_MESSAGES, *input_columns(source)]
         else:
-            if (column := _text_column(source)) == IDS_COLUMN:
+            if (column := text_column_of(source)) == IDS_COLUMN:
                 return Query(self._config, source, [column], BESIDE_IDS)
             return Query(self._config, source, [column], choose_optional=partial(_masks_beside, source))
         if parent := columns[0].rpartition(".")[0]:
@@ -106,7 +106,7 @@ class TextKind(Kind):
         return describe_rows(self._config, batch)
 
 
-def _text_column(source: SourceConfig) -> str | int:
+def text_column_of(source: SourceConfig) -> str | int:
     if source.text_column is not None:
         return source.text_column
     if source.preset:

@@ -8,7 +8,10 @@ from cyclopts import Parameter, validators
 from paceline.service.command import Overwrite
 
 Count = Annotated[int, Parameter(validator=validators.Number(gte=1))]
-Step = Annotated[int | None, Parameter(help="A kept checkpoint's step. By default, the newest.")]
+Step = Annotated[
+    int | None,
+    Parameter(help="A kept checkpoint's step. By default the best, under train.keep_best, or the newest."),
+]
 Device = Annotated[
     Literal["auto", "cpu", "cuda", "mps"] | None, Parameter(help="In place of the job's train.device.")
 ]

@@ -18,7 +18,8 @@ import tomli_w
 
 from paceline.base.errors import InputError
 from paceline.base.user_code import named_in_imports
-from paceline.config.job import AnyJob, ScriptJob, parse_any_job
+from paceline.config.job import AnyJob, Job, ScriptJob, parse_any_job
+from paceline.config.locations import file_of, with_locations
 
 BUNDLE = "PACELINE_BUNDLE"
 """The variable in which a scheduler hands it to the head."""
@@ -75,19 +76,9 @@ class JobBundle:
             path.write_bytes(text.encode())
         if isinstance(self.job, ScriptJob):
             return self.job.model_copy(update={"script": f"{folder}{self.job.script}"})
-        job, rules = self.job, self.job.rule_files
-        recipe = f"{folder}{job.model.recipe}" if job.model.recipe_file else job.model.recipe
-        tables = {
-            name: table | {"optimizer": f"{folder}{rule}"}
-            if (rule := table.get("optimizer")) in rules
-            else table
-            for name, table in job.tables.items()
-        }
-        model = job.model.model_copy(update={"recipe": recipe})
-        optimizer = job.optimizer
-        if optimizer and job.optimizer_files:
-            optimizer = optimizer.model_copy(update={"name": f"{folder}{optimizer.name}"})
-        return job.model_copy(update={"model": model, "tables": tables, "optimizer": optimizer})
+        code = {"model.recipe": self.job.model.recipe_file, **self.job.code_beside_recipe}
+        values = self.job.model_dump(exclude_unset=True, exclude_none=True)
+        return Job.parse(with_locations(values, lambda key, at: f"{folder}{at}" if code.get(key) else at))
 
 
 def as_variable(text: str, longest: int = _LONGEST_VARIABLE_BYTES, *, pack: bool = False) -> str:
@@ -108,8 +99,7 @@ def _code_files(job: AnyJob) -> Iterator[tuple[str, Path]]:
         return
     if job.model.recipe_file:
         yield "model.recipe", job.model.recipe_file
-    for rule in (*job.rule_files, *job.optimizer_files):
-        yield "optimizer", Path(rule.rpartition(":")[0])
+    yield from ((key, Path(file_of(spec))) for key, spec in job.code_beside_recipe.items())
 
 
 def _with_imports(file: Path) -> set[Path]:

@@ -13,33 +13,50 @@ import torch
 import transformers
 
 from paceline.base.errors import InputError
+from paceline.data.text.token_cells import NO_LABEL
 from paceline.model.recipe import Batch
 
+VARLEN = "paceline_varlen"
 _FURTHER_LOSSES = ("output_router_logits", "z_loss_coefficient")
 """The settings under which transformers adds a term of the architecture's own to the loss."""
 
 
 def forward(model: Any, batch: Batch, *, is_packed: bool) -> tuple[torch.Tensor, torch.Tensor | None]:
     """The logits, and transformers' whole loss if that has more terms, as for a mixture of experts."""
-    inner, shape = _pretrained_in(model), batch["input_ids"].shape
-    has_more = "labels" in batch and has_further_losses(model)
+    outputs = run_model(model, batch, is_packed=is_packed)
+    return outputs.logits.reshape(*batch["input_ids"].shape, -1), getattr(outputs, "loss", None)
+
+
+def run_model(model: Any, batch: Batch, *, is_packed: bool) -> Any:
+    inner, has_more = pretrained_in(model), "labels" in batch and has_further_losses(model)
     # Padding comes last in its row and has no labels, so only the further terms need its mask.
     names = ["input_ids", *["position_ids"] * is_packed, *["labels", "attention_mask"] * has_more]
     is_one_row = is_packed and inner is not None and _has_flash_attention(inner.config)
     inputs = {name: batch[name].reshape(1, -1) if is_one_row else batch[name] for name in names}
+    if is_packed and inner is not None and inner.config._attn_implementation == VARLEN:
+        inputs["cu_seq_lens_q"] = _document_edges(batch["position_ids"])
     with _hiding_mask(inner) if has_more and is_packed else nullcontext():
-        outputs = model(**inputs, use_cache=False)
-    return outputs.logits.reshape(*shape, -1), outputs.loss if has_more else None
+        return model(**inputs, use_cache=False)
+
+
+def targets_of(batch: Batch) -> torch.Tensor:
+    """Shifting the labels, not the logits, spares a copy of the largest tensor."""
+    return torch.nn.functional.pad(batch["labels"][..., 1:], (0, 1), value=NO_LABEL)
+
+
+def _document_edges(positions: torch.Tensor) -> torch.Tensor:
+    """Over all rows, end to end."""
+    return torch.nn.functional.pad(positions.flatten(), (0, 1)).eq(0).nonzero()[:, 0].int()
 
 
 def has_further_losses(model: torch.nn.Module) -> bool:
-    config = inner.config.get_text_config() if (inner := _pretrained_in(model)) else None
+    config = inner.config.get_text_config() if (inner := pretrained_in(model)) else None
     return any(getattr(config, key, None) for key in _FURTHER_LOSSES)
 
 
 def check_attention(model: Any, longest: int, *, is_packed: bool) -> None:
     size, name = min(max(longest // 2, 1), 4), type(model).__name__
-    with _on_trial(model):
+    with on_trial(model):
         if not _is_unmoved(
             model, [[3] * size + [last] * size for last in (1, 2)], slice(size), is_packed=False
         ):
@@ -68,7 +85,7 @@ def _is_unmoved(model: Any, rows: list[list[int]], half: slice, *, is_packed: bo
 
 
 @contextmanager
-def _on_trial(model: Any) -> Iterator[None]:
+def on_trial(model: Any) -> Iterator[None]:
     """On the CPU, which has no flash attention."""
     own = model.config._attn_implementation
     is_flash = _has_flash_attention(model.config)
@@ -91,7 +108,7 @@ def _hiding_mask(model: Any) -> Iterator[None]:
         yield
 
 
-def _pretrained_in(model: torch.nn.Module) -> Any:
+def pretrained_in(model: torch.nn.Module) -> Any:
     return next((each for each in model.modules() if isinstance(each, transformers.PreTrainedModel)), None)
 
 

@@ -1,66 +1,53 @@
 """The `lm` recipe: a causal language model, on transformers' own model classes."""
 
-from functools import cached_property
-from pathlib import Path
-from typing import Any
-
 import torch
 import transformers
 
-from paceline.base.digest import digest
-from paceline.data.vocabulary import Vocabulary, load_vocabulary, read_model_file
-from paceline.model.lm.build import create_model
-from paceline.model.lm.export import convert_weights, load_weights, write_settings
-from paceline.model.lm.forward import check_attention, forward, has_further_losses
-from paceline.model.lm.options import LanguageModelOptions
+from paceline.data.text.token_cells import NO_LABEL
+from paceline.model.lm.chunked_loss import check_chunked_loss, chunked_loss
+from paceline.model.lm.forward import check_attention, forward, has_further_losses, targets_of
 from paceline.model.lm.sampling import Sampler
-from paceline.model.recipe import Batch, Perplexity, Recipe
+from paceline.model.lm.varlen import use_varlen_attention
+from paceline.model.pretrained.build import create_model, with_lora
+from paceline.model.pretrained.options import LanguageModelOptions
+from paceline.model.pretrained.recipe import TransformersRecipe
+from paceline.model.recipe import Batch, Perplexity
 
-_IGNORED = -100
 _PREVIEWED_TOKENS = 48
 
 
-class LanguageModel(Recipe):
-    """The `lm` recipe. Subclass it to change its model or its loss, as for LoRA.
+class LanguageModel(TransformersRecipe):
+    """The `lm` recipe. Subclass it to change its model or its loss.
 
-    `build` refuses options other than `pretrained` and `config`, so pop your own from `self.options` first.
+    `build` refuses options that it does not know, so pop your own from `self.options` first.
     """
 
-    @cached_property
-    def vocabulary(self) -> Vocabulary:
-        """The job's tokenizer, with `encode(text)`, `decode(ids)` and `save(folder)`."""
-        return load_vocabulary(self.data.tokenizer)
-
     def build(self) -> torch.nn.Module:
-        transformers.logging.disable_progress_bar()
-        model = create_model(LanguageModelOptions.of(self.options), self.data)
-        check_attention(model, self.data.max_length, is_packed=self.data.packing == "best_fit")
-        return model.train()
+        options = LanguageModelOptions.of(self.options)
+        model = create_model(transformers.AutoModelForCausalLM, options, self.data)
+        check_attention(model, self.data.max_length, is_packed=self.data.is_packed)
+        if options.attention:
+            use_varlen_attention(model, self.data.max_length)
+        if options.loss_chunk_tokens:
+            check_chunked_loss(model)
+        adapted: torch.nn.Module = with_lora(model, options.lora, task_type="CAUSAL_LM")
+        return adapted.train()
 
     def loss(self, model: torch.nn.Module, batch: Batch) -> torch.Tensor:
-        logits, whole = forward(model, batch, is_packed=self.data.packing == "best_fit")
+        if tokens := self.options.get("loss_chunk_tokens"):
+            loss: torch.Tensor = chunked_loss(model, batch, int(tokens), is_packed=self.data.is_packed)
+            return loss
+        logits, whole = forward(model, batch, is_packed=self.data.is_packed)
         return _cross_entropy(logits, batch) if whole is None else whole
 
     def weight(self, batch: Batch) -> float:
-        return int((batch["labels"][:, 1:] != _IGNORED).sum())
+        return int((batch["labels"][:, 1:] != NO_LABEL).sum())
 
     def evaluate(self, model: torch.nn.Module, batch: Batch) -> dict[str, torch.Tensor | Perplexity]:
         loss = of_tokens = self.loss(model, batch)
         if has_further_losses(model):
-            of_tokens = _cross_entropy(
-                forward(model, batch, is_packed=self.data.packing == "best_fit")[0], batch
-            )
+            of_tokens = _cross_entropy(forward(model, batch, is_packed=self.data.is_packed)[0], batch)
         return {"loss": loss, "perplexity": Perplexity(of_tokens)}
-
-    def default_optimizer(self) -> dict[str, Any]:
-        lr, decay = (5e-5, 0.01) if self.options.get("pretrained") else (1e-3, 0.1)
-        return {"name": "adamw", "lr": lr, "weight_decay": decay, "warmup_steps": 20, "clip_norm": 1.0}
-
-    def optimizer_overrides(self, name: str, parameter: torch.nn.Parameter) -> dict[str, Any]:
-        return {"weight_decay": 0.0} if parameter.ndim < 2 else {}
-
-    def export(self, model: Any, folder: Path) -> None:
-        write_settings(model, self.vocabulary, folder)
 
     def sample(self, model: torch.nn.Module, *, prompt: str, length: int, temperature: float) -> str:
         return Sampler(model, self.vocabulary, self.data, temperature).sample(prompt, length)
@@ -68,20 +55,6 @@ class LanguageModel(Recipe):
     def preview(self, model: torch.nn.Module) -> str:
         return self.sample(model, prompt="", length=_PREVIEWED_TOKENS, temperature=0.8)
 
-    def _inputs(self) -> dict[str, str]:
-        inputs = {"the tokenizer": self.vocabulary.digest}
-        if isinstance(pretrained := self.options.get("pretrained"), str):
-            inputs["the config.json of model.pretrained"] = digest(read_model_file(pretrained, "config.json"))
-        return inputs
-
-    def _convert_weights(self, model: torch.nn.Module) -> bytes | None:
-        return convert_weights(model)
-
-    def _load_weights(self, model: torch.nn.Module, tensors: dict[str, torch.Tensor]) -> None:
-        load_weights(model, tensors)
-
 
 def _cross_entropy(logits: torch.Tensor, batch: Batch) -> torch.Tensor:
-    # Shifting the labels, not the logits, spares a copy of the largest tensor.
-    targets = torch.nn.functional.pad(batch["labels"][:, 1:], (0, 1), value=_IGNORED)
-    return torch.nn.functional.cross_entropy(logits.flatten(0, 1).float(), targets.flatten())
+    return torch.nn.functional.cross_entropy(logits.flatten(0, 1).float(), targets_of(batch).flatten())

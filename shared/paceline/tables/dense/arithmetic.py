@@ -3,7 +3,8 @@
 On a CPU, call these on one thread, and on pieces that are cut between blocks.
 """
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
@@ -58,3 +59,13 @@ def _as_numpy(values: torch.Tensor) -> NDArray[Any]:
     """With the same squares. numpy lacks bfloat16, and is slow with float16."""
     real = values.abs() if values.is_complex() else values
     return (real.float() if real.element_size() < 4 else real).numpy()
+
+
+@contextmanager
+def on_one_thread() -> Iterator[None]:
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(threads)

@@ -2,15 +2,14 @@
 
 import platform
 import sys
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from pathlib import Path
 
 import torch
 from torch.nn import functional
 
 from paceline.config.optimizer import CLASSES
-from paceline.tables.dense.arithmetic import block_squares, fold_into
+from paceline.tables.dense.arithmetic import block_squares, fold_into, on_one_thread
 from paceline.tables.dense.fingerprint import Fingerprint
 from paceline.tables.dense.optimizers import build_optimizer
 
@@ -18,7 +17,7 @@ from paceline.tables.dense.optimizers import build_optimizer
 def optimizer_bits(name: str, device: torch.device) -> dict[str, str]:
     """What a shard or a rank does in a step. A user's class is tried as AdamW."""
     weights, mean, other = _values(device, 3, 96, 131)
-    with _on_one_thread():
+    with on_one_thread():
         fold_into(mean, [(mean, 1.0), (other, 1 / 3)])
         weights.grad = mean
         for optimizer in build_optimizer(name if name in CLASSES else "adamw", [(weights, {})]) * 2:
@@ -36,7 +35,7 @@ def layer_bits(device: torch.device) -> dict[str, str]:
     pictures, kernel, matrix = (
         _values(device, *shape).requires_grad_() for shape in ((4, 8, 16, 16), (16, 8, 3, 3), (196, 196))
     )
-    with _on_one_thread(), torch.enable_grad():
+    with on_one_thread(), torch.enable_grad():
         rows = functional.gelu(functional.conv2d(pictures, kernel)).flatten(2) @ matrix
         rows = functional.layer_norm(rows, (196,)).tanh()
         gradients = torch.autograd.grad(
@@ -69,13 +68,3 @@ def _values(device: torch.device, *shape: int) -> torch.Tensor:
     """Drawn as integers, which every processor draws alike."""
     whole = torch.randint(-(2**23), 2**23, shape, generator=torch.Generator().manual_seed(0), device="cpu")
     return (whole.float() / 2**23).to(device)
-
-
-@contextmanager
-def _on_one_thread() -> Iterator[None]:
-    threads = torch.get_num_threads()
-    torch.set_num_threads(1)
-    try:
-        yield
-    finally:
-        torch.set_num_threads(threads)

@@ -9,9 +9,9 @@ from typing import Any
 import torch
 
 from paceline.base.errors import InputError, suggest
-from paceline.base.user_code import load_class
+from paceline.base.user_code import load_class, names_code
 from paceline.base.values import Json
-from paceline.config.optimizer import CLASSES, OptimizerConfig, is_own_class
+from paceline.config.optimizer import CLASSES, OptimizerConfig
 from paceline.tables.dense.own_optimizer_state import own_slots
 
 _FUSED_BY_DEFAULT = ("adam", "adamw")
@@ -43,7 +43,7 @@ def build_optimizer(
         if can_fuse and arguments["name"] in _FUSED_BY_DEFAULT:
             arguments = {"fused": True, **arguments}
         # A user's class may look across its tensors, and which lie together depends on the processes.
-        alone = id(parameter) if is_own_class(arguments["name"]) else None
+        alone = id(parameter) if names_code(arguments["name"]) else None
         groups.setdefault(json.dumps([arguments, alone], sort_keys=True), (arguments, []))[1].append(
             parameter
         )
@@ -68,7 +68,7 @@ def check_optimizer(name: str, argument_sets: Iterable[Json]) -> None:
 def _build(tensors: list[torch.Tensor], /, name: str, **arguments: Any) -> torch.optim.Optimizer:
     kind: Any = getattr(torch.optim, CLASSES[name]) if name in CLASSES else _own_classes.get(name)
     if kind is None:
-        choice = "Start this process with the job's file." if is_own_class(name) else suggest(name, CLASSES)
+        choice = "Start this process with the job's file." if names_code(name) else suggest(name, CLASSES)
         raise InputError(f"optimizer: unknown optimizer {name!r}. {choice}")
     _, *parameters = inspect.signature(kind).parameters.values()
     known = {each.name for each in parameters}

@@ -1,17 +1,19 @@
 """Pieces of a model in one process: their values, their optimizers, and their part of a checkpoint."""
 
 import sys
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Protocol
 
 import torch
 
 from paceline.checkpoint.shard_file import Values
+from paceline.config.tensor_spec import TensorSpec
+from paceline.tables.dense.arithmetic import fold_into
 from paceline.tables.dense.layout import Piece
 from paceline.tables.dense.optimizers import build_optimizer, is_own
 from paceline.tables.dense.own_optimizer_state import empty_slot, own_slots, set_own_slots
 from paceline.tables.dense.views import typed
-from paceline.wire.messages.model import VALUE
+from paceline.wire.messages.model import AVERAGE, VALUE
 from paceline.wire.tensors import bytes_of, dtype_name
 
 _SCALAR_SLOTS = ("step", "mu_product", "eta", "mu")
@@ -19,14 +21,33 @@ _SUMMED_AXIS = {"row_var": -1, "col_var": -2}
 """Adafactor's slots, which are the only ones that differ from their parameter in shape."""
 
 
+Wanted = Callable[[TensorSpec], bool]
+
+
+def is_frozen(tensor: TensorSpec) -> bool:
+    return tensor.role == "frozen"
+
+
+def is_moving(tensor: TensorSpec) -> bool:
+    return tensor.role != "frozen"
+
+
 class StateReader(Protocol):
     def read(self, tensor: str, start: int, stop: int, slot: str | None = None) -> Iterator[Values]: ...
 
 
 class TensorState:
-    def __init__(self, optimizer: str | None, pieces: Iterable[tuple[Piece, torch.Tensor]]) -> None:
-        """Each tensor is contiguous, on any device. With no `optimizer`, there are only values."""
-        self._pieces = list(pieces)
+    def __init__(
+        self,
+        optimizer: str | None,
+        pieces: Iterable[tuple[Piece, torch.Tensor]],
+        averages: Mapping[str, torch.Tensor] | None = None,
+    ) -> None:
+        """Each tensor is contiguous, on any device. With no `optimizer`, there are only values.
+
+        `averages` holds the moving averages of the trained ones, by name, if there are to be any.
+        """
+        self._pieces, self._averages = list(pieces), averages or {}
         trained = [(values, each.tensor.optimizer) for each, values in self._pieces if each.is_trained]
         self._optimizers = build_optimizer(optimizer, trained) if optimizer else []
         groups = [(each, group) for each in self._optimizers for group in each.param_groups]
@@ -36,7 +57,7 @@ class TensorState:
         }
 
     @torch.no_grad()
-    def step(self, lr_factor: float, clip_scale: float) -> None:
+    def step(self, lr_factor: float, clip_scale: float, average_share: float = 0.0) -> None:
         """Step the tensors that have a `grad`."""
         for _, values in self._pieces if clip_scale != 1 else ():
             if values.grad is not None:
@@ -45,11 +66,15 @@ class TensorState:
             group["lr"] = lr * lr_factor
         for optimizer in self._optimizers:
             optimizer.step()
+        for piece, values in self._pieces if average_share else ():
+            if (average := self._averages.get(piece.tensor.name)) is not None:
+                fold_into(average, [(values, average_share)])
 
-    def state(self, is_wanted: Callable[[str], bool] = lambda name: True) -> Iterator[Values]:
+    def state(self, is_wanted: Wanted = lambda tensor: True) -> Iterator[Values]:
         """On the CPU these are views, valid until the next step."""
-        for piece, values in (each for each in self._pieces if is_wanted(each[0].tensor.name)):
-            for slot, tensor in {VALUE: values, **self._slots(values)}.items():
+        for piece, values in (each for each in self._pieces if is_wanted(each[0].tensor)):
+            average = self._averages.get(piece.tensor.name)
+            for slot, tensor in {VALUE: values, AVERAGE: average, **self._slots(values)}.items():
                 if tensor is not None:
                     scalar = slot in _SCALAR_SLOTS
                     start = 0 if scalar else piece.start
@@ -67,7 +92,12 @@ class TensorState:
                 source = typed(stored.data, stored.dtype)
                 if stored.slot.startswith("[") and stored.slot not in own:
                     own[stored.slot] = empty_slot(stored.slot, source.dtype, values.device)
-                target = own[stored.slot] if stored.slot in own else self._target(values, stored)
+                if stored.slot != AVERAGE:
+                    target = own[stored.slot] if stored.slot in own else self._target(values, stored)
+                elif piece.tensor.name in self._averages:
+                    target = self._averages[piece.tensor.name]
+                else:
+                    continue
                 at = 0 if stored.scalar else stored.start - piece.start
                 target.view(-1)[at : at + len(source)].copy_(source)
             if own:

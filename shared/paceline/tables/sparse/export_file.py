@@ -10,11 +10,14 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import numpy as np
+import safetensors.numpy
 from numpy.typing import NDArray
 
+from paceline.base.errors import InputError
 from paceline.checkpoint.shard_file import CheckpointReader
 from paceline.checkpoint.weights_file import safetensors_header
 from paceline.config.table import PARTITIONS
+from paceline.storage.folder import open_folder
 from paceline.tables.sparse.keys import Floats, Keys
 from paceline.tables.sparse.stored_format import ROWS, read_partition
 from paceline.wire.messages.model import Stored
@@ -43,6 +46,19 @@ class StoredTable:
 
 def table_file(name: str) -> str:
     return f"tables/{name}.safetensors"
+
+
+def read_table_file(location: str) -> tuple[Keys, Floats]:
+    folder, _, name = location.rpartition("/")
+    if (raw := open_folder(folder).read(name)) is None:
+        raise InputError(f"there is no {location}")
+    try:
+        tensors = safetensors.numpy.load(raw)
+    except safetensors.SafetensorError as error:
+        raise InputError(f"{location} is damaged: {error}") from None
+    if tensors.keys() != {"keys", "weights"}:
+        raise InputError(f"{location} is not a whole table; it may be a delta")
+    return tensors["keys"].view(np.uint64), tensors["weights"]
 
 
 def table_contents(table: StoredTable, since: StoredTable | None = None, **metadata: str) -> Iterator[bytes]:

@@ -1,5 +1,7 @@
 """What a model is made of, and how its values are stored."""
 
+from collections.abc import Callable
+
 from pydantic import Field, NonNegativeInt
 
 from paceline.base.digest import digest
@@ -12,6 +14,8 @@ from paceline.wire.row_layout import Accessor
 
 VALUE = "value"
 """The slot of a tensor's own values. The other slots are the optimizer's, under its names for them."""
+AVERAGE = "moving_average"
+"""Under `train.ema_decay`, the slot of a trained tensor's moving average."""
 
 
 class TableSpec(FrozenModel):
@@ -61,6 +65,8 @@ class Described(Message):
     """A digest of the frozen parameters' values."""
     previews: bool = False
     """Whether the recipe shows samples as it trains."""
+    classes: tuple[str, ...] = ()
+    """The names of the labels, if the recipe has asked for them."""
 
 
 class AskSources(Message):
@@ -88,6 +94,8 @@ class Extent(FrozenModel):
 class ShardFile(FrozenModel):
     name: str
     extents: tuple[Extent, ...]
+    is_frozen: bool = False
+    """It holds frozen parameters, lies in the run's `frozen/`, and serves all of its checkpoints."""
 
 
 class Stored(FrozenModel):
@@ -97,3 +105,26 @@ class Stored(FrozenModel):
     files: tuple[ShardFile, ...]
     accessors: dict[str, Accessor] = Field(default_factory=dict)
     """The layout in which each sparse table's rows were written."""
+    frozen_folder: str = ""
+    fresh: tuple[str, ...] = ()
+    """In a warm start, the tensors that it lacks, which keep their first values."""
+    table_files: dict[str, str] = Field(default_factory=dict)
+    """In a warm start from a model's folder, where each table's keys and weights are."""
+
+    def with_extents(self, change: Callable[[Extent], Extent | None]) -> "Stored":
+        files = (
+            file.model_copy(update={"extents": tuple(filter(None, map(change, file.extents)))})
+            for file in self.files
+        )
+        return self.model_copy(update={"files": tuple(files)})
+
+    def averaged(self) -> "Stored":
+        """With the moving averages, if it has any, in place of the values."""
+        names = {each.tensor for file in self.files for each in file.extents if each.slot == AVERAGE}
+
+        def change(extent: Extent) -> Extent | None:
+            if extent.slot == AVERAGE:
+                return extent.model_copy(update={"slot": VALUE})
+            return None if extent.tensor in names else extent
+
+        return self.with_extents(change)

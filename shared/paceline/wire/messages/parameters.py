@@ -56,6 +56,8 @@ class Pull(Request):
 
     start: NonNegativeInt
     stop: NonNegativeInt
+    averaged: bool = False
+    """Asks for the moving average, and not the weights."""
 
 
 class Pulled(Message):

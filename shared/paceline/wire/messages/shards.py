@@ -106,6 +106,8 @@ class Load(Order):
     mode: Mode = "sync"
     position: Position = Field(default_factory=Position)
     stored: Stored | None = None
+    averages: bool = False
+    """Whether to keep a moving average of the weights."""
 
 
 class AskFolded(Order):
@@ -118,6 +120,7 @@ class Apply(Order):
     position: Position
     clip_scale: float = 1.0
     lr_factor: float = 1.0
+    average_share: float = 0.0
     skip: bool = False
     """Under float16 the gradient has overflowed. Only the buffers and the position change."""
     staged: tuple[Generation, int] | None = None
@@ -131,6 +134,8 @@ class Save(Order):
 
     step: int
     folder: str
+    frozen_folder: str | None = None
+    """Where the frozen parameters go, unless an earlier checkpoint has written them."""
 
 
 class Dismiss(Order):
@@ -190,4 +195,5 @@ class Snapped(Report):
 class Saved(Report):
     step: int
     file: ShardFile | None
+    frozen_file: ShardFile | None = None
     problem: str | None = None

@@ -39,6 +39,8 @@ class Initialize(Message):
     """Asks a trainer to write the model's first values to the shards. The answer is `Initialized`."""
 
     plan: JobPlan
+    only: tuple[str, ...] = ()
+    """If the shards have loaded the other tensors."""
 
 
 class Initialized(Message):
@@ -111,11 +113,13 @@ class Figures(FrozenModel):
 
     weight: float = Field(ge=0, allow_inf_nan=False)
     values: dict[str, float]
-    """The batch's means: `loss`, and in validation whatever else the recipe evaluates."""
+    """The batch's means: `loss`, and whatever else the recipe logs or evaluates."""
     logarithms: tuple[str, ...] = ()
     """The values of which a split's figure is e to the power of their mean."""
     rankings: dict[str, Array] = Field(default_factory=dict)
     """For each AUC of a validation: a row of scores above a row of labels, in float32."""
+    predictions: dict[str, Array] = Field(default_factory=dict)
+    """For each F1 of a validation: a row of predicted classes above a row of labels, in float32."""
     tokens: int = 0
     fingerprint: str = ""
     """Of a training batch's losses, gradients and buffers."""
@@ -126,7 +130,10 @@ class Figures(FrozenModel):
     def _check_values(self) -> Self:
         if "loss" not in self.values:
             raise ValueError("values has no loss")
-        if any((each.dtype, each.shape[:-1]) != ("float32", (2,)) for each in self.rankings.values()):
+        if any(
+            (each.dtype, each.shape[:-1]) != ("float32", (2,))
+            for each in (*self.rankings.values(), *self.predictions.values())
+        ):
             raise ValueError("a ranking is two rows of float32")
         return self
 

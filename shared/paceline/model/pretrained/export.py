@@ -1,4 +1,4 @@
-"""A language model's folder, as transformers and the tools that read its files expect it."""
+"""A model's folder, as transformers and the tools that read its files expect it."""
 
 import copy
 import json
@@ -13,6 +13,7 @@ from paceline.base.errors import JobError
 from paceline.base.scratch_folder import scratch_folder
 from paceline.checkpoint.weights_file import WEIGHTS_FILE
 from paceline.data.vocabulary import Vocabulary
+from paceline.tables.dense.arithmetic import on_one_thread
 
 _PROBE = "It's 12345.67,  DON'T!\n\n\tcafe\u0301 na\u00efve \uff21 \u4e16\u754c x_y=f(z); \U0001f600"
 _TOKENIZER_CLASS = """from transformers import PreTrainedTokenizerFast
@@ -23,13 +24,18 @@ class PlainTokenizer(PreTrainedTokenizerFast):
 """
 
 
-def write_settings(model: Any, vocabulary: Vocabulary, folder: Path) -> None:
+def write_settings(model: Any, folder: Path) -> None:
     config = copy.deepcopy(model.config)
     config.architectures = [type(model).__name__]
     config.dtype = model.dtype
     config.save_pretrained(folder)
-    model.generation_config.save_pretrained(folder)
-    vocabulary.save(folder)
+    if model.can_generate():
+        model.generation_config.save_pretrained(folder)
+
+
+def write_tokenizer(config: Any, vocabulary: Vocabulary, folder: Path) -> None:
+    inputs = {"model_input_names": ["input_ids", "token_type_ids", "attention_mask"]}
+    vocabulary.save(folder, **inputs if takes_token_types(config) else {})
     if not _loads_rightly(vocabulary, folder):
         _insist_on_plain_tokenizer(folder)
         if not _loads_rightly(vocabulary, folder):
@@ -37,6 +43,10 @@ def write_settings(model: Any, vocabulary: Vocabulary, folder: Path) -> None:
                 f"transformers {transformers.__version__} would give this {config.model_type} model a "
                 f"tokenizer with other ids than {vocabulary.name}, so it is not exported"
             )
+
+
+def takes_token_types(config: Any) -> bool:
+    return getattr(config, "type_vocab_size", 0) > 1
 
 
 def convert_weights(model: torch.nn.Module) -> bytes | None:
@@ -50,6 +60,17 @@ def convert_weights(model: torch.nn.Module) -> bytes | None:
         name: each.shape for name, each in forms.items()
     }:
         return None
+    return saved_weights(model)
+
+
+def merged(model: Any) -> Any:
+    """A copy of a peft model, with its adapters added in. The bits of that depend on the threads."""
+    with on_one_thread():
+        return copy.deepcopy(model).merge_and_unload()
+
+
+def saved_weights(model: Any) -> bytes:
+    state = model.state_dict()
     # The tensors may be views of one buffer, which `save_pretrained` would take for ties.
     copies = {(each.data_ptr(), each.shape): each.to("cpu", copy=True) for each in state.values()}
     with scratch_folder() as folder:

@@ -1,6 +1,7 @@
-"""Turns the `lm` recipe's options into a transformers model that fits the job's tokenizer and rows."""
+"""Turns a recipe's options into a transformers model that fits the job's tokenizer and rows."""
 
 import inspect
+import warnings
 from typing import Any, cast
 
 import torch
@@ -11,7 +12,7 @@ from paceline.base.values import Json
 from paceline.config.data import DataConfig
 from paceline.data.vocabulary import Vocabulary, load_vocabulary
 from paceline.model.device_faults import is_device_fault
-from paceline.model.lm.options import LanguageModelOptions, check_language_model, check_sizes
+from paceline.model.pretrained.options import TransformersOptions, check_sizes
 
 _LOOSE_CONFIG_KEYS = {"attn_implementation", "dtype", "rope_scaling", "rope_theta"}
 """Keys that configurations take without listing them."""
@@ -19,9 +20,13 @@ _NO_CODE = {"trust_remote_code": False}
 """Left open, transformers asks at the terminal."""
 
 
-def create_model(options: LanguageModelOptions, data: DataConfig) -> torch.nn.Module:
-    check_language_model(options, data)
-    auto, pretrained = transformers.AutoModelForCausalLM, options.pretrained
+def create_model(
+    auto: Any, options: TransformersOptions, data: DataConfig, head: Json | None = None
+) -> torch.nn.Module:
+    """With one of transformers' Auto classes. `head` has the settings of a classifier, which may be new."""
+    transformers.logging.disable_progress_bar()
+    options.check_data(data)
+    pretrained = options.pretrained
     try:
         if pretrained:
             config = transformers.AutoConfig.from_pretrained(pretrained, **options.config | _NO_CODE)
@@ -33,9 +38,13 @@ def create_model(options: LanguageModelOptions, data: DataConfig) -> torch.nn.Mo
             and "output_router_logits" not in options.config
         ):
             config.get_text_config().output_router_logits = True  # Without it, the coefficient does nothing.
-        check_sizes(data, config.get_text_config().to_dict())
+        if data.kind == "text":
+            check_sizes(data, config.get_text_config().to_dict())
+        config.update(head or {})
         model: Any = (
-            auto.from_pretrained(pretrained, config=config, dtype=torch.float32, **_NO_CODE)
+            auto.from_pretrained(
+                pretrained, config=config, dtype=torch.float32, ignore_mismatched_sizes=bool(head), **_NO_CODE
+            )
             if pretrained
             else auto.from_config(config)
         )
@@ -46,12 +55,34 @@ def create_model(options: LanguageModelOptions, data: DataConfig) -> torch.nn.Mo
             raise
         if "trust_remote_code" in str(error):
             raise InputError(
-                f"model.pretrained: {pretrained} brings code of its own, which the lm recipe does not run. "
+                f"model.pretrained: {pretrained} brings code of its own, which Paceline does not run. "
                 "To trust it, load it in the `build` of your own recipe."
             ) from None
         key = "pretrained" if pretrained else "config"
         raise InputError(f"model.{key}: transformers cannot build this model: {str(error)[:600]}") from None
     return cast(torch.nn.Module, model)
+
+
+def with_lora(model: Any, given: bool | Json, **defaults: Any) -> Any:
+    if given is False:
+        return model
+    import peft
+
+    arguments = {
+        "target_modules": "all-linear",
+        "lora_alpha": 16,
+        **defaults,
+        **({} if given is True else given),
+    }
+    known = inspect.signature(peft.LoraConfig).parameters
+    for key in sorted(arguments.keys() - known):
+        raise InputError(f"model.lora: unknown key {key!r}. {suggest(key, known)}")
+    try:
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "fan_in_fan_out")  # peft sets it by itself.
+            return peft.get_peft_model(model, peft.LoraConfig(**arguments))
+    except (TypeError, ValueError) as error:
+        raise InputError(f"model.lora: {str(error)[:600]}") from None
 
 
 def _new_config(given: Json, vocabulary: Vocabulary, max_length: int) -> Any:

@@ -1,28 +1,39 @@
-"""The `lm` recipe's options, and whether its model suits the job's rows and tokenizer.
+"""The options of `lm`, `dpo` and `classify`, and whether the model suits the job's rows and tokenizer.
 
 It needs neither torch nor transformers, so the launcher refuses in a moment what a trainer would refuse.
 """
 
 import json
-from typing import Self
+from typing import Literal, Self
 
-from pydantic import Field, model_validator
+from pydantic import Field, PositiveFloat, PositiveInt, model_validator
 
 from paceline.base.errors import InputError
 from paceline.base.values import Json
 from paceline.config.data import DataConfig
-from paceline.data.vocabulary import Vocabulary, load_vocabulary, read_model_file
+from paceline.data.vocabulary import Vocabulary, load_vocabulary
 from paceline.model.options import RecipeOptions
+from paceline.storage.model_files import read_model_file
 
 _POSITION_KEYS = ("max_position_embeddings", "n_positions", "max_seq_len", "context_length")
 """What one kind of model or another calls its number of positions."""
 
 
-class LanguageModelOptions(RecipeOptions):
+class TransformersOptions(RecipeOptions):
     pretrained: str | None = None
     config: Json = Field(default_factory=dict)
     """A new model's configuration, or changes to a pretrained one's."""
     activation_checkpointing: bool = False
+    lora: bool | Json = False
+    """The arguments of peft's `LoraConfig`."""
+
+    def check_data(self, data: DataConfig) -> None:
+        """As far as files tell. The rest is checked as the model is built."""
+        stored = _stored_config(self.pretrained) if self.pretrained else {}
+        if data.kind == "text":
+            if self.pretrained:
+                _check_tokenizer(self.pretrained, load_vocabulary(data.tokenizer))
+            check_sizes(data, self.config, stored.get("text_config") or stored)
 
     @model_validator(mode="after")
     def _check_origin(self) -> Self:
@@ -33,14 +44,41 @@ class LanguageModelOptions(RecipeOptions):
         return self
 
 
-def check_language_model(options: LanguageModelOptions, data: DataConfig) -> None:
-    """As far as files tell. What they leave to transformers' defaults is checked as the model is built."""
-    if data.kind != "text":
-        raise InputError(f'the lm recipe needs data.kind = "text", not "{data.kind}"')
-    stored = _stored_config(options.pretrained) if options.pretrained else {}
-    if options.pretrained:
-        _check_tokenizer(options.pretrained, load_vocabulary(data.tokenizer))
-    check_sizes(data, options.config, stored.get("text_config") or stored)
+class LanguageModelOptions(TransformersOptions):
+    loss_chunk_tokens: PositiveInt | None = None
+    attention: Literal["varlen"] | None = None
+
+    def check_data(self, data: DataConfig) -> None:
+        if data.kind != "text":
+            raise InputError(f'the lm recipe needs data.kind = "text", not "{data.kind}"')
+        if data.label is not None or data.sources("train")[0].chosen_column:
+            raise InputError('data with a label is for recipe = "classify", and with two answers for "dpo"')
+        if self.attention and not data.is_packed:
+            raise InputError('model.attention = "varlen" is for rows of data.packing = "best_fit"')
+        super().check_data(data)
+
+
+class DpoOptions(TransformersOptions):
+    beta: PositiveFloat = 0.1
+
+    def check_data(self, data: DataConfig) -> None:
+        if data.kind != "text" or not data.sources("train")[0].chosen_column:
+            raise InputError("the dpo recipe needs text with data.chosen_column and data.rejected_column")
+        super().check_data(data)
+
+
+class ClassifierOptions(TransformersOptions):
+    def check_data(self, data: DataConfig) -> None:
+        if data.kind == "table":
+            raise InputError('the classify recipe takes text or pictures; for a table, use "ctr" or your own')
+        super().check_data(data)
+
+
+OPTIONS_BY_RECIPE: dict[str, type[TransformersOptions]] = {
+    "lm": LanguageModelOptions,
+    "dpo": DpoOptions,
+    "classify": ClassifierOptions,
+}
 
 
 def check_sizes(data: DataConfig, *configs: Json) -> None:

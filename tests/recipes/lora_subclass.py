@@ -1,10 +1,4 @@
-"""LoRA with peft: the `lm` recipe, with the model frozen and adapters added. Only they travel in a step.
-
-To use the result, or to merge it into an ordinary model:
-
-    model = peft.AutoPeftModelForCausalLM.from_pretrained("runs/lora/model/adapter")
-    model.merge_and_unload().save_pretrained("merged")
-"""
+"""A subclass of `lm` that brings its own adapters, under an option that `lm` has too."""
 
 import peft
 

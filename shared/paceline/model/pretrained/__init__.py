@@ -1,0 +1,1 @@
+"""What the recipes on transformers' model classes share."""
