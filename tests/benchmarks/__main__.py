@@ -12,6 +12,7 @@ DATA_NEEDED = {
     "allreduce": None,
     "script": None,
     "checks": None,
+    "chunked_loss": None,
     "modes": "tinyshakespeare",
     "slow_link": "tinyshakespeare",
     "faults": None,

@@ -22,6 +22,17 @@ def own_python(name, packages):
     return python
 
 
+def own_package(package):
+    """A folder for `sys.path` that holds a peer whose dependencies Paceline's tests have too."""
+    from paceline.launch.redis_binary import cache_folder
+
+    if not (home := cache_folder() / f"bench-{package}").exists():
+        subprocess.run(
+            [sys.executable, "-m", "pip", "install", "-q", "--no-deps", "--target", home, package], check=True
+        )
+    return home
+
+
 def isolated(command):
     """The command in a network namespace that has only `lo`, for peers that listen beyond loopback."""
     setup = 'ip link set lo up && hostname localhost && exec "$@"'

@@ -86,7 +86,7 @@ def test_further_columns(read, kind):
     batch = read(records, **settings)
     assert (batch["score"].tolist(), batch["time"].tolist()) == ([0.5, 0.5], [2**60 + 1, 2**60 + 3])
     assert ((batch["title"] == ord("h")) & (batch["title_mask"] == 1)).sum(1).tolist() == [1, 3]
-    with pytest.raises(InputError, match="'time' holds 1.5, not a whole number"):
+    with pytest.raises(InputError, match=r"'time' holds 1\.5, not a whole number"):
         read([records[0] | {"time": 1.5}], **settings)
 
 
@@ -104,4 +104,6 @@ def test_a_transform_is_seeded_by_record_and_epoch(tmp_path):
     assert (draws.shape, len(draws[..., :3].unique()), draws[..., 3].min()) == ((24, 2, 4), 24 * 2 * 3, 1)
     with Loader(**settings, batch_size=6, workers=2) as parallel:
         assert parallel.get_batch()["images"].equal(draws[:6])
-    assert Loader(**settings, batch_size=6, rank=1, world_size=2).get_batch()["images"].equal(draws[6:12])
+    assert (
+        Loader(**settings, batch_size=6, shard_rank=1, num_shards=2).get_batch()["images"].equal(draws[6:12])
+    )

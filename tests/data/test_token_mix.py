@@ -53,9 +53,9 @@ def test_weights_change_at_their_steps(settings):
 
 
 def test_it_resumes_at_every_position_and_is_the_same_for_ranks_and_workers(settings):
-    settings |= {"mix_by": "tokens", "batch_size": 32, "weights_from_step": {7: [1, 9]}}
+    settings |= {"mix_by": "tokens", "batch_size": 64, "weights_from_step": {7: [1, 9]}}
     loader, states, whole = Loader(**settings), [], []
-    while loader.epoch < 1 or len(whole) < 40:
+    while loader.epoch < 1 or len(whole) < 24:
         states.append(loader.state_dict())
         whole += take(loader, 1)
     for at, state in enumerate(states[:-3]):
@@ -63,7 +63,7 @@ def test_it_resumes_at_every_position_and_is_the_same_for_ranks_and_workers(sett
         assert all(map(torch.equal, take(resumed, 3), whole[at:])), at
     with Loader(**settings, workers=2) as parallel:
         assert all(map(torch.equal, take(parallel, len(whole)), whole))
-    second = Loader(**settings | {"weights_from_step": {4: [1, 9]}}, rank=1, world_size=2)
+    second = Loader(**settings | {"weights_from_step": {4: [1, 9]}}, shard_rank=1, num_shards=2)
     assert all(map(torch.equal, take(second, 10), islice(whole, 1, None, 2)))
 
 

@@ -88,7 +88,7 @@ def test_fine_tuning():
     """Folders with the names of the hub's models stand in for them."""
     write_pretrained(Path("HuggingFaceTB/SmolLM2-135M-Instruct"), positions=512)
     write_encoder(Path("distilbert/distilbert-base-uncased"))
-    write_chats(Path("chats.jsonl"), 40)
+    write_chats(Path("chats.jsonl"), 200)
     write_preferences(Path("preferences.jsonl"), 40)
     labels = write_reviews(Path("reviews.csv"), 60)
     write_pictures(Path("photos"), 60)

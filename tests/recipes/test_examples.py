@@ -160,7 +160,7 @@ def test_dpo(here, pretrained, tool):
 
 def test_classify_text(here, tool):
     labels = write_reviews(here / "reviews.csv", 300)
-    settings = [f"model.pretrained={write_encoder(here / 'bert')}", "optimizer.lr=0.02"]
+    settings = [f"model.pretrained={write_encoder(here / 'bert')}", "optimizer.lr=0.02", "train.epochs=8"]
     run = run_example("classify_text", *settings)
     assert run.summary["validation"]["f1"] == 1
     assert run.summary["best_step"] < run.summary["steps"]

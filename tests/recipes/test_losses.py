@@ -123,6 +123,6 @@ def test_muon_leaves_all_but_hidden_matrices_to_adamw():
         for name in ("hidden", "head")
     )
     assert [each.optimizer for each in config.configure(tuple(tensors))] == [
-        {"lr": 0.1, "momentum": 0.9, "adjust_lr_fn": "match_rms_adamw"},
+        {"name": "muon", "lr": 0.1, "momentum": 0.9, "adjust_lr_fn": "match_rms_adamw"},
         {"name": "adamw", "lr": 0.1, "betas": [0.9, 0.95]},
     ]

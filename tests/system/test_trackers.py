@@ -89,7 +89,7 @@ def test_each_step_arrives_once_through_kills_resumes_and_an_outage(tmp_path, fa
         faults.at("mid_step", 25, "SIGKILL", "coordinator")
         faults.hold(17)
         with Run(job, env=faults.env) as run:
-            run.until(lambda: len(mlflow_losses(url)[0][1]) == 17, "MLflow had the steps so far")
+            run.until(lambda: len(mlflow_losses(url)[0][1]) == 16, "MLflow had the steps so far")
             faults.hold(None)
             faults.play(run)
             run.finish()

@@ -47,7 +47,7 @@ def sweep(job: Path, /, *settings: str, on: str = "local") -> int:
             summaries[choice] = RunFolder(out).read_summary() or Summary(state="stopped")
         except PacelineError as error:
             echo(f"error: {error}", file=sys.stderr)
-            summaries[choice], status = Summary(state="failed"), 1
+            summaries[choice], status = Summary(state="failed"), error.exit_status
         if summaries[choice].state == "stopped":
             break
     _print_table(list(axes), summaries)

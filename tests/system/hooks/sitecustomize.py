@@ -158,7 +158,7 @@ def hook_params():
             reach("mid_checkpoint", int(folder.rpartition("step-")[2][:8]))
             yield from state[2:]
 
-        return original(folder, name, interrupted())
+        return original(folder, name, interrupted() if "step-" in Path(folder).name else state)
 
     @wrap(ShardThread, "load")
     def load(original, worker, order):
