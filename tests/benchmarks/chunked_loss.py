@@ -33,6 +33,5 @@ if __name__ == "__main__":
         runs = pool.map(measure, [{}, {"loss_chunk_tokens": 256}] * 3, chunksize=1)
     plain, chunked = ([statistics.median(each) for each in zip(*runs[at::2], strict=True)] for at in (0, 1))
     print(f"All logits at once: {plain[0]:.2f} s, and {plain[1]:.0f} MB")
-    print(
-        f"In chunks of 256:   {chunked[0]:.2f} s, and {chunked[1]:.0f} MB: {chunked[0] / plain[0]:.2f}x (mark 1.05)"
-    )
+    print(f"In chunks of 256:   {chunked[0]:.2f} s, and {chunked[1]:.0f} MB")
+    print(f"That is {chunked[0] / plain[0]:.2f}x the time; the mark is 1.05")

@@ -97,7 +97,7 @@ def picture_difference(folder, photos):
 
 
 def classifier_differences(folder, train, held_out):
-    """Of the loss and of the accuracy. Both runs take the records in one order, from the same first weights."""
+    """Of the loss and of the accuracy. Both runs have the same order and the same first weights."""
     job = write_job(
         folder,
         train,
@@ -156,7 +156,7 @@ def main():
     sys.path.append(str(own_package("trl==1.20.0")))
     speeches = [json.loads(line) for file in sorted(data.glob("sotu/*.jsonl")) for line in file.open()]
     records = [
-        {"text": f"{text.strip()}.", "label": (int(each["year"]) >= 1900) + (int(each["year"]) >= 1970)}
+        {"text": f"{text.strip()}.", "label": sum(each["id"] > year for year in ("1900", "1970"))}
         for each in speeches
         for text in each["text"].split(". ")
         if 40 < len(text) < 300

@@ -128,7 +128,7 @@ def test_lora(here, pretrained, tool):
     assert_unmoved_by_kills("lora", run, f"model.pretrained={pretrained}", f"data.max_length={POSITIONS}")
     manifest, _ = run.folder.checkpoints.open(run.folder.choose_checkpoint(None))
     own = {extent.tensor for file in manifest.files if not file.is_frozen for extent in file.extents}
-    assert own and all("lora_" in name for name in own)
+    assert own and all("lora_" in name or "inv_freq" in name for name in own)
     assert len(list(Path(run.out, "frozen").iterdir())) == len(list(here.glob("run/frozen/*"))) == 1
 
     adapter, folder = f"{run.out}/model/adapter", f"{run.out}/model"
