@@ -74,6 +74,9 @@ CMD ["paceline-params", "serve", "--http=0.0.0.0:8080", "--listen=0.0.0.0:7100"]
 FROM heavy AS trainer
 CMD ["paceline-trainer", "serve", "/job/job.toml", "--http=0.0.0.0:8080", "--listen=0.0.0.0:7100"]
 
+FROM heavy AS server
+CMD ["paceline-server", "serve", "/runs/job", "--http=0.0.0.0:8080"]
+
 # It runs any command, and most have no port to ask.
 FROM heavy AS full
 HEALTHCHECK NONE

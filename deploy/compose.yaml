@@ -83,6 +83,18 @@ services:
     command: [paceline-trainer, serve, /state/job.toml, --http=0.0.0.0:8080, --listen=0.0.0.0:7100]
     scale: ${TRAINERS:-2}
 
+  # Only with `docker compose up --detach server`. It outlives the job, and needs none of its secrets.
+  server:
+    <<: *container
+    profiles: [server]
+    image: paceline-server:${TAG:-latest}
+    entrypoint: [tini, --]
+    command: [paceline-server, serve, "/runs/${RUN:-job}", --http=0.0.0.0:8080]
+    environment: { PACELINE_TOKEN: "${PACELINE_TOKEN:-}" }
+    volumes: ["${JOB_FOLDER:-no-job}:/job:ro", "runs:/runs:ro"]
+    ports: ["127.0.0.1:${SERVER_PORT:-8000}:8080"]
+    restart: on-failure
+
   # Ends after the services, with the job's own exit status.
   result:
     <<: *container

@@ -4,7 +4,7 @@ ENGINE ?= docker
 BUILD ?= $(ENGINE) build
 COMPOSE ?= $(ENGINE) compose
 TAG ?= latest
-IMAGES ?= loader tokenizer coordinator params trainer full
+IMAGES ?= loader tokenizer coordinator params trainer server full
 # `make up JOB=path/to/job.toml` trains that job in place of the demo.
 JOB ?=
 

@@ -51,7 +51,14 @@ class Admissions:
             return
         listing = self._run.pins.listings["train"]
         async with Feed(
-            members.bus, members.membership, job.data, job.seed, "train", listing, epochs=1
+            members.bus,
+            members.membership,
+            job.data,
+            job.seed,
+            "train",
+            listing,
+            epochs=1,
+            batches_per_step=job.train.batches_per_step,
         ) as feed:
             if first := await feed.next():
                 try:

@@ -3,7 +3,7 @@
 from paceline.checkpoint.run_folder import MODEL, RunFolder
 from paceline.checkpoint.shard_file import DamagedCheckpoint
 from paceline.checkpoint.store import Manifest
-from paceline.model.export_folder import write_model
+from paceline.model.export_folder import describe_export, write_model
 from paceline.storage.folder import open_folder
 from paceline.wire.messages.model import Stored
 from paceline.wire.messages.shards import Damaged, ShardState
@@ -47,4 +47,5 @@ def _open(folder: RunFolder, step: int) -> tuple[Manifest, Stored]:
 
 
 def _write(folder: RunFolder, manifest: Manifest, stored: Stored, files: dict[str, bytes]) -> str:
-    return write_model(manifest, stored, files, open_folder(folder.files.url(MODEL)), overwrite=True)
+    describe_export(folder, manifest.position.step, model := open_folder(folder.files.url(MODEL)))
+    return write_model(manifest, stored, files, model, overwrite=True)

@@ -16,9 +16,10 @@ from paceline.checkpoint.best_step import BestStep, figures_in
 from paceline.checkpoint.checks_record import Disagreement
 from paceline.checkpoint.folder_lease import RENEW_SECONDS
 from paceline.checkpoint.run_folder import SUMMARY, Generation, Summary
+from paceline.checkpoint.stream_cuts import recorded_cuts
 from paceline.collective.audit import ComputedWrongly
 from paceline.config.data_source import HELD_OUT
-from paceline.config.job import AnyJob, ScriptJob
+from paceline.config.job import AnyJob, Job, ScriptJob
 from paceline.wire.message import Message, Outgoing
 from paceline.wire.messages.members import Ending
 from paceline.wire.messages.shards import Fence, Position
@@ -183,6 +184,8 @@ class GenerationRunner:
     async def _prepare(self, run: PinnedRun, bus_id: str) -> Recovery:
         members, disk, store = self._members, self._disk, self._disk.folder.checkpoints
         restore = await disk.run(find_restore_point, disk.folder, run, self._history.damaged)
+        if not (disk.folder.files.local_path("") or self._state.recent_lines):
+            restore = replace(restore, has_later_metrics=False)
         fence = Fence(generation=self.generation, coordinator=members.service.member)
         recovery = mode_of(run.train).recovery(run, fence, bus_id, restore, self._history, members.membership)
         await self._recover(recovery)
@@ -247,14 +250,17 @@ class GenerationRunner:
         )
 
     async def _train(self, run: PinnedRun, recovery: Recovery) -> Summary:
-        members, disk = self._members, self._disk
-        with closing(await open_metrics(members.bus, disk, self._state, recovery.position.step)) as metrics:
+        members, disk, start = self._members, self._disk, recovery.position
+        is_endless = isinstance(run.job, Job) and run.job.data.is_endless
+        cuts = await disk.run(recorded_cuts, disk.folder.files, start.step) if is_endless else ()
+        with closing(await open_metrics(members.bus, disk, self._state, start.step)) as metrics:
             best = await disk.run(BestStep.of, disk.folder, run.train)
             frozen = await disk.run(disk.folder.checkpoints.frozen_files)
             committer = Committer(disk.folder, run, self.generation, metrics, best, frozen)
-            self._training = TrainingLoop(
-                members, disk, self._controls, self._state, recovery, metrics, committer
-            )
+            is_known = recovery.has_loaded or not run.delta_seconds
+            last_delta = start.version if is_known else await disk.run(committer.find_last_delta, start.step)
+            parts = members, disk, self._controls, self._state, recovery, metrics, committer
+            self._training = TrainingLoop(*parts, last_delta=last_delta, cuts=cuts)
             steps = self._training.steps
             try:
                 await self._training.run()

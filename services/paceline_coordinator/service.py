@@ -87,7 +87,8 @@ class Coordinator:
                 case Checkpoint():
                     self._controls.wants_checkpoint = True
                 case Scale(replicas=replicas):
-                    self._history.shards_wanted = replicas.get("params", self._history.shards_wanted)
+                    if "params" in replicas:
+                        self._history.shards_wanted = self._job.replicas.with_processes(replicas).params
                 case _:
                     self._service.refuse(delivery)
 

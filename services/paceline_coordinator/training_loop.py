@@ -5,7 +5,7 @@ import itertools
 import logging
 import math
 import time
-from collections.abc import Awaitable
+from collections.abc import Awaitable, Sequence
 
 from paceline.base.errors import JobError, PacelineError
 from paceline.base.tasks import at_most, first
@@ -41,6 +41,7 @@ from paceline_coordinator.protocol.actions import (
     WriteSample,
 )
 from paceline_coordinator.protocol.checkpoint_schedule import CheckpointSchedule
+from paceline_coordinator.protocol.delta_schedule import DeltaSchedule
 from paceline_coordinator.protocol.recovery import Recovery
 from paceline_coordinator.protocol.steps import Steps
 from paceline_coordinator.protocol.validation_pass import Validation
@@ -59,7 +60,9 @@ async def open_metrics(bus: Bus, disk: FolderThread, state: JobState, step: int)
     progress = (each.message for each in await bus.history(keys.EVENTS) if isinstance(each.message, Progress))
     lines = [*state.recent_lines, *(each.line for each in progress if each.run == run.digest)]
     recent = {line["step"]: line for line in lines}
-    return await disk.run(MetricsLog, disk.folder.files, step, [recent[each] for each in sorted(recent)])
+    state.recent_lines.clear()
+    state.recent_lines.extend(recent[each] for each in sorted(recent))
+    return await disk.run(MetricsLog, disk.folder.files, step, list(state.recent_lines))
 
 
 class TrainingLoop:
@@ -72,15 +75,23 @@ class TrainingLoop:
         recovery: Recovery,
         metrics: MetricsLog,
         committer: Committer,
+        *,
+        last_delta: str,
+        cuts: Sequence[int],
     ) -> None:
         assert state.run
-        self._committer = committer
+        self._committer, self._cuts = committer, cuts
         self._members, self._disk, self._controls, self._state = members, disk, controls, state
         self._recovery, self._metrics, self._bus = recovery, metrics, members.bus
         self._run, self._plan = run, plan = state.run, recovery.plan
         self._generation, mode = plan.generation, mode_of(plan.train)
         now, every = time.monotonic(), run.job.train.checkpoint_every
-        self._checkpoints = CheckpointSchedule(plan.holders, self._save_order, every, recovery.committed, now)
+        deltas = (
+            DeltaSchedule(run.delta_seconds, self._delta_order, last_delta) if run.delta_seconds else None
+        )
+        self._checkpoints = CheckpointSchedule(
+            plan.owners, self._save_order, every, recovery.committed, now, deltas
+        )
         self.steps = Steps(
             plan,
             mode.updates,
@@ -95,6 +106,7 @@ class TrainingLoop:
                 for part in parts_of(run.pins.listings[split])
             ],
             best=committer.best,
+            filling=recovery.filling,
             previews=run.pins.model.previews,
             now=now,
             may_skip=len(run.checks.skipped_batches) < run.job.train.skip_non_finite,
@@ -219,6 +231,7 @@ class TrainingLoop:
             cursor=cursor,
             epochs=epochs,
             batches_per_step=job.train.batches_per_step,
+            cuts=self._cuts,
         )
 
     async def _supply(self, feed: Feed) -> None:
@@ -260,8 +273,13 @@ class TrainingLoop:
         while True:
             commit = await self._commits.get()
             problem = await self._disk.run(self._committer.commit, commit)
-            if commit and not problem:
+            if commit and commit.since is None and not problem:
                 step = commit.position.step
+                if self._recovery.filling.wants_checkpoint:
+                    manifest, stored = await self._disk.run(
+                        self._disk.folder.checkpoints.open, CheckpointId(step, self._generation)
+                    )
+                    self._recovery.filling.offer(manifest.position, stored)
                 self._state.events.add(
                     "checkpoint", f"checkpoint of step {step} committed", step, time.time()
                 )
@@ -273,6 +291,10 @@ class TrainingLoop:
         folder = self._disk.folder.checkpoints.url(CheckpointId(step, self._generation))
         frozen = None if self._committer.frozen else self._disk.folder.files.url(FROZEN)
         return Save(generation=self._generation, step=step, folder=folder, frozen_folder=frozen)
+
+    def _delta_order(self, step: int, since: str) -> Save:
+        folder = self._disk.folder.deltas.url(CheckpointId(step, self._generation))
+        return Save(generation=self._generation, step=step, folder=folder, since=since)
 
     async def _watch(self) -> None:
         while True:

@@ -12,7 +12,7 @@ from paceline.data.formats.base import files_of
 from paceline.data.image.inspection import draw_sheet
 from paceline.data.kinds import kind_of
 from paceline.data.listing import list_files
-from paceline.data.order.lanes import Lanes
+from paceline.data.order.lanes import open_lanes
 from paceline.data.pipeline import encode_chunk, first_batch
 from paceline.data.record_counts import RecordCounts, describe_fault
 from paceline.data.rows import Rows
@@ -29,7 +29,7 @@ def inspect_data(
     encoder, measurer = kind.encoder(), kind.measurer()
     counts, row_count, whole = RecordCounts(), 0, False
     head: list[Rows] = []
-    with closing(Lanes(config, seed, listing)) as lanes:
+    with closing(open_lanes(config, seed, listing)) as lanes:
         for chunk, is_last in islice(lanes.first_epoch(), most_chunks):
             rows, counted = encode_chunk(encoder, chunk)
             check_rows_for(recipe, config, rows)

@@ -17,11 +17,13 @@ from paceline.bus.bus import Envelope
 from paceline.bus.queue import WorkQueue
 from paceline.config.data import DataConfig, Split
 from paceline.data.change_detection import with_contents
+from paceline.data.chunk import Chunk
 from paceline.data.feed.serving import SettingsCheck, chunk_failure, failure, outcome, reply
 from paceline.data.feed.store import CHUNKS, CHUNKS_LIMIT, FeedStore
 from paceline.data.listing import check_unchanged, list_files
-from paceline.data.order.lanes import Lanes
+from paceline.data.order.lanes import AnyLanes, open_lanes
 from paceline.data.reading_rules import check_rules
+from paceline.data.stream.lane import StreamLane
 from paceline.service.service import Service
 from paceline.service.spans import span
 from paceline.wire.codec import encode
@@ -49,11 +51,12 @@ class LoaderService:
         self._settings = SettingsCheck("loader", config.fingerprint(seed))
         self._queue = WorkQueue(self._bus, CHUNKS, CHUNKS_LIMIT)
         self._thread = WorkerThread("read")  # The only one that touches a `Lanes`.
-        self._feeds: OrderedDict[str, Lanes] = OrderedDict()
+        self._feeds: OrderedDict[str, AnyLanes] = OrderedDict()
         self._recent: OrderedDict[tuple[str, int], tuple[bytes, Json | None]] = OrderedDict()
         """Reading a chunk again can mean decompressing its files from their starts."""
         self._outbox: asyncio.Queue[tuple[ReadChunk, bytes, Json | None]] = asyncio.Queue(1)
-        self._direct_readers: dict[Split, Lanes] = {}
+        self._awaited: dict[tuple[str, int], asyncio.Task[None]] = {}
+        self._direct_readers: dict[Split, AnyLanes] = {}
         self._listing_thread = WorkerThread("list")
         self._waiting: dict[bytes, dict[object, Envelope]] = {}
         """Who waits for each survey. A slow request is sent again, and many ranks send the same."""
@@ -86,12 +89,42 @@ class LoaderService:
             if (result := self._recent.get((request.feed, request.number))) is None:
                 if (lanes := await self._lanes_of(store)) is None:
                     return
+                if isinstance(lanes, StreamLane):
+                    if (key := (request.feed, request.number)) not in self._awaited:
+                        self._awaited[key] = asyncio.create_task(self._await_chunk(store, lanes, request))
+                    return
                 result = await self._thread.run(_read_packed, lanes, request)
                 self._remember(request, result)
         except Exception as error:
             await store.report(chunk_failure(request.number, error))
         else:
             await self._outbox.put((request, *result))
+
+    async def _await_chunk(self, store: FeedStore, lane: StreamLane, request: ReadChunk) -> None:
+        """Beside other requests, since its records may be long in coming."""
+        try:
+            state = request.state
+            while result := await self._await_records(store, lane, state):
+                chunk, after = result
+                if (end := await store.agree_on_end(request.number, after["records"])) == after["records"]:
+                    self._remember(request, (packed := chunk.pack(), after))
+                    return await self._outbox.put((request, packed, after))
+                state = state | {"until": end, "is_fixed": True}
+        except Exception as error:
+            await store.report(chunk_failure(request.number, error))
+        finally:
+            del self._awaited[request.feed, request.number]
+        return None
+
+    async def _await_records(
+        self, store: FeedStore, lane: StreamLane, state: Json
+    ) -> tuple[Chunk, Json] | None:
+        reading = lane.reading(state)
+        while self._feeds.get(store.feed) is lane:
+            if not isinstance(result := await self._thread.run(reading.__next__), float):
+                return result
+            await asyncio.sleep(result)
+        return None
 
     async def _queue_chunks(self) -> None:
         """Queue each chunk for the tokenizers, while the next one is being read."""
@@ -107,11 +140,11 @@ class LoaderService:
             else:
                 await store.report(ChunkRead(number=number, after=after))
 
-    async def _lanes_of(self, store: FeedStore) -> Lanes | None:
+    async def _lanes_of(self, store: FeedStore) -> AnyLanes | None:
         if store.feed not in self._feeds:
             if (listing := await store.listing()) is None:
                 return None
-            self._feeds[store.feed] = await self._thread.run(Lanes, self._config, self._seed, listing)
+            self._feeds[store.feed] = await self._thread.run(open_lanes, self._config, self._seed, listing)
             log.debug("reading the %s data for %s", listing["split"], store.feed)
         self._feeds.move_to_end(store.feed)
         lanes = self._feeds[store.feed]
@@ -164,14 +197,14 @@ class LoaderService:
     def _read_records(self, request: ReadRecords) -> Records:
         if request.split not in self._direct_readers:
             listing = list_files(self._config, request.split)
-            self._direct_readers[request.split] = Lanes(self._config, self._seed, listing)
+            self._direct_readers[request.split] = open_lanes(self._config, self._seed, listing)
         lanes = self._direct_readers[request.split]
         chunk, after = lanes.read(request.epoch, request.lane, request.state)
         counts = chunk.counts.to_json()
         return Records(records=chunk.records, after=after, lanes=lanes.listing["lanes"], tally=counts)
 
 
-def _read_packed(lanes: Lanes, request: ReadChunk) -> tuple[bytes, Json | None]:
+def _read_packed(lanes: AnyLanes, request: ReadChunk) -> tuple[bytes, Json | None]:
     with span("read"):
         chunk, after = lanes.read(request.epoch, request.lane, request.state)
         return chunk.pack(), after

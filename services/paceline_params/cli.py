@@ -1,11 +1,15 @@
 """The `paceline-params` command."""
 
 from pathlib import Path
+from typing import Annotated
+
+from cyclopts import Parameter
 
 from paceline.base.errors import InputError
 from paceline.service.command import new_app, run_app
 from paceline.service.options import ServeOptions
 from paceline.service.service import serve
+from paceline.storage.urls import is_url
 from paceline_params import commands
 
 app = new_app("paceline-params", "Holds one shard of the parameters, and applies the optimizer.")
@@ -24,6 +28,8 @@ def serve_command(
     rule: tuple[str, ...] = (),
     saves: str | None = None,
     state: str | None = None,
+    copies: int = 1,
+    journal: Annotated[bool, Parameter(negative="--no-journal")] = True,
     options: ServeOptions | None = None,
 ) -> None:
     """Join a job, whose coordinator says what to hold. With --shard and --shards, serve ParamClients instead.
@@ -42,6 +48,10 @@ def serve_command(
         The folder or URL within which clients may save and load. By default, the working folder.
     state
         The folder or URL where it leaves its tables on SIGTERM, and finds them again. By default, --saves.
+    copies
+        With more than 1, a process that finds its shard taken follows the journal, ready to take over.
+    journal
+        With a local --saves or --state, write each change there before answering, so that a kill loses none.
     """
     from paceline.config.load import load_shard_job
     from paceline.config.table import PARTITIONS
@@ -58,8 +68,8 @@ def serve_command(
 
     options = options or ServeOptions()
     if (shard, shards) == (None, None):
-        if saves or state:
-            raise InputError("--saves and --state go with --shard and --shards; a job has its run folder")
+        if saves or state or copies != 1:
+            raise InputError("--saves, --state and --copies go with --shard and --shards; a job has its file")
         from paceline_params.job.service import main as serve_job
 
         serve("params", options, job, lambda own: serve_job(own, load_rules()))
@@ -69,8 +79,18 @@ def serve_command(
         raise InputError(f"give --shards, from 1 to {PARTITIONS}, and --shard, from 0 to one less than that")
     from paceline_params.standalone.service import main as serve_clients
 
+    keeps_journal = journal and bool(folder := state or saves) and not is_url(str(folder))
+    if copies > 1 and not keeps_journal:
+        raise InputError("--copies needs a journal, in a folder that all copies reach; give --state FOLDER")
     slot = ShardSlot(index=shard, count=shards)
-    serve("params", options, None, lambda own: serve_clients(own, slot, load_rules(), saves, state))
+    serve(
+        "params",
+        options,
+        None,
+        lambda own: serve_clients(
+            own, slot, load_rules(), saves, state, keeps_journal=keeps_journal, copies=copies
+        ),
+    )
 
 
 def main() -> None:

@@ -68,7 +68,7 @@ def stat(table: str | None = None, /, *, json: bool = False, target: Target = _D
     header = ("table", "kind", "rows", "bytes", "candidates", "evicted", "checkpoint")
     rows = []
     for name, each in stats.items():
-        checkpoint = " ".join(each.checkpoint) or "none"
+        checkpoint = each.lost or " ".join(each.checkpoint) or "none"
         rows.append((name, each.kind, each.rows, each.bytes, each.candidates, each.evicted, checkpoint))
     _print_table(header, rows)
 

@@ -32,6 +32,12 @@ class SparsePart(SparseTable):
     def __init__(self, name: str, config: TableConfig, slot: ShardSlot, rules: Rules) -> None:
         super().__init__(name, config, slot.index, slot.count, rules)
         self.changes = ChangedKeys()
+        self.unserved = ChangedKeys()
+        """In a job, the keys that were stepped or removed since each of the last deltas."""
+
+    def remove(self, keys: Keys) -> None:
+        self.unserved.record(keys, self.store.count)
+        super().remove(keys)
 
     def serve(self, call: calls.TableCall, payload: memoryview, allocate: Allocator, factor: float) -> Reply:
         """`factor` is what the table's schedule multiplies the learning rate by."""
@@ -88,6 +94,7 @@ class SparsePart(SparseTable):
         """Of a whole table's rows, those that belong to this shard."""
         if values.shape[1:] != (self.config.dim,):
             raise InputError(f"table {self.name!r} has dim {self.config.dim}, and its file {values.shape[1]}")
+        check_finite(values, f"a value for table {self.name!r}")
         is_own = partitions_of(keys) % self.partitions.step == self.partitions.start
         self.assign(keys[is_own], values[is_own])
 

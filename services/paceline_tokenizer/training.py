@@ -9,7 +9,7 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 from paceline.base.errors import InputError
 from paceline.config.data import DataConfig
 from paceline.data.listing import list_files
-from paceline.data.order.lanes import Lanes
+from paceline.data.order.lanes import open_lanes
 from paceline.data.text.cells import texts_of
 from paceline.data.vocabulary import END_OF_TEXT
 from paceline.storage.outputs import check_can_write, write_file
@@ -45,7 +45,7 @@ def train_vocabulary(
 
 def _sample_texts(config: DataConfig, seed: int, characters: int) -> Iterator[str]:
     listing = list_files(config, "train")
-    with closing(Lanes(config, seed, listing)) as lanes:
+    with closing(open_lanes(config, seed, listing)) as lanes:
         for chunk, _ in lanes.first_epoch():
             for text in (text for record in chunk.records for text in texts_of(record)):
                 yield text

@@ -13,10 +13,10 @@ from paceline.config.load import asks_for_fsdp, load_any_job, load_trainer_job, 
 from paceline.launch.model_commands.declarations import model_commands
 from paceline.launch.service_commands import ERROR_FILE_FLAG, override
 from paceline.launch.supervision.error_file import writing_error_file
+from paceline.model.trained_run import as_trained
 from paceline.service.command import new_app, run_app
 from paceline.service.options import ServeOptions
 from paceline.service.service import serve
-from paceline_trainer.tools.trained_run import as_trained
 
 app = new_app("paceline-trainer", "Computes gradients for a job, and runs whatever else needs its model.")
 ErrorFile = Annotated[Path | None, Parameter(name=ERROR_FILE_FLAG, show=False)]

@@ -9,9 +9,9 @@ from contextlib import ExitStack
 
 import torch
 
+from paceline.model.replica import Replica
 from paceline.tables.dense.views import view
 from paceline_trainer.gradient_writer import GradientWriter
-from paceline_trainer.replica import Replica
 
 
 class FlatBuffers:

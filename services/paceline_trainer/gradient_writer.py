@@ -4,9 +4,9 @@ from functools import partial
 
 import torch
 
+from paceline.model.replica import Parts, Replica
 from paceline.tables.dense.fingerprint import Fingerprint
 from paceline.wire.messages.training import Figures
-from paceline_trainer.replica import Parts, Replica
 
 
 class GradientWriter:

@@ -19,8 +19,8 @@ from paceline.data.kinds import kind_of
 from paceline.data.rows import Rows
 from paceline.model.determinism import seed_everything
 from paceline.model.recipe import name_losses
+from paceline.model.replica import Replica
 from paceline.tables.sparse.keys import Floats, Keys
-from paceline_trainer.replica import Replica
 
 
 def check_rows_are_independent(replica: Replica, rows: Rows, micro_batch_size: int) -> None:

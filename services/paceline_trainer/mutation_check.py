@@ -15,8 +15,8 @@ import torch
 from xxhash import xxh3_64_intdigest
 
 from paceline.base.errors import InputError
+from paceline.model.replica import CHANGES_PARAMETERS
 from paceline.wire.tensors import bytes_of
-from paceline_trainer.replica import CHANGES_PARAMETERS
 
 _PART_ELEMENTS = 1 << 18
 _SHARE = 0.002

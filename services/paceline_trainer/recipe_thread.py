@@ -8,7 +8,7 @@ from paceline.base.errors import JobError, PacelineError, PeerFault
 from paceline.base.worker_thread import WorkerThread
 from paceline.config.job import TrainerJob
 from paceline.model.device_faults import is_device_fault
-from paceline_trainer.replica import Replica
+from paceline.model.replica import Replica
 
 T = TypeVar("T")
 

@@ -61,6 +61,7 @@ class ShardClient:
         self._in_place = in_place
         self._parts = cut(layout, len(plan.shards)) if plan.shards else []
         self._links: list[Link] = []
+        self._copies: list[tuple[int, Link]] = []
 
     @property
     def carrier(self) -> str:
@@ -71,9 +72,12 @@ class ShardClient:
         share = requests.Share(generation=plan.generation, step=step, gradients=ref) if ref else None
         for shard in plan.shards:
             self._links.append(await open_link(service.bus, shard, service.secret, plan.transport, share))
+        for copy in plan.copies:
+            link = await open_link(service.bus, copy.endpoint, service.secret, plan.transport, share)
+            self._copies.append((copy.index, link))
 
     def close(self) -> None:
-        for link in self._links:
+        for _, link in self._holders:
             link.close()
 
     def weights(self) -> dict[str, torch.Tensor]:
@@ -149,9 +153,8 @@ class ShardClient:
             await together(*map(pull, self._links, split(keys, len(self._links))))
 
     async def push(self, push: Push, rows: Mapping[str, RowGradients]) -> None:
-        await together(
-            *(link.push(*pushed) for link, pushed in zip(self._links, self._cut(push, rows), strict=True))
-        )
+        pushes = list(self._cut(push, rows))
+        await together(*(link.push(*pushes[index]) for index, link in self._holders))
 
     async def write(self, values: memoryview, only: Container[str] = ()) -> None:
         async def write_part(link: Link, part: Layout) -> None:
@@ -164,7 +167,12 @@ class ShardClient:
             for start, stop in ranges if only else [(0, part.size)]:
                 await in_pieces(start, stop, write_piece)
 
-        await together(*map(write_part, self._links, self._parts))
+        await together(*(write_part(link, self._parts[index]) for index, link in self._holders))
+
+    @property
+    def _holders(self) -> list[tuple[int, Link]]:
+        """Every copy of every shard, with that shard's index."""
+        return [*enumerate(self._links), *self._copies]
 
     def _each(self) -> list[tuple[Link, Layout]]:
         return list(zip(self._links, self._parts, strict=True))

@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     from paceline.client.loader.loader import Loader
     from paceline.client.params.client import ParamClient
     from paceline.client.params.errors import BarrierBroken, ShardRestarted, ShardUnreachable, TableLost
+    from paceline.client.trained_model import TrainedModel, load_model
     from paceline.client.training.training import Training
     from paceline.data.source import Source
     from paceline.data.table.keys import key
@@ -45,6 +46,7 @@ _NAMES_BY_MODULE = {
     "launch.local_cluster": ["LocalCluster"],
     "launch.run": ["Run", "dry_run", "submit"],
     "launch.status": ["Status"],
+    "client.trained_model": ["TrainedModel", "load_model"],
     "model.embedding": ["Embedding", "EmbeddingBag"],
     "model.lm.recipe": ["LanguageModel"],
     "model.recipe": ["Auc", "F1", "Perplexity", "Recipe"],
@@ -79,9 +81,11 @@ __all__ = [
     "Source",
     "Status",
     "TableLost",
+    "TrainedModel",
     "Training",
     "dry_run",
     "key",
+    "load_model",
     "submit",
 ]
 

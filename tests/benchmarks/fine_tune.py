@@ -15,7 +15,7 @@ import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from paceline import Loader
-from paceline_trainer.tools.restored_model import restoring
+from paceline.model.restored_model import restoring
 from tests.system.harness import Results, paceline
 
 MODEL = "distilbert/distilgpt2"

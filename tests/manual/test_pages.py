@@ -16,7 +16,7 @@ PROMISED = {
     *("InputError", "JobError", "LanguageModel", "Loader", "LocalCluster", "PacelineError", "ParamClient"),
     *("PeerLost", "Perplexity", "Receiver", "Recipe", "Rule", "Run", "Sender", "ShardRestarted"),
     *("ShardUnreachable", "Source", "Status", "TableLost", "Training", "dry_run", "key", "submit"),
-    "F1",
+    *("F1", "TrainedModel", "load_model"),
 }
 """Users' programs import these. Names may be added, and none may go."""
 

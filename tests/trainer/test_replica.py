@@ -6,11 +6,11 @@ from paceline.base.errors import InputError
 from paceline.channel.memory import allocate
 from paceline.config.job import TrainerJob
 from paceline.config.train import TrainConfig
+from paceline.model.placement import Placement
+from paceline.model.replica import Replica
 from paceline.tables.dense.views import view
 from paceline.wire.messages.training import Task
-from paceline_trainer.devices import Placement
 from paceline_trainer.flat_buffers import FlatBuffers
-from paceline_trainer.replica import Replica
 
 ROWS = np.linspace(-1, 1, 250, dtype=np.float32).reshape(5, 50)
 NO_DROPOUT = "model[1].p = 0.0"

@@ -11,7 +11,7 @@ from paceline.collective.group import Group
 from paceline.collective.single_threads import SingleThreads
 from paceline.config.tensor_spec import TensorSpec
 from paceline.model.load import build_model
-from paceline_trainer.devices import Placement
+from paceline.model.placement import Placement
 from paceline_trainer.modes.allreduce.sharded_model import ShardedModel
 
 

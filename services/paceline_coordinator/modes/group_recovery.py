@@ -31,6 +31,9 @@ class GroupRecovery(Recovery):
     def must_hand_over(self) -> bool:
         return self._must_change_shards() or self._must_change_ranks()
 
+    def must_regroup(self) -> bool:
+        return False
+
     def _must_change_ranks(self) -> bool:
         """Whether one is leaving, or there is room for a newcomer."""
         trainers, ranks = self._membership.working("trainer"), self.plan.ranks
@@ -124,17 +127,25 @@ class ReplicatedRecovery(GroupRecovery):
         )
 
     def must_regroup(self) -> bool:
-        return self._must_change_ranks()
+        return self._must_change_ranks() or Recovery.must_regroup(self)
 
     def _keep_survivors(self, states: list[ShardState]) -> bool:
         if (answers := self._ask_all("trainer", self._muster, Mustered)) is None:
             return True
-        shards = self._survivors(states) if self._run.tables else []
+        survivors = self._survivors(states) if self._run.tables else []
+        shards = [each for own in survivors for each in own]
         holders = self._last_loaded(answers, shards)
         if not holders:
             return self._may_a_holder_be_late()
-        self._assign(shards)
         self._ahead = max([*holders.values(), *shards], key=lambda each: each.position.commits)  # type: ignore[attr-defined,assignment]
+        reached = self._ahead.position.progress
+        survivors = [
+            [each for each in own if each.has_gradient or each.position.progress == reached]
+            for own in survivors
+        ]
+        if not all(survivors):
+            return False
+        self._keep(survivors, states)
         step, staying = self._ahead.position.step, self._membership.working("trainer")
         current = [
             each
@@ -184,7 +195,7 @@ class ReplicatedRecovery(GroupRecovery):
         has_joined = self._join(
             position, stored=None, seat=self._slot, receivers=self._receivers, last_apply=last
         )
-        if self._catch_up_shards(last) and has_joined:
+        if self._catch_up_shards(position, last) and has_joined:
             self._announce_group()
             self._go_on_from(position, "trainers")
 

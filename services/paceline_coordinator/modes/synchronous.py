@@ -46,7 +46,8 @@ class RoundUpdates(UpdatePolicy):
     def wants_batch(self) -> bool:
         left = 0 if self._is_long_enough else (self._train.steps or math.inf) - self._dealt_up_to
         steps = min(self._train.round_steps, left)
-        return not self._is_used_up and len(self._offered) < steps * self._train.batches_per_step
+        is_whole = self._is_used_up or (self._offered and self._offered[-1].ends_step)
+        return not is_whole and len(self._offered) < steps * self._train.batches_per_step
 
     @property
     def is_computing(self) -> bool:
@@ -131,7 +132,9 @@ class RoundUpdates(UpdatePolicy):
         """Of the round's gradient, once every holder has folded it."""
         if len(self._folded) < len(self._plan.holders):
             return None
-        squares = chain.from_iterable(report.squares.to_numpy().tolist() for report in self._folded.values())
+        squares = chain.from_iterable(
+            self._folded[each].squares.to_numpy().tolist() for each in self._plan.owners
+        )
         return math.sqrt(exact_sum(squares)) / loss_scale_at(self._position, self._train)
 
     @property

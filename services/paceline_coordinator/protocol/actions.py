@@ -48,6 +48,8 @@ class Commit:
     position: Position
     files: tuple[ShardFile, ...]
     problem: str | None = None
+    since: str | None = None
+    """For a delta, the version that it counts from."""
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,7 @@
 """When to checkpoint, and how far the checkpoint in hand has come. No I/O.
 
 There is one checkpoint at a time. It holds up the next `Apply` only until every shard has copied its state.
+A delta for servers is written in the same way, and takes its turn with the checkpoints.
 """
 
 import logging
@@ -10,6 +11,7 @@ from paceline.base.errors import JobError
 from paceline.checkpoint.store import CHECKPOINT_SECONDS, MOST_FAILED_CHECKPOINTS
 from paceline.wire.messages.shards import Position, Save, Saved, Snapped
 from paceline_coordinator.protocol.actions import Commit, Regroup
+from paceline_coordinator.protocol.delta_schedule import DeltaSchedule
 
 log = logging.getLogger(__name__)
 
@@ -22,18 +24,19 @@ class CheckpointSchedule:
         every: int | None,
         committed: int,
         now: float,
+        deltas: DeltaSchedule | None = None,
     ) -> None:
         """`committed` is the last step that needs no checkpoint, or -1 if even step 0 does."""
         self.committed = self._tried = committed
         self._shards = shards
         self._order_for = order_for
-        self._every = every
+        self._every, self._deltas = every, deltas
         self._finished_at = now
         self._failures = 0
         self._saving: tuple[Save, Position] | None = None
         self._required = self._committing = False
         self._news: dict[str, Snapped | Saved] = {}
-        self.is_asked_for = False
+        self.is_asked_for = deltas is not None and committed <= 0  # A server starts from a checkpoint.
         """Set it for a checkpoint of the next step that has none."""
 
     @property
@@ -50,6 +53,12 @@ class CheckpointSchedule:
                 self._required, self._committing, self._news = required, False, {}
                 self.is_asked_for = False
             return False
+        if self._deltas and self._saving is None and self._deltas.is_due(position.step, now):
+            self._saving, self._committing, self._news = (
+                (self._deltas.begin(position.step, now), position),
+                False,
+                {},
+            )
         return self._saving is None or len(self._news) == len(self._shards)
 
     @property
@@ -58,10 +67,11 @@ class CheckpointSchedule:
 
     def order(self, shard: str) -> Save | None:
         """What a shard still has to do."""
-        return self._saving[0] if self._saving and not isinstance(self._news.get(shard), Saved) else None
+        is_open = shard in self._shards and not isinstance(self._news.get(shard), Saved)
+        return self._saving[0] if self._saving and is_open else None
 
     def hear(self, report: Snapped | Saved) -> None:
-        if (order := self.order(report.shard)) and report.step == order.step:
+        if (order := self.order(report.shard)) and (report.step, report.since) == (order.step, order.since):
             self._news[report.shard] = report
 
     def commit(self) -> Commit | None:
@@ -72,10 +82,15 @@ class CheckpointSchedule:
         self._committing = True
         problem = next((each.problem for each in saved if each.problem), None)
         files = (file for each in saved for file in (each.file, each.frozen_file) if file)
-        return Commit(self._saving[1], tuple(files), problem)
+        return Commit(self._saving[1], tuple(files), problem, self._saving[0].since)
 
     def finish(self, problem: str | None, now: float) -> None:
-        self._saving, self._finished_at = None, now
+        assert self._saving
+        (order, position), self._saving = self._saving, None
+        if self._deltas and order.since is not None:
+            self._deltas.finish(position, problem, now)
+            return
+        self._finished_at = now
         if problem is None:
             self.committed, self._failures = self._tried, 0
             return
@@ -84,6 +99,9 @@ class CheckpointSchedule:
         if self._required or self._failures >= MOST_FAILED_CHECKPOINTS:
             raise JobError(f"{failure}. Earlier checkpoints are whole; mend this and run again.")
         log.warning("%s. Training goes on, and the next one is tried when it is due.", failure)
+
+    def is_any_due(self, step: int, now: float) -> bool:
+        return self.is_due(step, now) or bool(self._deltas and self._deltas.is_due(step, now))
 
     def is_due(self, step: int, now: float) -> bool:
         if self.is_asked_for and step > self._tried and not self.is_busy:

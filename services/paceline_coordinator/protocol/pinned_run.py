@@ -9,6 +9,7 @@ from paceline.checkpoint.run_folder import Pins
 from paceline.config.job import AnyJob, Job
 from paceline.config.optimizer import OptimizerConfig
 from paceline.config.resolve import result_settings
+from paceline.config.table import LIMITS
 from paceline.config.tensor_spec import TensorSpec
 from paceline.config.train import TrainConfig
 from paceline.wire.messages.model import TableSpec
@@ -39,15 +40,23 @@ class PinnedRun:
 
     @property
     def tables(self) -> tuple[TableSpec, ...]:
-        """As they were pinned, with this launch's `max_bytes`."""
+        """As they were pinned, with this launch's limits and files."""
 
         settings = self.job.tables if isinstance(self.job, Job) else {}
 
         def limited(table: TableSpec) -> TableSpec:
-            limit = settings.get(table.name, {}).get("max_bytes", table.config.max_bytes)
-            return table.model_copy(update={"config": table.config.model_copy(update={"max_bytes": limit})})
+            own = {
+                key: each
+                for key, each in settings.get(table.name, {}).items()
+                if key in (*LIMITS, "init_from")
+            }
+            return table.model_copy(update={"config": table.config.model_copy(update=own)})
 
         return tuple(map(limited, self.pins.model.tables))
+
+    @property
+    def delta_seconds(self) -> float | None:
+        return self.job.delta_seconds if isinstance(self.job, Job) else None
 
     @cached_property
     def digest(self) -> str:

@@ -7,13 +7,14 @@
 
 Its rules:
 - Nothing is decided from a shard before it is fenced. After that, no earlier coordinator can change it.
-- Shards survive only together: all that were loaded at once, for this run and this state of Redis. They must
+- Shards survive only together: a copy of each of those that were loaded at once, for this run. They must
   stand at the last checkpoint or later, which replaced shards that wake up do not, and past step 0, before
-  which their first values may be half written.
+  which their first values may be half written. They outlive Redis, unless it had their steps' only metrics.
 - Survivors that hold unsaved steps are kept, even if one is leaving or their number is to change. They hand
   over later, through a checkpoint.
 - A member that is leaving is dismissed only when it holds nothing that the job needs.
-- A holder that has left ends the generation. One that is silent ends it only if a spare is ready.
+- A holder that has left ends the generation. One that is silent ends it only if a spare is ready, or
+  its shard has another copy.
 - A checkpoint that turns out damaged ends the generation, and the next starts from the one before.
 """
 
@@ -40,9 +41,10 @@ from paceline.wire.messages.shards import (
     ShardSlot,
     ShardState,
 )
-from paceline.wire.messages.training import Initialize, Initialized, JobPlan
+from paceline.wire.messages.training import Initialize, Initialized, JobPlan, ShardCopy
 from paceline_coordinator.protocol.actions import Ask, Event, Regroup
 from paceline_coordinator.protocol.pinned_run import PinnedRun
+from paceline_coordinator.protocol.shard_copies import CopyFilling, Holders, furthest, whole_set, with_spares
 
 M = TypeVar("M", bound=Message)
 
@@ -50,6 +52,8 @@ _SILENCE_SECONDS = 3.0
 """How long a member may be silent while its answer is awaited, or while a spare could take its place."""
 _REMIND_SECONDS = 10.0
 _MOST_BREAKS = 10
+_GATHER_SECONDS = 10.0
+"""How long shards that are to be loaded wait for their further copies."""
 
 
 class RecoveryPhase(enum.Enum):
@@ -72,6 +76,8 @@ class RestorePoint:
     note: Event | None = None
     error: PacelineError | None = None
     """Why it cannot be loaded, which is no matter if the shards have survived."""
+    has_later_metrics: bool = True
+    """Whether the lines of the steps after it are known without Redis."""
 
 
 @dataclass
@@ -106,6 +112,7 @@ class RestoreFailed(Regroup):
 
 class Recovery:
     plan: JobPlan
+    filling: CopyFilling
 
     def __init__(
         self,
@@ -121,11 +128,16 @@ class Recovery:
         self.committed = restore.last_saved_step
         """The last step that needs no checkpoint; -1 if even step 0 does."""
         self.shards: list[str] = []
+        """Every copy of each."""
         self.restore = restore
         self._run, self._fence, self._history, self._membership = run, fence, history, membership
         self._slot = ShardSlot(run=run.digest, bus=bus_id, loaded_in=fence.generation)
+        self._bus_id = bus_id
         self._was_running = any(0 < beat.generation < fence.generation for beat in membership.known())
+        self._holders: Holders = []
         self._states: list[ShardState] = []
+        """Of the holders that have the state already."""
+        self._began: float | None = None
         self._answers: dict[tuple[str | None, type], Message | None] = {}
         self._waiting: dict[str, tuple[float, float]] = {}
         """By what is awaited: since when, and when that was last said."""
@@ -165,11 +177,13 @@ class Recovery:
 
     def must_regroup(self) -> bool:
         """Whether the next generation should have other holders, which takes no checkpoint."""
-        return False
+        lacks_copy = any(len(each) < self._copies for each in self._holders)
+        return (lacks_copy and self._has_spare) or not set(self.shards).isdisjoint(self._leaving("params"))
 
     def export_orders(self, position: Position, stored: Stored) -> dict[str, Load]:
         """They give the shards other weights than the last step's, which no generation goes on from."""
-        return self._load_orders(self._slot.model_copy(update={"run": "export"}), position, stored)
+        orders = self._load_orders(self._slot.model_copy(update={"run": "export"}), position, stored)
+        return {shard.member: orders[shard.member] for shard in self.plan.shards}
 
     def dismissals(self, but: Container[str] = ()) -> list[Outgoing]:
         """Shards and ranks that are leaving wait for these before they go."""
@@ -180,49 +194,101 @@ class Recovery:
     def _shards_wanted(self) -> int:
         return self._history.shards_wanted
 
+    @property
+    def _copies(self) -> int:
+        return self._run.job.replicas.copies
+
+    @property
+    def _has_spare(self) -> bool:
+        return any(member not in self.shards for member in self._membership.working("params"))
+
+    def _has_whole_copy(self, holders: list[ShardState], but: Container[str]) -> bool:
+        return any(each.shard not in but and each.shard not in self.filling.waiting for each in holders)
+
     def _must_change_shards(self) -> bool:
-        if any(shard in self.shards for shard in self._leaving("params")):
+        if not all(self._has_whole_copy(each, but=self._leaving("params")) for each in self._holders):
             return True
-        return 0 < len(self.shards) != self._shards_wanted <= len(self._membership.working("params"))
+        return 0 < len(self._holders) != self._shards_wanted <= len(self._membership.working("params"))
 
     def _choose_holders(self, now: float) -> None:
+        self._began = now if self._began is None else self._began
         states = self._ask_all("params", self._fence, ShardState)
-        if states is None or self._keep_survivors(list(states.values())):
+        if (
+            states is None
+            or self._keep_survivors(list(states.values()))
+            or self._may_be_late(states.values())
+        ):
             return
         self._actions += self.dismissals()
-        staying = [state for state in states.values() if state.shard in self._membership.working("params")]
+        staying = self._staying(states.values())
         if len(staying) < self._shards_wanted:
             reminder = f"waiting for the params service: {len(staying)} of {self._shards_wanted} ready"
             self._wait_for("a shard", now, reminder)
             return
+        if len(staying) < self._shards_wanted * self._copies and now - self._began < _GATHER_SECONDS:
+            return
         if self.restore.error:
             raise self.restore.error
-        self._assign(staying[: self._shards_wanted])
+        self._assign(self._with_spares([[] for _ in range(self._shards_wanted)], staying))
         if self._choose_ranks(now):
             self._actions += filter(None, [self.restore.note])
             self.phase = RecoveryPhase.LOADING
 
+    def _may_be_late(self, states: Iterable[ShardState]) -> bool:
+        """Shards find a new Redis one by one."""
+        membership = self._membership
+        return any(each.seat and each.seat.bus != self._bus_id for each in states) and any(
+            beat.service == "params"
+            and not membership.is_live(beat.member)
+            and membership.silence(beat.member) < _GATHER_SECONDS
+            for beat in membership.known()
+        )
+
     def _keep_survivors(self, states: list[ShardState]) -> bool:
         """Whether the generation goes on from what they hold, or that is not known yet."""
         if survivors := self._survivors(states):
-            self._assign(survivors)
-            if self.committed < furthest(survivors).position.step or not self._must_change_shards():
+            self._keep(survivors, states)
+            if self.committed < furthest(self._states).position.step or not self._must_change_shards():
                 self.phase = RecoveryPhase.CATCHING_UP
         return self.phase is RecoveryPhase.CATCHING_UP
 
-    def _survivors(self, states: Iterable[ShardState]) -> list[ShardState]:
+    def _survivors(self, states: Iterable[ShardState]) -> Holders:
         ours = [(state.seat, state) for state in states if state.seat and state.seat.run == self._slot.run]
-        newest = max((slot.loaded_in for slot, _ in ours), default=0), self._slot.bus
-        together = {slot.index: (slot, state) for slot, state in ours if (slot.loaded_in, slot.bus) == newest}
-        are_whole = any(
-            slot.count == len(together) and state.position.step >= max(self.committed, 1)
-            for slot, state in together.values()
-        )
-        return [together[index][1] for index in sorted(together)] if are_whole else []
+        newest = max((slot.loaded_in for slot, _ in ours), default=0)
+        together = [
+            state
+            for slot, state in ours
+            if slot.loaded_in == newest and (slot.bus == self._bus_id or self.restore.has_later_metrics)
+        ]
+        return whole_set(together, max(self.committed, 1))
 
-    def _assign(self, states: list[ShardState]) -> None:
-        self._states, self.shards = states, [state.shard for state in states]
-        self.plan = self._run.plan(self._fence.generation, [state.endpoint for state in states])
+    def _keep(self, survivors: Holders, states: list[ShardState]) -> None:
+        """One that is leaving stays only if its shard has no other. Spares become the copies that lack."""
+        kept = [(self._staying(each) or each)[: self._copies] for each in survivors]
+        members = {each.shard for own in kept for each in own}
+        holders = self._with_spares(
+            kept, [each for each in self._staying(states) if each.shard not in members]
+        )
+        self._assign(holders, {each.shard for own in holders for each in own} - members)
+
+    def _staying(self, states: Iterable[ShardState]) -> list[ShardState]:
+        return [state for state in states if state.shard in self._membership.working("params")]
+
+    def _with_spares(self, holders: Holders, spares: list[ShardState]) -> Holders:
+        hosts = {beat.member: beat.host for beat in self._membership.known()}
+        return with_spares(holders, spares, self._copies, hosts)
+
+    def _assign(self, holders: Holders, new: Container[str] = ()) -> None:
+        self._holders, self.shards = holders, [each.shard for own in holders for each in own]
+        self._states = [each for own in holders for each in own if each.shard not in new]
+        copies = tuple(
+            ShardCopy(index=index, endpoint=each.endpoint, is_new=each.shard in new)
+            for index, own in enumerate(holders)
+            for each in own[1:]
+        )
+        plan = self._run.plan(self._fence.generation, [own[0].endpoint for own in holders])
+        self.plan = plan.model_copy(update={"copies": copies})
+        self.filling = CopyFilling(self.plan, self.position, 0)
 
     def _choose_ranks(self, now: float) -> bool:
         """Whether the plan has all its holders. Here the shards are the only ones."""
@@ -230,19 +296,34 @@ class Recovery:
 
     def _catch_up(self) -> None:
         ahead = furthest(self._states)
-        if self._catch_up_shards(ahead.last_apply):
+        if self._catch_up_shards(ahead.position, ahead.last_apply):
             self._go_on_from(ahead.position, "shards")
 
-    def _catch_up_shards(self, last: Apply | None) -> bool:
+    def _catch_up_shards(self, position: Position, last: Apply | None) -> bool:
         """A shard that missed the last `Apply` still holds the gradient that it applies."""
-        if last is None:
-            return True
-        order = last.model_copy(update={"generation": self._fence.generation})
-        behind = [each.shard for each in self._states if each.position.progress < last.position.progress]
-        return None not in [self._ask(shard, order, Applied) for shard in behind]
+        answers: list[Message | None] = []
+        if self.filling.waiting and (slot := self._states[0].seat):
+            loads = self._load_orders(slot, position, None)
+            answers += (
+                self._ask(each, loads[each].model_copy(update={"awaits_fill": True}), ShardState)
+                for each in sorted(self.filling.waiting)
+            )
+        if last:
+            order = last.model_copy(update={"generation": self._fence.generation})
+            behind = [each.shard for each in self._states if each.position.progress < last.position.progress]
+            answers += (self._ask(shard, order, Applied) for shard in behind)
+        return None not in answers
 
     def _go_on_from(self, position: Position, holders: str) -> None:
         self.position, self.phase, step = position, RecoveryPhase.READY, position.step
+        dense = (
+            0
+            if self.plan.ranks
+            else sum(each.count * 4 for each in self._run.tensors if each.role != "frozen")
+        )
+        self.filling = CopyFilling(self.plan, position, dense)
+        if self.restore.checkpoint and self.restore.stored:
+            self.filling.offer(self.restore.position, self.restore.stored)
         self._actions.append(
             Event(f"going on from step {step}, which the {holders} still hold", "resume", step)
         )
@@ -275,13 +356,13 @@ class Recovery:
             position=position,
             stored=stored,
             averages=bool(self.plan.train.ema_decay),
+            tracks_changes=bool(self._run.delta_seconds),
         )
-        slots = (
-            slot.model_copy(update={"index": at, "count": len(self.shards)}) for at in range(len(self.shards))
-        )
+        places = ({"index": index, "count": len(self._holders)} for index in range(len(self._holders)))
         return {
-            shard: order.model_copy(update={"seat": each})
-            for shard, each in zip(self.shards, slots, strict=True)
+            each.shard: order.model_copy(update={"seat": slot.model_copy(update=place)})
+            for own, place in zip(self._holders, places, strict=True)
+            for each in own
         }
 
     def _end_loading(self) -> None:
@@ -301,10 +382,12 @@ class Recovery:
         for holder in self.plan.holders:
             if left := membership.departure(holder):
                 raise Regroup(f"{holder} {left.crash or 'has left'}")
-        has_spare = any(member not in self.shards for member in membership.working("params"))
-        for shard in self.shards:
-            if has_spare and membership.silence(shard) > _SILENCE_SECONDS:
+        for shard, own in {each.shard: copies for copies in self._holders for each in copies}.items():
+            if self._has_spare and membership.silence(shard) > _SILENCE_SECONDS:
                 raise Regroup(f"{shard} is silent, and a spare is ready")
+            silent = [each.shard for each in own if not membership.is_live(each.shard)]
+            if shard in silent and self._has_whole_copy(own, but=silent):
+                raise Regroup(f"{shard} is silent, and its shard has another copy")
             if membership.is_live(shard):
                 self._waiting.pop(shard, None)
             else:
@@ -338,7 +421,3 @@ class Recovery:
 
     def _leaving(self, service: str) -> list[str]:
         return [beat.member for beat in self._membership.live(service) if beat.leaving]
-
-
-def furthest(shards: list[ShardState]) -> ShardState:
-    return max(shards, key=lambda state: state.position.progress)

@@ -37,6 +37,7 @@ from paceline.wire.messages.shards import (
     Applied,
     AskFolded,
     Broken,
+    Filled,
     Folded,
     Order,
     Position,
@@ -48,6 +49,7 @@ from paceline.wire.messages.training import Answer, Done, Dropped, JobPlan, Rais
 from paceline_coordinator.protocol.actions import Action, RecordMetrics, Regroup, Release, SkipBatch
 from paceline_coordinator.protocol.batch_dealer import RESEND_SECONDS, Dealing
 from paceline_coordinator.protocol.checkpoint_schedule import CheckpointSchedule
+from paceline_coordinator.protocol.shard_copies import CopyFilling
 from paceline_coordinator.protocol.step_checks import NOT_FINITE, NotFinite
 from paceline_coordinator.protocol.update_policy import Update, UpdatePolicy
 from paceline_coordinator.protocol.validation_pass import Validation
@@ -77,11 +79,13 @@ class Steps:
         now: float,
         may_skip: bool = False,
         best: BestStep | None = None,
+        filling: CopyFilling | None = None,
     ) -> None:
         """`recorded` is the last step that has its line."""
         self.position, self.best = position, best or BestStep(plan.train)
         pauses = previews or any(part.split == "validation" for part in held_out)
         self.updates = policy(plan, dealer, position, now, pauses=pauses)
+        self._filling = filling or CopyFilling(plan, position, 0)
         self.validation: Validation | None = None
         self.results: dict[Split, Combined] = {}
         self.halting = False
@@ -111,7 +115,8 @@ class Steps:
 
     @property
     def is_paused(self) -> bool:
-        is_between_steps = self._phase is Phase.COMPUTING and not self.updates.is_computing
+        has_open_step = self.updates.is_computing and self._train.mode != "async"
+        is_between_steps = self._phase is Phase.COMPUTING and not has_open_step
         return self.pausing and is_between_steps and not (self.halting or self._checkpoints.is_busy)
 
     @property
@@ -175,7 +180,7 @@ class Steps:
         """It spares the ranks a round trip, where they have nothing else to do between two steps."""
         assert self._update
         after = self._update.apply.position
-        is_save_due = self._checkpoints.is_due(after.step, now) or self.updates.is_next_step_short
+        is_save_due = self._checkpoints.is_any_due(after.step, now) or self.updates.is_next_step_short
         return not (self._has_shards or self.pausing or self._is_validation_due(after.lines) or is_save_due)
 
     def _is_validation_due(self, lines: Sequence[Json]) -> bool:
@@ -205,6 +210,8 @@ class Steps:
                 raise error_for(error.exit_status, f"in step {self.position.step + 1}, {error.cause}")
             case Snapped() | Saved() as news:
                 self._checkpoints.hear(news)
+            case Filled() as filled:
+                self._filling.hear(filled)
             case Folded() as folded:
                 self.updates.hear_fold(folded)
             case Applied(step=step, batches=batches):
@@ -220,7 +227,9 @@ class Steps:
         if self._has_failed_at_once:
             return False
         must_save = self.halting or self._is_over or self.updates.is_next_step_short
+        self._checkpoints.is_asked_for |= self._filling.wants_checkpoint and not self._checkpoints.is_busy
         may_apply = self._checkpoints.consider(self.position, must_save, now)
+        may_apply &= not self._filling.holds_up(self.position, is_saving=self._checkpoints.is_busy)
         if self._phase is Phase.CLOSING and not self.failure:
             return self._close(now)
         if self.halting or self.is_paused or self._phase is Phase.FINISHED:
@@ -281,7 +290,8 @@ class Steps:
         """Each order goes out when it is new, and again while it is unanswered."""
         due, sent = [], {}
         for holder in self._holders:
-            for order in filter(None, (self._checkpoints.order(holder), self._step_order(holder))):
+            orders = self._checkpoints.order(holder), self._filling.order(holder), self._step_order(holder)
+            for order in filter(None, orders):
                 # A holder reports its fold unasked, so the question is put only when that report is late.
                 never = now if isinstance(order, AskFolded) else -math.inf
                 last, at = self._sent.get((holder, type(order)), (order, never))

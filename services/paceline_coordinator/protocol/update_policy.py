@@ -36,6 +36,7 @@ class UpdatePolicy(ABC):
         """Where the last update leads."""
         self._offered: deque[BatchInfo] = deque()
         self._is_used_up = False
+        self._data_figures: Json = {}
 
     @staticmethod
     def was_cut_short(position: Position, train: TrainConfig) -> bool:
@@ -115,6 +116,7 @@ class UpdatePolicy(ABC):
             "seconds": before.seconds + elapsed,
         }
         if spent:
+            self._data_figures = spent.figures
             update |= {"cursor": spent.cursor, "epoch": spent.epoch}
             update |= {"skipped_records": spent.skipped, "data_report": spent.report}
         return before.model_copy(update=update)
@@ -135,6 +137,7 @@ class UpdatePolicy(ABC):
             **({"lr": lr * factor} if lr is not None else {}),
             **position.model_dump(include={"epoch", "batches", "tokens"}),
             "seconds": round(position.seconds, 4),
+            **self._data_figures,
         }
 
     def _check_norm(self, norm: float) -> None:

@@ -110,7 +110,7 @@ def _run_scheduled_head(settings: NodeSettings, bundle: JobBundle, nodes: int, h
             threads = max(math.floor(job.launch.trainer.cpus or 1), 1)
             job = job.model_copy(update={"train": job.train.model_copy(update={"threads": threads})})
     counts, here = replicas_across(job, nodes), settings.share(job)
-    job = job.model_copy(update={"replicas": job.replicas.model_copy(update=counts)})
+    job = job.model_copy(update={"replicas": job.replicas.with_processes(counts)})
     elsewhere = {service: count - here.get(service, 0) for service, count in counts.items()}
     if info.head.host == "localhost":  # As PyTorch's operator tells a master, and no other pod.
         info = info._replace(head=Address("0.0.0.0", info.head.port).advertised(None))
@@ -128,7 +128,7 @@ def replicas_across(job: AnyJob, nodes: int) -> dict[str, int]:
     """Every node comes to the same numbers, since all are alike."""
     by_cores = max(min(job.train.batches_per_step, nodes * cores()), nodes)
     trainers = job.replicas.trainer or nodes * _usable_gpus(job) or by_cores
-    return job.replicas.model_dump() | {"trainer": trainers}
+    return job.replicas.processes() | {"trainer": trainers}
 
 
 def _usable_gpus(job: AnyJob) -> int:

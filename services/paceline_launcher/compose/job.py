@@ -33,6 +33,11 @@ def prepare(path: Path, /, *, runs: Path, shards: int, settings: str = "", state
         return
     state.clear()
     job = _load(path, runs, overrides)
+    if shards % job.replicas.copies:
+        raise InputError(
+            f"SHARDS counts containers, so make it a multiple of replicas.copies={job.replicas.copies}"
+        )
+    job = job.model_copy(update={"replicas": job.replicas.with_processes({"params": shards})})
     with as_input_error(job.out):
         wait_for_lease(folder := RunFolder(job.out))
         job = check_job(job, folder)

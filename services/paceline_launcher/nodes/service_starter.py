@@ -56,7 +56,7 @@ class ServiceStarter:
 
     def set_replicas(self, counts: dict[str, int]) -> None:
         """For a coordinator that starts later."""
-        replicas = self.job.replicas.model_copy(update=counts)
+        replicas = self.job.replicas.with_processes(counts)
         self._write(self.job.model_copy(update={"replicas": replicas}), JOB)
 
     def start(self, slot: ProcessSlot) -> SupervisedProcess:

@@ -13,7 +13,7 @@ class ReadOnlyTables:
         self._thread, self._shard = thread, thread.shard
 
     def identity(self) -> SeatHeld:
-        return SeatHeld(endpoint=self._shard.endpoint, seat=self._shard.slot, in_job=True)
+        return SeatHeld(endpoint=self._shard.endpoint, seat=self._shard.held_slot, in_job=True)
 
     def is_quick(self, call: Call) -> bool:
         return False  # The tables belong to the shard's thread.
@@ -31,7 +31,7 @@ class ReadOnlyTables:
         raise InputError("these tables belong to a job, and only its own steps may change them")
 
     def _read(self, call: Call, payload: memoryview, allocate: Allocator) -> Reply:
-        slot, tables = self._shard.slot, self._shard.sparse.by_name
+        slot, tables = self._shard.held_slot, self._shard.sparse.by_name
         if not slot or (slot.index, slot.count) != (call.shard, call.shards):
             raise JobError("the job has just assigned this process another shard; ask again")
         if not isinstance(call, calls.TableCall):

@@ -25,7 +25,18 @@ from paceline.wire.message import Message
 from paceline.wire.messages.admission import Admit, Arithmetic
 from paceline.wire.messages.errors import Failed
 from paceline.wire.messages.members import TableShare
-from paceline.wire.messages.shards import Apply, AskFolded, Damaged, Dismiss, Fence, Load, Order, Save
+from paceline.wire.messages.shards import (
+    Apply,
+    AskFolded,
+    Damaged,
+    Dismiss,
+    Fence,
+    Fill,
+    Filled,
+    Load,
+    Order,
+    Save,
+)
 from paceline_params.job.read_only_tables import ReadOnlyTables
 from paceline_params.job.shard_thread import ShardThread
 from paceline_params.job.trainer_requests import TrainerRequests
@@ -50,6 +61,7 @@ class JobShardService:
         self._admission = Admission(service, self._known_bits)
         self._coordinator: str | None = None
         self._loaded: tuple[Load, Message] | None = None
+        self._filling: tuple[Fill, asyncio.Task[Filled]] | None = None
         self._is_dismissed = False
 
     async def run(self, listener: ShardListener) -> None:
@@ -82,6 +94,10 @@ class JobShardService:
                 if self._loaded is None or self._loaded[0] != order:
                     self._loaded = (order, await self._load(order))
                 return self._loaded[1]
+            case Fill() if self._loaded and self._loaded[0].generation == order.generation:
+                if self._filling is None or self._filling[0] != order:
+                    self._filling = order, asyncio.create_task(self._fill(self._loaded[0], order))
+                return self._filling[1].result() if self._filling[1].done() else None
             case AskFolded():
                 return await self._thread.run(self._shard.folded)
             case Apply():
@@ -104,6 +120,15 @@ class JobShardService:
             return Failed.of(JobError(f"{self._service.member} cannot load its shard: {error!r}"))
         log.info("holding shard %d of %d at step %d", order.seat.index, order.seat.count, order.position.step)
         return self._shard.state()
+
+    async def _fill(self, load: Load, order: Fill) -> Filled:
+        report = Filled(shard=self._service.member, generation=order.generation, step=order.position.step)
+        try:
+            await self._thread.fill(load, order)
+        except (PacelineError, OSError, MemoryError) as error:
+            report = report.model_copy(update={"problem": str(error) or repr(error)})
+        await self._report(report)
+        return report
 
     async def _report(self, report: Message) -> None:
         if self._coordinator:

@@ -7,6 +7,8 @@ Its rules:
   step that it was read in has closed.
 - A fold survives a new generation until that generation's first push, so that a new coordinator can send
   the last `Apply` to a shard that missed it.
+- A new copy steps like any other, from zeros, and keeps a backlog of what has changed it. It claims its
+  slot only once it has loaded a checkpoint and repeated the backlog on that.
 - In `async` mode no step is open. Requests are for the weights as they are, a push is staged, and each
   `Apply` names the one that it applies. In `geo` mode a push is minus a delta, and is folded as any other.
 """
@@ -64,21 +66,41 @@ class Shard:
         self._sparse_step: SparseStep | None = None
         self._folded: Folded | None = None
         self._broken: Failed | None = None
+        self._pushed_in = self._applied_from = 0
+        self.backlog: list[tuple[Push, memoryview] | Apply] | None = None
 
     def load(self, load: Load, table: DenseTable, sparse: SparseTables | None = None) -> None:
         self.unload()
         self.slot, self.position, self.pool = load.seat, load.position, BufferPool(table.part.moving_size)
         self.table, self.sparse = table, sparse or SparseTables()
         self._mode, self._staged = load.mode, StagedGradients(self.pool)
+        self.backlog = [] if load.awaits_fill else None
+
+    def fill(self, load: Load, table: DenseTable, sparse: SparseTables) -> None:
+        """`load` is for a checkpoint from since the backlog began. What that holds already is passed over."""
+        backlog = self.backlog or []
+        self.load(load, table, sparse)
+        for each in backlog:
+            if isinstance(each, Apply):
+                self.apply(each)
+            elif self._mode == "async" or each[0].step == self.position.step:
+                self._take(table, *each)
+
+    @property
+    def held_slot(self) -> ShardSlot | None:
+        return self.slot if self.backlog is None else None
 
     def state(self) -> ShardState:
         return ShardState(
             shard=self.endpoint.member,
             generation=self.generation,
             endpoint=self.endpoint,
-            seat=self.slot,
+            seat=self.held_slot,
             position=self.position,
             last_apply=self._last_apply,
+            pushed_in=self._pushed_in,
+            applied_from=self._applied_from,
+            has_gradient=bool(self._fold and self._fold.is_complete),
         )
 
     def open_table(self, request: Request) -> DenseTable | Declined:
@@ -115,10 +137,9 @@ class Shard:
             self.sparse.gradients_in(push, name)
         if push.narrow:
             pushed = widen(table.part, pushed, push.narrow)
-        if self._mode == "async":
-            self._staged.add(push, pushed)
-        else:
-            self._add_to_fold(table, push, pushed)
+        if self.backlog is not None:
+            self.backlog.append((push, memoryview(bytearray(pushed))))
+        self._take(table, push, pushed)
         return Accepted()
 
     def folded(self) -> Folded | None:
@@ -150,6 +171,13 @@ class Shard:
             return None
         return Applied(shard=member, generation=self.generation, step=position.step, batches=position.batches)
 
+    def _take(self, table: DenseTable, push: Push, pushed: memoryview) -> None:
+        self._pushed_in = push.generation
+        if self._mode == "async":
+            self._staged.add(push, pushed)
+        else:
+            self._add_to_fold(table, push, pushed)
+
     def _add_to_fold(self, table: DenseTable, push: Push, pushed: memoryview) -> None:
         if self._fold is None or self._fold.generation != push.generation:
             trained = table.part.names
@@ -171,7 +199,9 @@ class Shard:
                 order.lr_factor,
                 order.average_share,
             )
-            self.position, self._last_apply = order.position, order
+            self.position, self._last_apply, self._applied_from = order.position, order, fold.generation
+            if self.backlog is not None:
+                self.backlog.append(order)
             self._fold = self._sparse_step = self._folded = None
 
     def _sparse_of(self, fold: Fold) -> SparseStep:

@@ -1,9 +1,11 @@
 """The one thread on which a job's shard changes, so that the event loop stays free. It also loads it."""
 
+import asyncio
+
 import torch
 
 from paceline.channel.memory import Segment
-from paceline.checkpoint.saver import Snapshot
+from paceline.checkpoint.saver import Snapshot, wanted_by
 from paceline.checkpoint.shard_file import CheckpointReader
 from paceline.config.machine import cores
 from paceline.service.spans import span
@@ -13,7 +15,7 @@ from paceline.tables.dense.table import DenseTable
 from paceline.tables.dense.tensor_state import is_frozen, is_moving
 from paceline.tables.sparse.export_file import read_table_file
 from paceline.tables.sparse.update_rule import Rules
-from paceline.wire.messages.shards import Endpoint, Load
+from paceline.wire.messages.shards import Endpoint, Fill, Load, Save
 from paceline_params.job.shard import Shard
 from paceline_params.job.sparse import SparseTables
 from paceline_params.profiler import ProfiledThread
@@ -34,19 +36,47 @@ class ShardThread(ProfiledThread):
         """torch's first optimizer takes seconds of imports, which a spare should do before it is needed."""
         await self.run(check_optimizer, "adamw", [{}])
 
-    async def snapshot(self, step: int) -> Snapshot | None:
-        table, slot, sparse = self.shard.table, self.shard.slot, self.shard.sparse
-        if not (table and slot and self.shard.position.step == step):
+    async def snapshot(self, order: Save) -> Snapshot | None:
+        table, slot, sparse, position = (
+            self.shard.table,
+            self.shard.slot,
+            self.shard.sparse,
+            self.shard.position,
+        )
+        if not (table and slot and position.step == order.step):
             return None
-        with span("snapshot", step):
-            name = f"shard-{slot.index}.bin"
-            moving = await self.run(Snapshot.of, name, table.state(is_moving), sparse.state(), sparse.bytes)
+        with span("snapshot", order.step):
+            dense = wanted_by(order, table.state(is_moving))
+            if order.since is None:
+                rows, size = sparse.state(), sparse.bytes
+            else:
+                rows, size = sparse.delta(order.since, position.version), 0
+            moving = await self.run(Snapshot.of, f"shard-{slot.index}.bin", dense, rows, size)
         return moving._replace(frozen=table.state(is_frozen))
 
     def load(self, order: Load) -> None:
         """The weights get new memory each time, since trainers may still be reading the old."""
         self.shard.unload()
         self.weights = None
+        self.weights, table, sparse = self._build(order)
+        self.shard.load(order, table, sparse)
+
+    async def fill(self, load: Load, order: Fill) -> None:
+        """The checkpoint is read beside the shard's work."""
+        backlog = self.shard.backlog
+        load = load.model_copy(
+            update={"position": order.position, "stored": order.stored, "awaits_fill": False}
+        )
+        weights, table, sparse = await asyncio.to_thread(self._build, load)
+
+        def take_over() -> None:
+            if backlog is not None and self.shard.backlog is backlog:
+                self.shard.fill(load, table, sparse)
+                self.weights = weights
+
+        await self.run(take_over)
+
+    def _build(self, order: Load) -> tuple[Segment, DenseTable, SparseTables]:
         check_optimizer(order.optimizer, (each.optimizer for each in order.tensors if each.role == "trained"))
         part = cut(lay_out(order.tensors), order.seat.count)[order.seat.index]
         weights = Segment(part.size)
@@ -58,10 +88,13 @@ class ShardThread(ProfiledThread):
         for spec in order.tables:
             from paceline_params.sparse_part import SparsePart
 
-            sparse.by_name[spec.name] = SparsePart(spec.name, spec.config, order.seat, self._rules)
+            own = sparse.by_name[spec.name] = SparsePart(spec.name, spec.config, order.seat, self._rules)
             if order.stored and spec.name in order.stored.accessors:
-                sparse.by_name[spec.name].load("checkpoint", [order.stored])
-            elif order.stored and spec.name in order.stored.table_files:
-                sparse.by_name[spec.name].assign_own(*read_table_file(order.stored.table_files[spec.name]))
-        self.weights = weights
-        self.shard.load(order, table, sparse)
+                own.load("checkpoint", [order.stored])
+            elif file := (order.stored and order.stored.table_files.get(spec.name)) or (
+                not order.position.batches and spec.config.init_from
+            ):
+                own.assign_own(*read_table_file(file))
+            if order.tracks_changes:
+                own.unserved.set_mark(order.position.version)
+        return weights, table, sparse

@@ -6,6 +6,7 @@ The files are named after their save. So a folder can be saved to again, and alw
 import re
 
 from paceline.base.errors import InputError, JobError
+from paceline.checkpoint import store
 from paceline.checkpoint.manifest import BaseManifest
 from paceline.storage.folder import open_folder
 from paceline.wire.messages.model import ShardFile, Stored
@@ -35,8 +36,26 @@ def file_name(save: str, shard: int) -> str:
 def read_manifest(folder: str) -> SaveManifest:
     if manifest := find_manifest(folder):
         return manifest
+    if raw := open_folder(folder).read(store.MANIFEST):
+        return _of_job(store.Manifest.load(raw, f"{folder}/{store.MANIFEST}"), folder)
     raise InputError(
         f"there is no {folder}/{MANIFEST}; name a folder that `save` wrote, as the shards see it"
+    )
+
+
+def _of_job(manifest: store.Manifest, folder: str) -> SaveManifest:
+    """The sparse tables of a job's checkpoint, which lie in its files as they do in a save's."""
+    if not manifest.tables:
+        raise InputError(f"the model in {folder} has no sparse table")
+    configs = {each.name: each.config.model_copy(update={"init_from": None}) for each in manifest.tables}
+    return SaveManifest(
+        save=manifest.position.version,
+        mode="checkpoint",
+        global_step=manifest.position.step,
+        definitions={name: TableDefinition(name=name, sparse=config) for name, config in configs.items()},
+        accessors={each.name: each.accessor for each in manifest.tables},
+        follows={},
+        files=tuple(file for file in manifest.files if re.fullmatch(r"shard-[0-9]+\.bin", file.name)),
     )
 
 

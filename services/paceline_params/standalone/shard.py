@@ -168,6 +168,8 @@ class StandaloneShard:
         return DensePart(definition.name, definition.dense, self.slot)
 
     def _create(self, definition: TableDefinition) -> None:
+        if definition.sparse and definition.sparse.init_from:
+            raise InputError("init_from is for a job's tables; here, use push_sparse_param or load")
         if not (entry := self.tables.get(definition.name)):
             self.tables[definition.name] = TableEntry(definition, self._new_part(definition), used=False)
         elif entry.definition != definition:

@@ -15,6 +15,7 @@ from paceline.checkpoint.json_file import Document
 from paceline.wire.messages.table_calls import TableDefinition
 
 _RENEW_SECONDS = 1.0
+_CLAIM_SECONDS = 5
 _WRITE = """
 local owner = redis.call('HGET', KEYS[1], 'member')
 if owner and owner ~= ARGV[1] and owner ~= ARGV[2] then return owner end
@@ -30,6 +31,8 @@ class ShardRecord(Document):
     """Each with the folders to restore it from."""
     taking_over: str | None = None
     """The stopped shard whose tables this process is still reading."""
+    journals: tuple[str, ...] = ()
+    """Those that are up to date."""
 
 
 class ShardLease:
@@ -51,6 +54,18 @@ class ShardLease:
                 return ShardRecord.load(raw, f"the Redis key {self._key}")
             await asyncio.sleep(HEARTBEAT_SECONDS)
         raise self._taken(self.predecessor)
+
+    async def claim_if_free(self) -> bool:
+        """Whether no live process is the shard, and no other copy is about to be."""
+        (member,) = await self._bus.connection.run(("HGET", self._key, "member"))
+        await (membership := Membership()).catch_up(self._bus)
+        if member and membership.is_live(member.decode()):
+            return False
+        claim = f"{self._key}:after:{(member or b'').decode()}"
+        (before,) = await self._bus.connection.run(
+            ("SET", claim, self._member, "NX", "GET", "EX", _CLAIM_SECONDS)
+        )
+        return before in (None, self._member.encode())
 
     async def write(self) -> None:
         async with self._writing:

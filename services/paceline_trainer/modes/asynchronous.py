@@ -9,6 +9,7 @@ from collections.abc import Sequence
 
 from paceline.base.tasks import at_most, together
 from paceline.config.job import TrainerJob
+from paceline.model.replica import Parts
 from paceline.model.sparse_tables import ReadRows
 from paceline.service.service import Service
 from paceline.service.spans import span
@@ -18,7 +19,6 @@ from paceline_trainer.modes.async_lookahead import Lookahead
 from paceline_trainer.modes.base import TaskResult
 from paceline_trainer.modes.synchronous import Gradient, SyncTrainer
 from paceline_trainer.recipe_thread import RecipeThread
-from paceline_trainer.replica import Parts
 from paceline_trainer.shard_client import ShardClient
 
 _WORTH_WAITING = 0.1

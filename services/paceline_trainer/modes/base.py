@@ -9,6 +9,7 @@ from typing import Any, NamedTuple, TypeVar
 
 from paceline.config.job import TrainerJob
 from paceline.data.feed.fetch import Fetcher
+from paceline.model.replica import Parts
 from paceline.service.service import Service
 from paceline.service.spans import span
 from paceline.wire.messages.admission import Admit, Arithmetic
@@ -17,7 +18,6 @@ from paceline.wire.messages.training import Deal, Export, Exported, Figures, Job
 from paceline_trainer.known_batch import known_bits
 from paceline_trainer.micro_batch_check import check_rows_are_independent
 from paceline_trainer.recipe_thread import RecipeThread
-from paceline_trainer.replica import Parts
 from paceline_trainer.shard_client import ShardClient
 from paceline_trainer.sparse_reads import SparseReads
 

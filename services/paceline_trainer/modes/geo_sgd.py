@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING
 
 from paceline.base.errors import JobError
 from paceline.config.job import TrainerJob
+from paceline.model.replica import Parts
 from paceline.model.sparse_tables import ReadRows
 from paceline.service.service import Service
 from paceline.service.spans import span
@@ -21,7 +22,6 @@ from paceline_trainer.gradient_norm import gradient_norm
 from paceline_trainer.modes.base import TaskResult
 from paceline_trainer.modes.synchronous import Gradient, SyncTrainer
 from paceline_trainer.recipe_thread import RecipeThread
-from paceline_trainer.replica import Parts
 from paceline_trainer.shard_client import ShardClient
 
 if TYPE_CHECKING:

@@ -12,11 +12,11 @@ from paceline.base.errors import InputError, MessageError
 from paceline.config.job import TrainerJob
 from paceline.config.machine import gpus
 from paceline.config.resolve import check_sources_unchanged
+from paceline.model.placement import Placement
 from paceline.service.service import Service
 from paceline.wire.messages.admission import Admit, Arithmetic
 from paceline.wire.messages.group import Join
 from paceline.wire.messages.training import Initialize, JobPlan
-from paceline_trainer.devices import Placement
 from paceline_trainer.modes.allreduce.trainer import AllReduceTrainer
 from paceline_trainer.modes.asynchronous import AsyncTrainer
 from paceline_trainer.modes.base import Trainer

@@ -8,6 +8,7 @@ import torch
 
 from paceline.channel.memory import allocate
 from paceline.config.job import TrainerJob
+from paceline.model.replica import Parts
 from paceline.model.sparse_tables import ReadRows
 from paceline.service.service import Service
 from paceline.service.spans import span
@@ -19,7 +20,6 @@ from paceline_trainer.flat_buffers import FlatBuffers
 from paceline_trainer.modes.base import TaskResult, Trainer
 from paceline_trainer.mutation_check import MutationCheck
 from paceline_trainer.recipe_thread import RecipeThread
-from paceline_trainer.replica import Parts
 from paceline_trainer.shard_client import ShardClient, WeightsCopy
 
 

@@ -25,10 +25,10 @@ from paceline.client.training.fixed_peers import FixedPeers
 from paceline.client.training.peers import Peers
 from paceline.config.job import ScriptJob
 from paceline.model.device_faults import is_device_fault
+from paceline.model.placement import Placement
 from paceline.service.options import ServeOptions
 from paceline.service.script_pins import overridden
 from paceline.service.service import Service, serve
-from paceline_trainer.devices import Placement
 from paceline_trainer.malloc_tuning import keep_freed_memory
 from paceline_trainer.script.script_service import ScriptService
 

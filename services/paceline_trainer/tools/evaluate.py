@@ -19,17 +19,18 @@ from paceline.config.data import DataConfig, Split
 from paceline.config.data_source import HELD_OUT
 from paceline.config.job import Job
 from paceline.config.train import Device
+from paceline.data.formats.base import RULES
 from paceline.data.held_out_parts import parts_of
 from paceline.data.kinds import kind_of
-from paceline.data.listing import RULES, check_unchanged, class_labels, list_files
+from paceline.data.listing import check_unchanged, class_labels, list_files
 from paceline.data.order.plans import make_plan
 from paceline.data.pipeline import run_inline
 from paceline.data.reading_rules import rules_of
 from paceline.model.determinism import batch_seed
 from paceline.model.metrics import Combined, combine_sources, spell_figure
+from paceline.model.restored_model import RestoredModel, restoring
+from paceline.model.trained_run import TrainedRun
 from paceline.wire.messages.training import Figures
-from paceline_trainer.tools.restored_model import RestoredModel, restoring
-from paceline_trainer.tools.trained_run import TrainedRun
 
 
 class Subject(NamedTuple):

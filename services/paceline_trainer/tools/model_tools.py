@@ -9,15 +9,15 @@ from paceline.checkpoint.run_folder import SAMPLES
 from paceline.config.job import TrainerJob
 from paceline.config.optimizer import OptimizerConfig
 from paceline.config.train import Device
-from paceline.model.export_folder import write_model
+from paceline.model.description import describe
+from paceline.model.export_folder import describe_export, write_model
 from paceline.model.load import build_model, load_recipe
+from paceline.model.restored_model import restore, restoring
 from paceline.model.samples import as_file
+from paceline.model.trained_run import TrainedRun
 from paceline.storage.folder import open_folder
 from paceline.storage.outputs import explain_write_errors, write_file
 from paceline.tables.dense.optimizers import allow_own_classes, check_optimizer
-from paceline_trainer.model_description import describe
-from paceline_trainer.tools.restored_model import restore, restoring
-from paceline_trainer.tools.trained_run import TrainedRun
 
 
 def describe_model(job: TrainerJob, on_disk: bool = False) -> str:
@@ -67,4 +67,5 @@ def export_model(trained: TrainedRun, step: int | None, to: str | None, *, overw
         exported = restored.export(restored.read_rows)
         with explain_write_errors(folder.location):
             write_model(manifest, manifest.as_model(stored), exported, folder, overwrite=overwrite)
+            describe_export(run, manifest.position.step, folder)
     return folder.location

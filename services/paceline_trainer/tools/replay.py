@@ -12,11 +12,14 @@ from paceline.base.values import Json
 from paceline.checkpoint.reading import reading_checkpoint
 from paceline.checkpoint.run_folder import RunFolder
 from paceline.checkpoint.shard_file import CheckpointReader
+from paceline.checkpoint.stream_cuts import recorded_cuts
 from paceline.data.kinds import kind_of
 from paceline.data.listing import check_unchanged
 from paceline.data.order.plans import make_plan
 from paceline.data.provenance import traced_batches
+from paceline.model.replica import Replica
 from paceline.model.sparse_tables import ReadRows
+from paceline.model.trained_run import TrainedRun
 from paceline.model.warm_start import warm_start
 from paceline.tables.sparse.export_file import read_table_file
 from paceline.tables.sparse.gradients import summed
@@ -24,8 +27,6 @@ from paceline.tables.sparse.keys import Floats, Keys
 from paceline.wire.messages.model import Stored
 from paceline.wire.messages.shards import Position
 from paceline.wire.messages.training import Task
-from paceline_trainer.replica import Replica
-from paceline_trainer.tools.trained_run import TrainedRun
 
 
 def replay_step(trained: TrainedRun, saved: RunFolder, step: int) -> list[Json]:
@@ -55,7 +56,12 @@ def _compute(trained: TrainedRun, position: Position, stored: Stored | None) -> 
         {*train.skip_batches, *run.read_checks().skipped_batches},
     )
     plan = make_plan(
-        job.data, listing, position.cursor, epochs=train.epochs, batches_per_step=train.batches_per_step
+        job.data,
+        listing,
+        position.cursor,
+        epochs=train.epochs,
+        batches_per_step=train.batches_per_step,
+        cuts=recorded_cuts(run.files, position.step) if job.data.is_endless else (),
     )
     batches = traced_batches(job.data, job.seed, listing, plan, range(train.batches_per_step))
     for number, (rows, records) in enumerate(batches, position.batches):
@@ -89,8 +95,8 @@ def _reader_of_tables(trained: TrainedRun, stored: Stored | None) -> ReadRows:
         loaded = table.SparseTable(name, specs[name].config, rules=update_rule.Rules(trained.job.rule_files))
         if stored and name in stored.accessors:
             saving.restore(loaded, CheckpointReader(stored), stored.accessors[name])
-        elif stored:
-            loaded.assign(*read_table_file(stored.table_files[name]))
+        elif file := stored.table_files[name] if stored else specs[name].config.init_from:
+            loaded.assign(*read_table_file(file))
         return loaded
 
     def read(name: str, keys: Keys, training: bool, out: Floats) -> None:

@@ -7,6 +7,7 @@ summary.json    how the run ended             submissions/  see `paceline.launch
 pinned/         copies of the user's code and of the tokenizer
 checks.json     what is checked, and found   parent.json   the run that it was forked from
 frozen/         the frozen parameters        trackers.json the id under which trackers know it
+deltas/         what servers follow          cuts.json     where a parent cut its stream
 logs/  model/  samples/  tensorboard/  wandb/
 
 overview.json, marks.json and spans.json are for people to look at; see `paceline.dashboard`.
@@ -24,6 +25,7 @@ from paceline.base.errors import BadBatch, InputError, PacelineError
 from paceline.base.url_secrets import conceal
 from paceline.base.values import Json
 from paceline.checkpoint.checks_record import Checks, Parent
+from paceline.checkpoint.deltas import DELTAS, DeltaStore
 from paceline.checkpoint.folder_lease import FolderLease
 from paceline.checkpoint.json_file import DamagedDocument, Document
 from paceline.checkpoint.store import FROZEN, CheckpointId, CheckpointStore
@@ -147,6 +149,7 @@ class RunFolder:
     def __init__(self, location: str) -> None:
         self.location = conceal(location)
         self.files = open_folder(location)
+        self.deltas = DeltaStore(self.files)
         self.checkpoints = CheckpointStore(self.files)
         self.generations = Claims(self.files, "generations")
         self.launches = Claims(self.files, "launches")
@@ -168,6 +171,7 @@ class RunFolder:
             SAMPLES,
             "checkpoints",
             FROZEN,
+            DELTAS,
             OVERVIEW,
             RUN_EVENTS,
             SPANS,
@@ -306,7 +310,7 @@ class RunFolder:
         """Let the run start over, with any settings. A fork keeps those of its parent."""
         if self.files.exists(PARENT):
             return
-        for name in (PINS, KNOWN_BATCH, FROZEN, CHECKS, OVERVIEW, RUN_EVENTS, SPANS):
+        for name in (PINS, KNOWN_BATCH, FROZEN, DELTAS, CHECKS, OVERVIEW, RUN_EVENTS, SPANS):
             self.files.remove(name)
 
     def write_summary(self, summary: Summary) -> None:

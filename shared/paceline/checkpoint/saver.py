@@ -2,7 +2,7 @@
 
 import asyncio
 import logging
-from collections.abc import Awaitable, Callable, Iterable
+from collections.abc import Awaitable, Callable, Iterable, Iterator
 from itertools import chain
 from typing import NamedTuple, Self
 
@@ -10,7 +10,7 @@ import numpy as np
 
 from paceline.checkpoint.available_memory import free_memory
 from paceline.checkpoint.shard_file import Values, write_shard_file
-from paceline.wire.messages.model import ShardFile
+from paceline.wire.messages.model import AVERAGE, VALUE, ShardFile
 from paceline.wire.messages.shards import Report, Save, Saved, Snapped
 
 log = logging.getLogger(__name__)
@@ -34,14 +34,19 @@ class Snapshot(NamedTuple):
         return cls(name, [*(each._replace(data=np.array(each.data).data) for each in views), *copies], True)
 
 
+def wanted_by(order: Save, state: Iterable[Values]) -> Iterator[Values]:
+    """A delta has none of the optimizer's state."""
+    return (each for each in state if order.since is None or each.slot in (VALUE, AVERAGE))
+
+
 class Saver:
     def __init__(
         self,
         member: str,
-        snapshot: Callable[[int], Awaitable[Snapshot | None]],
+        snapshot: Callable[[Save], Awaitable[Snapshot | None]],
         report: Callable[[Report], Awaitable[None]],
     ) -> None:
-        """`snapshot` gives None unless the state is that of the step that it is given."""
+        """`snapshot` gives None unless the state is that of the order's step."""
         self._member = member
         self._snapshot = snapshot
         self._report = report
@@ -50,16 +55,18 @@ class Saver:
         self._writes: set[asyncio.Task[None]] = set()
 
     def has_begun(self, step: int) -> bool:
-        return self._order is not None and self._order.step == step
+        return self._order is not None and self._order.step == step and self._order.since is None
 
     async def save(self, order: Save) -> Snapped | Saved | None:
         """Start the write, or say how far it has come. Returns once the next step may be applied."""
         if order == self._order:
             return self._progress
-        if not (snapshot := await self._snapshot(order.step)):
+        if not (snapshot := await self._snapshot(order)):
             return None
         self._order = order
-        self._progress = Snapped(shard=self._member, generation=order.generation, step=order.step)
+        self._progress = Snapped(
+            shard=self._member, generation=order.generation, step=order.step, since=order.since
+        )
         write = asyncio.create_task(self._write(order, snapshot))
         self._writes.add(write)
         write.add_done_callback(self._writes.discard)
@@ -83,6 +90,7 @@ class Saver:
                 step=order.step,
                 file=file,
                 frozen_file=frozen,
+                since=order.since,
                 problem=problem,
             )
             await self._report(self._progress)

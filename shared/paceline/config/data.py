@@ -10,6 +10,7 @@ from paceline.base.values import Json
 from paceline.config.data_image import ImageKeys
 from paceline.config.data_presets import PRESETS, preset_name
 from paceline.config.data_source import LOCATION_KEYS, ORIGIN_KEYS, MixEntry, SourceConfig, Split
+from paceline.config.data_stream import StreamKeys
 from paceline.config.data_table import TableKeys
 from paceline.config.data_text import COLUMN_KEYS, TextKeys
 from paceline.storage.urls import anchor
@@ -18,18 +19,25 @@ __all__ = ["DataConfig", "SourceConfig", "Split"]
 
 _BATCH_NAMES = {
     *("labels", "input_ids", "attention_mask", "token_type_ids", "images"),
-    *("numeric", "missing", "keys", "bag_offsets", "bag_keys", "bag_weights"),
+    *("numeric", "missing", "keys", "bag_offsets", "bag_keys", "bag_weights", "weights"),
 }
-_NO_EFFECT_ON_BATCHES = {"cache_dir", "on_bad_record", "trust_samples", "max_bad_share"}
+_NO_EFFECT_ON_BATCHES = {
+    "cache_dir",
+    "on_bad_record",
+    "trust_samples",
+    "max_bad_share",
+    "stream_url",
+    "stream_delay",
+}
 
 
-class DataConfig(TextKeys, TableKeys, ImageKeys, SourceConfig):
+class DataConfig(TextKeys, TableKeys, ImageKeys, StreamKeys, SourceConfig):
     kind: Literal["text", "table", "image"] = "text"
     mix: list[MixEntry] | None = None
     mix_by: Literal["records", "tokens"] | None = None
     weights_from_step: dict[str, list[NonNegativeFloat]] | None = None
     """Other weights for the mix's entries, by the first step that has them."""
-    extra_columns: dict[str, Literal["text", "float", "int"]] | None = None
+    extra_columns: dict[str, Literal["text", "float", "int", "key"]] | None = None
     """Further columns for the batches, with what each holds."""
     batch_size: PositiveInt = 8
     drop_last: bool = False
@@ -160,8 +168,10 @@ class DataConfig(TextKeys, TableKeys, ImageKeys, SourceConfig):
             raise ValueError("classes names the values of a label; set label too")
         if len({(each.chosen_column is None, each.second_text_column is None) for each in sources}) > 1:
             raise ValueError("all entries of a mix need chosen_column or second_text_column, if one has it")
-        for name in sorted(_BATCH_NAMES & (self.extra_columns or {}).keys()):
-            raise ValueError(f"extra_columns: a batch has its own {name!r}; rename that column")
+        if self.kind != "table" and any(each.split_column is not None for each in sources):
+            raise ValueError('split_column goes with kind = "table"')
+        for name in sorted(_BATCH_NAMES & {*(self.extra_columns or ()), *(self.sequences or ())}):
+            raise ValueError(f"a batch has its own {name!r}; rename that column")
         return self
 
     @model_validator(mode="after")
@@ -179,11 +189,42 @@ class DataConfig(TextKeys, TableKeys, ImageKeys, SourceConfig):
         return self
 
     @model_validator(mode="after")
+    def _check_endless(self) -> Self:
+        if (self.stream_url or self.stream_start) and not self.stream:
+            raise ValueError("stream_url and stream_start go with stream")
+        if not self.is_endless:
+            if self.stream_delay:
+                raise ValueError("stream_delay goes with stream or follow")
+            return self
+        for key in (
+            "mix",
+            "preset",
+            "dataset",
+            "max_samples",
+            "split_column",
+            *("path", "follow") * bool(self.stream),
+        ):
+            if getattr(self, key):
+                raise ValueError(
+                    f"{key} does not go with {'stream' if self.stream else 'follow'}; remove one"
+                )
+        if self.follow and not isinstance(self.path, str):
+            raise ValueError("follow needs one folder or one Source in path")
+        if self.held_out("validation") or self.held_out("test"):
+            raise ValueError(
+                "no share of endless data is held out, since each step's figures are from before it trains. "
+                "Name files in validation, or remove it"
+            )
+        if self.kind == "image" or (self.kind == "text" and self.label is not None and not self.classes):
+            raise ValueError("endless data is a table or text, and labelled text must list its classes")
+        return self
+
+    @model_validator(mode="after")
     def _check_sources(self) -> Self:
         named = [key for key in ORIGIN_KEYS if getattr(self, key)]
         if self.mix and named:
             raise ValueError(f"{named[0]} and mix are both set; make {named[0]} an entry of the mix")
-        if not self.mix and not named:
+        if not (self.mix or named or self.stream):
             raise ValueError('no data is named; set path = "FILE", or preset, dataset or mix')
         if self.packing == "concat" and any(source.has_responses for source in self.sources("train")):
             raise ValueError('packing = "concat" would split conversations; use "best_fit" or "pad"')

@@ -4,12 +4,21 @@ Every key here is None until it is set, so that an entry of a mix can inherit th
 """
 
 import codecs
+import datetime
 import os
 import re
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field, JsonValue, PositiveInt, ValidationInfo, field_validator, model_validator
+from pydantic import (
+    Field,
+    JsonValue,
+    NonNegativeInt,
+    PositiveInt,
+    ValidationInfo,
+    field_validator,
+    model_validator,
+)
 
 from paceline.config.data_presets import PRESETS, preset_name
 from paceline.config.data_text import TextSourceKeys
@@ -31,6 +40,10 @@ class SourceConfig(TextSourceKeys):
     """Like `path`, or the fraction of its records to hold out."""
     test: Locations | Fraction | None = None
 
+    split_column: str | NonNegativeInt | None = None
+    validation_from: int | float | str | None = None
+    test_from: int | float | str | None = None
+    """The least number or time in `split_column` that a record of that split has."""
     preset: str | None = None
     dataset: str | None = None
     """A dataset repository on the Hugging Face Hub."""
@@ -66,11 +79,19 @@ class SourceConfig(TextSourceKeys):
         return [named] if isinstance(named, str) else list(named or ())
 
     def held_out(self, split: Split) -> float:
+        """The share of the training files' records. By `split_column` it is only a guess."""
+        if split != "train" and getattr(self, f"{split}_from") is not None:
+            return 0.1
         fraction = None if split == "train" else getattr(self, split)
         return fraction if isinstance(fraction, float) else 0.0
 
     def has_split(self, split: Split) -> bool:
-        if split == "train" or getattr(self, split) or getattr(self, f"{split}_split"):
+        if (
+            split == "train"
+            or getattr(self, split)
+            or getattr(self, f"{split}_split")
+            or self.held_out(split)
+        ):
             return True
         return self.preset is not None and split in PRESETS[self.preset].files
 
@@ -96,6 +117,11 @@ class SourceConfig(TextSourceKeys):
         if isinstance(value, list | tuple):
             return [_spell(item) for item in value]
         return _spell(value)
+
+    @field_validator("validation_from", "test_from", mode="before")
+    @classmethod
+    def _spell_time(cls, value: Any) -> Any:
+        return value.isoformat() if isinstance(value, datetime.date) else value
 
     @field_validator("preset")
     @classmethod
@@ -124,6 +150,14 @@ class SourceConfig(TextSourceKeys):
         for key in ("subset", "revision", "split", "validation_split", "test_split"):
             if self.path and getattr(self, key):
                 raise ValueError(f"{key} applies to a hub `dataset`, not to `path`; remove it")
+        by_value = [split for split in HELD_OUT if getattr(self, f"{split}_from") is not None]
+        if bool(by_value) != (self.split_column is not None):
+            raise ValueError("split_column goes with validation_from or test_from; set both")
+        if by_value and any(
+            isinstance(getattr(self, each), float) or (each in by_value and getattr(self, each))
+            for each in HELD_OUT
+        ):
+            raise ValueError("split_column takes the place of validation and test; keep one way to hold out")
         if self.held_out("validation") + self.held_out("test") >= 1:
             raise ValueError("validation and test hold out every record; lower them")
         return self

@@ -2,7 +2,7 @@
 
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field, NonNegativeInt, field_validator, model_validator
+from pydantic import Field, NonNegativeInt, PositiveInt, field_validator, model_validator
 
 from paceline.config.section import Section
 
@@ -11,6 +11,7 @@ Column = str | NonNegativeInt
 
 FEATURE_KEYS = ("numeric", "categorical", "multi_valued")
 
+MOST_FIELDS = 256
 _CRITEO_NUMERIC = [f"I{number}" for number in range(1, 14)]
 _CRITEO_CATEGORICAL = [f"C{number}" for number in range(1, 27)]
 _CRITEO_FILE = {
@@ -21,10 +22,17 @@ _CRITEO_FILE = {
 }
 
 
+def field_columns(count: int) -> list[str | int]:
+    return [f"field{number}" for number in range(count)]
+
+
 class TableKeys(Section):
     """Which columns make a row, and how their cells are read."""
 
     label: Column | None = None
+    further_labels: list[Column] | None = None
+    """Where `label` was given as a list, all but its first."""
+    weight_column: Column | None = None
     positive: list[str | bool | int] | None = None
     """The labels that become 1, where all others become 0. Without it, a label is a number."""
     negative: list[str | bool | int] | None = None
@@ -36,6 +44,24 @@ class TableKeys(Section):
     multi_valued: list[Column] = Field(default_factory=list)
     """Categorical columns with any number of values in a cell. `categorical` may list them too."""
     separator: Annotated[str, Field(min_length=1)] = "|"
+    shared_keys: dict[str, Column] | None = None
+    """By column, another whose keys its values get."""
+    sequences: dict[str, PositiveInt] | None = None
+    """Multi-valued columns that a batch also has in order, with how many of their last values."""
+    fields: NonNegativeInt | None = None
+    """How many fields a row of libsvm or libffm has. With 0, its features are one bag."""
+
+    @property
+    def label_columns(self) -> list[str | int]:
+        return [] if self.label is None else [self.label, *(self.further_labels or ())]
+
+    @property
+    def target_columns(self) -> list[str | int]:
+        """What a record starts with: its labels, and its weight."""
+        return self.label_columns + ([] if self.weight_column is None else [self.weight_column])
+
+    def key_column(self, column: str | int) -> str | int:
+        return (self.shared_keys or {}).get(str(column), column)
 
     @property
     def single_valued(self) -> list[str | int]:
@@ -53,12 +79,18 @@ class TableKeys(Section):
         """Criteo's and libsvm's columns need no naming."""
         if not isinstance(values, dict) or values.get("kind") != "table":
             return values
+        if isinstance(labels := values.get("label"), list) and labels:
+            values = values | {"label": labels[0], "further_labels": labels[1:] or None}
+        if isinstance(fields := values.get("fields"), int) and 0 < fields <= MOST_FIELDS:
+            values = (
+                {"label": "label", "file_type": "libsvm"} | values | {"multi_valued": field_columns(fields)}
+            )
         named = any(values.get(key) for key in FEATURE_KEYS)
         file_type = str(values.get("file_type") or "").lower()
         if file_type == "criteo":
             features = {} if named else {"numeric": _CRITEO_NUMERIC, "categorical": _CRITEO_CATEGORICAL}
             return {**_CRITEO_FILE, **values, **features, "file_type": "tsv"}
-        if not named and (file_type in ("libsvm", "svm", "svmlight") or not file_type):
+        if not named and (file_type in ("libsvm", "svm", "svmlight", "libffm", "ffm") or not file_type):
             return {"label": "label", **values, "multi_valued": ["features"], "file_type": "libsvm"}
         if not named:
             raise ValueError("a table needs columns; list them in numeric, categorical or multi_valued")
@@ -68,10 +100,21 @@ class TableKeys(Section):
     def _check_table_keys(self) -> Self:
         for key in FEATURE_KEYS:
             columns = getattr(self, key)
-            if self.label in columns:
-                raise ValueError(f"{self.label!r} is the label, so the model must not see it in {key}")
+            for label in (each for each in self.label_columns if each in columns):
+                raise ValueError(f"{label!r} is the label, so the model must not see it in {key}")
             if twice := [column for column in columns if columns.count(column) > 1]:
                 raise ValueError(f"{key} lists {twice[0]!r} twice")
+        keyed = set(map(str, (*self.categorical, *self.multi_valued)))
+        for column, other in (self.shared_keys or {}).items():
+            if column not in keyed or str(other) not in keyed or str(other) in (self.shared_keys or {}):
+                raise ValueError(
+                    f"shared_keys: {column} and {other} must be categorical or multi_valued, "
+                    f"and {other} must have keys of its own"
+                )
+        for column in sorted((self.sequences or {}).keys() - set(map(str, self.multi_valued))):
+            raise ValueError(f"sequences: list {column!r} in multi_valued too")
+        if (self.fields or 0) > MOST_FIELDS:
+            raise ValueError(f"fields is at most {MOST_FIELDS}")
         if self.positive is not None and self.label is None:
             raise ValueError("positive picks among labels; set label too")
         if self.negative is not None and self.positive is None:

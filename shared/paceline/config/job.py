@@ -1,6 +1,6 @@
 """The job file as a whole, and its smaller sections."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
@@ -15,7 +15,7 @@ from paceline.config.launch import LaunchConfig
 from paceline.config.machine import cores, gpus
 from paceline.config.optimizer import ARGUMENTS, OptimizerConfig
 from paceline.config.section import Section
-from paceline.config.table import TableName, TableSettings, is_rule_file
+from paceline.config.table import LIMITS, TableName, TableSettings, is_rule_file
 from paceline.config.train import ScriptTrainConfig, TrainConfig
 from paceline.config.watch_section import WatchConfig
 from paceline.storage.urls import anchor
@@ -68,6 +68,17 @@ class Replicas(Section):
     trainer: int | None = Field(default=None, ge=0, le=MOST_REPLICAS)
     """With 0, trainers come from elsewhere."""
     coordinator: ReplicaCount = 1
+    copies: int = Field(default=1, ge=1, le=4)
+    """How many processes hold each of the `params` shards."""
+
+    def processes(self) -> dict[str, Any]:
+        """By service. That of `trainer` may be None."""
+        return self.model_dump(exclude={"copies"}) | {"params": self.params * self.copies}
+
+    def with_processes(self, counts: Mapping[str, int]) -> Self:
+        """Params processes beyond whole shards are spares."""
+        shards = {"params": max(counts["params"] // self.copies, 1)} if counts.get("params") else {}
+        return self.model_copy(update={**counts, **shards})
 
 
 class DataJob(Section):
@@ -115,10 +126,10 @@ class TrainerJob(TablesJob, DataJob):
         return digest(self.data.fingerprint(self.seed), model, *tables)
 
     def table_result_settings(self) -> dict[str, Json]:
-        """`max_bytes` can only stop a job, and so may be raised for it to go on."""
-        tables = {name: dict(settings) for name, settings in sorted(self.tables.items())}
-        for settings in tables.values():
-            settings.pop("max_bytes", None)
+        tables = {
+            name: {key: value for key, value in settings.items() if key not in LIMITS}
+            for name, settings in sorted(self.tables.items())
+        }
         return {name: settings for name, settings in tables.items() if settings}
 
 
@@ -147,7 +158,7 @@ class BaseJob(Section):
         trainers = min(
             self.local_gpus or int(self.train.device == "mps") or cores(), self.train.batches_per_step
         )
-        counts = self.replicas.model_dump()
+        counts = self.replicas.processes()
         return {service: trainers if count is None else count for service, count in counts.items()}
 
     @model_validator(mode="before")
@@ -163,6 +174,7 @@ class ScriptReplicas(Replicas):
     loader: Literal[0] = 0
     tokenizer: Literal[0] = 0
     params: Literal[0] = 0
+    copies: Literal[1] = 1
 
 
 class ScriptJob(BaseJob):
@@ -186,8 +198,25 @@ class ScriptJob(BaseJob):
 
 
 class Job(BaseJob, TrainerJob):
+    @property
+    def delta_seconds(self) -> float | None:
+        return self.train.delta_seconds or (1.0 if self.data.is_endless else None)
+
     @model_validator(mode="after")
     def _check_across_sections(self) -> Self:
+        if not (any(self.train.length[:3]) or self.data.is_endless):
+            raise ValueError("train: the job has no length; set steps or epochs, or tokens")
+        if self.data.is_endless and (self.train.epochs or self.train.mode == "geo"):
+            raise ValueError(
+                "endless data has no epochs, and no rounds of geo mode; remove that from [train]"
+            )
+        if (
+            self.data.is_endless
+            and self.optimizer
+            and self.optimizer.lacks_length
+            and not any(self.train.length[:3])
+        ):
+            raise ValueError("optimizer.schedule needs to know when it ends; set optimizer.decay_steps")
         if self.train.tokens and self.data.kind != "text":
             raise ValueError("train.tokens goes with text; set steps or epochs")
         if self.optimizer and self.optimizer.decay_tokens and not self.train.tokens:

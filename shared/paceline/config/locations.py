@@ -81,7 +81,7 @@ def _slots(values: Json) -> Iterator[tuple[str, Any, str | int]]:
         ("data", data, (*LOCATION_KEYS, "tokenizer", "cache_dir", "transform")),
         *((f"data.mix.{index}", entry, LOCATION_KEYS) for index, entry in enumerate(mix)),
         ("model", values.get("model"), ("recipe", "pretrained")),
-        *((f"tables.{name}", table, ("optimizer",)) for name, table in tables.items()),
+        *((f"tables.{name}", table, ("optimizer", "init_from")) for name, table in tables.items()),
         ("optimizer", values.get("optimizer"), ("name", "schedule")),
         ("train", values.get("train"), ("init_from",)),
         ("launch", values.get("launch"), ("files",)),

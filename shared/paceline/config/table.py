@@ -19,9 +19,12 @@ RULE_SETTINGS = {
     "rowwise_adagrad": {"weight_decay", "eps", "initial_accumulator_value"},
     "adam": {"weight_decay", "eps", "betas"},
     "sum": set(),
+    "ftrl": {"eps", "l1", "l2"},
 }
 """The built-in rules, and what each takes beside `lr`."""
 
+LIMITS = ("max_bytes", "memory_bytes")
+"""The settings that change no result, and so may change during a run."""
 _Beta = Annotated[float, Field(ge=0, lt=1)]
 
 
@@ -43,16 +46,23 @@ class TableConfig(Section):
     eps: float | None = Field(default=None, ge=1e-30)
     initial_accumulator_value: NonNegativeFloat | None = None
     betas: tuple[_Beta, _Beta] | None = None
+    l1: NonNegativeFloat | None = None
+    l2: NonNegativeFloat | None = None
     options: dict[str, Any] | None = None
     """For a user's rule."""
     init: Literal["uniform", "normal", "zeros"] = "uniform"
     init_scale: NonNegativeFloat = 0.01
+    init_from: str | None = None
+    """In a job, a table's file whose rows it starts with."""
+    dtype: Literal["float32", "float16"] = "float32"
     seed: int = Field(default=0, ge=0, lt=2**63)
     bounds: tuple[float, float] | None = None
     admission: float = Field(default=1, gt=0, le=2**24)
     """A key gets its row at this many shows or, below 1, with this chance at each show."""
     max_rows: PositiveInt | None = None
     max_bytes: PositiveInt | None = None
+    memory_bytes: PositiveInt | None = None
+    """Beyond this, the rows that are shown least lie on disk."""
     shrink_every: PositiveInt | None = None
     shrink_threshold: float = 0.8
     shrink_decay: float = Field(default=0.98, ge=0, le=1)
@@ -93,7 +103,14 @@ class TableConfig(Section):
 
 def _check_settings(settings: dict[str, Any]) -> dict[str, Any]:
     """The recipe may choose the size and the rule, so here any will do that take these settings."""
-    stand_ins = {"dim": 1, "optimizer": "adam" if "betas" in settings else "adagrad"}
+    stand_ins = {
+        "dim": 1,
+        "optimizer": "adam"
+        if "betas" in settings
+        else "ftrl"
+        if settings.keys() & {"l1", "l2"}
+        else "adagrad",
+    }
     return TableConfig.parse(stand_ins | settings).model_dump(mode="json", include=set(settings))
 
 
@@ -112,6 +129,8 @@ def is_rule_file(optimizer: str) -> bool:
 
 
 def anchor_rule(settings: dict[str, Any], folder: Path) -> dict[str, Any]:
-    """A table's settings, with the file of a user's rule found from `folder`."""
+    """A table's settings, with its files found from `folder`."""
+    if isinstance(file := settings.get("init_from"), str):
+        settings = {**settings, "init_from": anchor(file, folder)}
     rule = str(settings.get("optimizer"))
     return {**settings, "optimizer": anchor(rule, folder)} if is_rule_file(rule) else settings

@@ -43,6 +43,7 @@ class TrainConfig(Section):
     batches_per_step: PositiveInt = 4
     checkpoint_every: PositiveInt | None = None
     keep_checkpoints: PositiveInt = 8
+    delta_seconds: PositiveFloat | None = None
     validate_every: PositiveInt | None = None
     validation_batches: PositiveInt | None = None
     keep_best: str | None = Field(default=None, min_length=1)
@@ -129,12 +130,6 @@ class TrainConfig(Section):
         return self.model_dump(include=_DECIDING | own) | {"mode": self.mode if own else "sync"}
 
     @model_validator(mode="after")
-    def _check_length(self) -> Self:
-        if not (self.steps or self.epochs or self.tokens):
-            raise ValueError("the job has no length; set steps or epochs, or tokens")
-        return self
-
-    @model_validator(mode="after")
     def _check_best(self) -> Self:
         if (self.patience or self.best_is) and not self.keep_best:
             raise ValueError('patience and best_is go with a figure to judge by, such as keep_best = "loss"')
@@ -165,7 +160,7 @@ class ScriptTrainConfig(TrainConfig):
     mode: Mode = "allreduce"
 
     @model_validator(mode="after")
-    def _check_length(self) -> Self:
+    def _check_keys(self) -> Self:
         for key in sorted(
             self.model_fields_set - _FOR_SCRIPTS - ({"mode"} if self.mode == "allreduce" else set())
         ):

@@ -1,6 +1,7 @@
 """`data.extra_columns`: columns that reach a batch beside those of its kind.
 
-A number keeps its column's name. A text becomes ids under that name, and a mask under `NAME_mask`.
+A number or a key keeps its column's name.
+A text becomes ids under that name, and a mask under `NAME_mask`.
 """
 
 from collections.abc import Sequence
@@ -14,6 +15,7 @@ from paceline.base.values import Json
 from paceline.config.data import DataConfig
 from paceline.data.records import MISSING_WORDS, NOT_UTF8, Bad, is_null
 from paceline.data.rows import Batch, Rows
+from paceline.data.table.keys import key
 
 if TYPE_CHECKING:
     from paceline.data.text.field_tokenizer import FieldTokenizer
@@ -44,7 +46,7 @@ class ExtraColumns:
                 ragged[f"extra:{name}"] = self._tokenizer.encode([[text] for text in column]).ids
                 dense[PADDING_ID] = np.full(len(column), self._tokenizer.pad_id, np.uint32)
             else:
-                dense[f"extra:{name}"] = np.array(column, np.int64 if kind == "int" else np.float32)
+                dense[f"extra:{name}"] = np.array(column, np.float32 if kind == "float" else np.int64)
         return Rows(dense, ragged)
 
     def collate(self, rows: Rows) -> Batch:
@@ -68,6 +70,12 @@ class ExtraColumns:
         kind = self._kinds[name]
         if isinstance(cell, Bad) or kind == "text":
             return text_cell(name, cell)
+        if kind == "key":
+            return (
+                Bad(f"{name!r} holds several values")
+                if isinstance(cell, list | dict)
+                else key(self._config.key_column(name), cell)
+            )
         text = "" if is_null(cell) else str(int(cell) if isinstance(cell, bool) else cell).strip()
         if text.lower() in MISSING_WORDS:
             return Bad(f"{name!r} is missing or null")

@@ -4,9 +4,11 @@
      "sources": [{"entry": 0, "name": "...", "weight": 1.0, "files": [the fields of a File, ...]}]}
 
 `entry` is an index into `config.sources(split)`. Everything here follows from the data and the settings.
+Endless data has no sources, and instead the position of its `start`.
 """
 
 from collections.abc import Iterator
+from contextlib import closing
 from dataclasses import replace
 from typing import cast, get_args
 
@@ -18,19 +20,18 @@ from paceline.data.base_kind import Kind
 from paceline.data.change_detection import hidden_change
 from paceline.data.file_scan import for_each_file
 from paceline.data.fingerprints import fingerprint_matches
-from paceline.data.formats.base import File, Query, all_files, files_of
+from paceline.data.formats.base import RULES, File, Query, all_files, files_of
 from paceline.data.image.image_set import image_set_change
 from paceline.data.kinds import kind_of
 from paceline.data.order.cursor import check_version
 from paceline.data.records import Bad
+from paceline.data.stream.lane import open_endless
 from paceline.data.unit_reader import SourceUnits, read_unit
 from paceline.data.unused_settings import check_settings_used
 from paceline.storage.files import size_of
 from paceline.storage.hub import is_hub_dataset
 
 VERSION = 1
-RULES = 2
-"""See `paceline.data.reading_rules`."""
 LANE_WIDTH = 16
 """How many units a lane has open."""
 
@@ -46,6 +47,16 @@ def check_split(name: str) -> Split:
 
 def list_files(config: DataConfig, split: Split, most_hub_files: int | None = None) -> Json:
     kind = kind_of(config)
+    if config.is_endless and split == "train":
+        with closing(open_endless(config)) as source:
+            endless = {"sources": [], "start": source.start()}
+        return {
+            "version": VERSION,
+            "split": split,
+            "lanes": 1,
+            "pin": kind.pin(),
+            "cache_dir": config.cache_dir,
+        } | endless
     entries = config.sources(split)
     if not entries:
         raise InputError(f"no entry of the mix has {split} data; set `{split}` to files or to a fraction")

@@ -10,7 +10,7 @@ from paceline.data.base_kind import Encoder
 from paceline.data.chunk import Chunk
 from paceline.data.kinds import kind_of
 from paceline.data.order.batch_cutter import Cut
-from paceline.data.order.lanes import Lanes
+from paceline.data.order.lanes import AnyLanes, open_lanes
 from paceline.data.order.plans import AnyPlan, make_plan
 from paceline.data.record_counts import RecordCounts
 from paceline.data.rows import Rows
@@ -36,7 +36,7 @@ def gather_rows(chunks: dict[int, Rows], cut: Cut) -> Rows:
 
 
 def cut_batches(
-    lanes: Lanes, plan: AnyPlan, prepare: Callable[[Chunk], tuple[T, int, RecordCounts]]
+    lanes: AnyLanes, plan: AnyPlan, prepare: Callable[[Chunk], tuple[T, int, RecordCounts]]
 ) -> Generator[tuple[Cut, dict[int, T]], None, None]:
     """Each batch, with the chunks that it lies in. `prepare` also says how many rows a chunk has."""
     chunks: dict[int, T] = {}
@@ -56,7 +56,7 @@ def cut_batches(
 
 
 def run_inline(config: DataConfig, seed: int, listing: Json, plan: AnyPlan) -> Stream:
-    lanes, encoder = Lanes(config, seed, listing), kind_of(config).encoder()
+    lanes, encoder = open_lanes(config, seed, listing), kind_of(config).encoder()
 
     def encode(chunk: Chunk) -> tuple[Rows, int, RecordCounts]:
         rows, counts = encode_chunk(encoder, chunk)

@@ -44,6 +44,9 @@ def check_data(
                 if goes_on:
                     check_rules(config, listing)
             continue
+        if config.is_endless and split == "train":
+            list_files(config, split)
+            continue
         names = ", ".join(source_name(source, split) for source in config.sources(split))
         with warning_if_slow(f"the first batch of the {split} data, from {names}"):
             check_rows(_first_rows(config, seed, split))

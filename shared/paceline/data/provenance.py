@@ -16,7 +16,7 @@ from paceline.config.data import DataConfig
 from paceline.data.base_kind import Encoder
 from paceline.data.chunk import Chunk
 from paceline.data.kinds import kind_of
-from paceline.data.order.lanes import Lanes
+from paceline.data.order.lanes import open_lanes
 from paceline.data.order.plans import AnyPlan
 from paceline.data.pipeline import cut_batches, encode_chunk
 from paceline.data.record_counts import RecordCounts
@@ -36,20 +36,22 @@ class TracedBatch(NamedTuple):
 def traced_batches(
     config: DataConfig, seed: int, listing: Json, plan: AnyPlan, places: range
 ) -> Iterator[TracedBatch]:
-    """Those at these places, counted from where the plan starts."""
+    """Those at these places, counted from where the plan starts, as far as they are in one step."""
     encoder = kind_of(config).encoder()
 
     def encode(chunk: Chunk) -> tuple[_TracedChunk, int, RecordCounts]:
         rows, counts = encode_chunk(encoder, chunk)
         return _TracedChunk(config, encoder, chunk, rows), len(rows), counts
 
-    with closing(cut_batches(Lanes(config, seed, listing), plan, encode)) as batches:
+    with closing(cut_batches(open_lanes(config, seed, listing), plan, encode)) as batches:
         for cut, chunks in islice(batches, places.start, places.stop):
             rows = Rows.join([chunks[part.chunk].rows.between(part.start, part.stop) for part in cut.parts])
             yield TracedBatch(
                 rows,
                 [each for part in cut.parts for each in chunks[part.chunk].records(part.start, part.stop)],
             )
+            if cut.ends_step:
+                return
 
 
 def describe_record(record: Json, longest: int = 200) -> str:

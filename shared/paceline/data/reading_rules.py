@@ -15,9 +15,9 @@ import orjson
 from paceline.base.errors import InputError
 from paceline.base.values import Json
 from paceline.config.data import DataConfig
-from paceline.data.formats.base import File, Query, all_files, with_files
+from paceline.data.formats.base import RULES, File, Query, all_files, with_files
 from paceline.data.formats.dispatch import read_rows
-from paceline.data.listing import RULES, open_sources
+from paceline.data.listing import open_sources
 from paceline.data.text.conversation import holds_messages
 
 _PLAIN_ROLES = {

@@ -6,6 +6,7 @@ rise strictly within a file, so one place is all that is needed to resume a unit
 
 import math
 import re
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, Self
 
@@ -63,6 +64,14 @@ class Block:
 
     def __len__(self) -> int:
         return len(self.records)
+
+    @classmethod
+    def join(cls, blocks: Sequence[Self]) -> Self:
+        places, sizes = (
+            np.concatenate([each.places for each in blocks]),
+            np.concatenate([each.sizes for each in blocks]),
+        )
+        return cls(places, [record for each in blocks for record in each.records], sizes)
 
     def between(self, start: int, stop: int) -> Self:
         return type(self)(self.places[start:stop], self.records[start:stop], self.sizes[start:stop])

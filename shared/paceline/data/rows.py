@@ -82,6 +82,15 @@ class Rows:
             {name: array[start:stop] for name, array in self.ragged.items()},
         )
 
+    def at(self, indices: NDArray[np.int64]) -> "Rows":
+        ragged = {
+            name: Ragged.of(
+                each.values[ranges(each.offsets[indices], each.lengths[indices])], each.lengths[indices]
+            )
+            for name, each in self.ragged.items()
+        }
+        return Rows({name: each[indices] for name, each in self.dense.items()}, ragged)
+
     def in_parts(self, most_rows: int | None) -> list["Rows"]:
         size = most_rows or len(self)
         return [self.between(at, min(at + size, len(self))) for at in range(0, len(self), size)]

@@ -30,6 +30,14 @@ class Source:
         """The records of one part, from its start. Resuming rereads the parts that were open."""
         raise NotImplementedError
 
+    def poll(self, position: Any, most: int) -> Iterable[tuple[Any, ...]]:
+        """For `data.follow`: up to `most` of the records after `position`, which at first is None.
+
+        Give each as `(position, record)` or `(position, record, time)`, with the position after it in values
+        that JSON has, and its Unix time. Return when there are no more for now.
+        """
+        raise NotImplementedError("data.follow needs a method named poll")
+
     @staticmethod
     def bad(reason: str) -> object:
         """Give this in place of a record that is bad. An exception stops the job."""

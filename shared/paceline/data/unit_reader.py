@@ -6,6 +6,7 @@ group them. That is what lets a reader that is resumed at a place agree with one
 
 from bisect import bisect_right
 from collections.abc import Generator, Iterator
+from dataclasses import replace
 from itertools import accumulate
 
 import numpy as np
@@ -14,7 +15,8 @@ from paceline.config.data import Split
 from paceline.data.base_kind import Kind
 from paceline.data.formats.base import File, Query
 from paceline.data.order.shuffle import derive_seed, uniform
-from paceline.data.records import Block
+from paceline.data.records import Bad, Block
+from paceline.data.split_by_value import splits_of
 
 
 def read_unit(
@@ -25,7 +27,16 @@ def read_unit(
     for cells in kind.read_cells(query, file, unit, start):
         block = kind.records(cells, query, file)
         keep = block.places >= start
-        if high - low < 1:
+        if query.source.split_column is not None and (split == "train" or query.source.held_out(split)):
+            found = splits_of(cells.columns[-1], query.source, query.config.decimal)
+            keep &= np.array(
+                [("train" if isinstance(each, Bad) else each) == split for each in found], np.bool_
+            )
+            records = [
+                why if isinstance(why, Bad) else own for why, own in zip(found, block.records, strict=True)
+            ]
+            block = replace(block, records=records)
+        elif high - low < 1:
             # The seed of the job plays no part, so that runs with different seeds are validated alike.
             draws = uniform(derive_seed("held out", index), block.places)
             keep &= (low <= draws) & (draws < high)

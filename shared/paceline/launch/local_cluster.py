@@ -120,7 +120,7 @@ class LocalCluster:
         member, folder = new_member_id("params"), self._group.folder
         log_file, error_file = folder / f"{member}.log", folder / f"{member}.error"
         flags = [f"--shard={slot.index}", f"--shards={self._count}", f"--member={member}"]
-        flags += [f"--state={folder}", f"{ERROR_FILE_FLAG}={error_file}"]
+        flags += [f"--state={folder}", "--no-journal", f"{ERROR_FILE_FLAG}={error_file}"]
         command = command_of("params", "serve", *flags, *(f"--rule={each}" for each in self._rules))
         process = self._group.spawn(command, self._access.environment(), log_file)
         self._pids[slot.index] = process.pid

@@ -18,6 +18,7 @@ from paceline.checkpoint.launch_record import live_launch
 from paceline.checkpoint.run_folder import JOB, Pins, RunFolder
 from paceline.checkpoint.shard_file import DamagedCheckpoint
 from paceline.checkpoint.start_refusals import already_running, finished_already
+from paceline.config.data_table import MOST_FIELDS, field_columns
 from paceline.config.job import AnyJob, Job, ScriptJob
 from paceline.config.load import dump_job, load_any_job
 from paceline.config.machine import check_device
@@ -30,6 +31,9 @@ from paceline.config.resolve import (
     read_sources,
     resolve,
 )
+from paceline.data.file_scan import scan_files
+from paceline.data.formats.libsvm import count_fields
+from paceline.data.kinds import kind_of
 from paceline.data.preflight import check_data
 from paceline.launch.backends.calls import as_input_error
 from paceline.launch.nodes.join_info import REDIS_URL
@@ -40,6 +44,7 @@ from paceline.model.row_checks import check_rows_for
 from paceline.model.warm_start import find_start
 from paceline.service.resume import resume
 from paceline.service.script_pins import check_script
+from paceline.tables.sparse.export_file import read_table_file
 from paceline.tables.sparse.update_rule import Rules
 
 _REDIS_SECONDS = 5
@@ -70,6 +75,7 @@ def check_job(job: AnyJob, folder: RunFolder) -> AnyJob:
         )
     if goes_on := not finished_already(job, folder):
         folder.check_can_go_on()
+    job = _with_fields(job, folder.read_job(pins) if pins else None)
     job, pins = resume(job, folder, pins) if pins else (resolve(job), None)
     if job.model.recipe_file and not job.model.recipe_file.is_file():
         raise InputError(f"model.recipe: there is no file {job.model.recipe_file}")
@@ -80,6 +86,8 @@ def check_job(job: AnyJob, folder: RunFolder) -> AnyJob:
         _check_position(job, folder, pins)
     elif job.train.init_from:
         find_start(job.train.init_from)
+    for file in () if pins else filter(None, (each.get("init_from") for each in job.tables.values())):
+        read_table_file(file)
     if options := OPTIONS_BY_RECIPE.get(job.model.recipe):
         options.of(job.model.options).check_data(job.data)
     check_rows = partial(check_rows_for, job.model.recipe, job.data)
@@ -98,6 +106,27 @@ def check_redis() -> None:
     """For a job on this machine, which uses the user's own server if one is named."""
     if os.environ.get(REDIS_URL):
         run_in_own_loop(_ping(Access.from_environment()))
+
+
+def _with_fields(job: Job, started_as: Job | None) -> Job:
+    """`ctr` keeps the fields of libsvm and libffm rows apart, where it can tell them."""
+    data = job.data
+    if (job.model.recipe, data.file_type, data.fields, data.multi_valued) != (
+        "ctr",
+        "libsvm",
+        None,
+        ["features"],
+    ):
+        return job
+    if started_as or data.is_endless or data.mix:
+        count = started_as and started_as.data.fields
+    else:
+        query = kind_of(data).query(data.sources("train")[0])
+        count = count_fields(next(scan_files(query, "train")), query)
+    if not count or count > MOST_FIELDS:
+        return job
+    apart = data.model_copy(update={"fields": count, "multi_valued": field_columns(count)})
+    return job.model_copy(update={"data": apart})
 
 
 def _check_position(job: Job, folder: RunFolder, pins: Pins) -> None:

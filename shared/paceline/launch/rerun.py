@@ -16,6 +16,7 @@ from paceline.base.values import Json
 from paceline.checkpoint.checks_record import Parent
 from paceline.checkpoint.run_folder import JOB, KNOWN_BATCH, METRICS, PARENT, Pins, RunFolder, open_run
 from paceline.checkpoint.store import FROZEN, CheckpointId
+from paceline.checkpoint.stream_cuts import CUTS, ParentCuts, recorded_cuts
 from paceline.config.job import AnyJob, Job, ScriptJob, parse_any_job
 from paceline.config.load import load_any_job
 from paceline.config.locations import PINNED_CODE, PINNED_TOKENIZER, copy_of, with_locations
@@ -125,6 +126,8 @@ def copy_run(
         if run.folder.files.exists(name):
             _copy(run.folder, name, target, name)
     target.files.write(METRICS, b"".join(orjson.dumps(each) + b"\n" for each in run.lines[:step]))
+    if isinstance(job, Job) and job.data.is_endless:
+        target.files.write(CUTS, ParentCuts(records=tuple(recorded_cuts(run.folder.files, step))).dump())
     checks, batches = run.folder.read_checks(), run.lines[step - 1]["batches"] if step else 0
     skipped = tuple(each for each in checks.skipped_batches if each < batches)
     target.write_checks(checks.model_copy(update={"disagreements": (), "skipped_batches": skipped}))

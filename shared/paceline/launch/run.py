@@ -82,6 +82,8 @@ class Run:
                 unused := [name for name in replicas if dict(job.replicas)[name] == 0 and name != "trainer"]
             ):
                 raise InputError(f"a script has no {unused[0]} service; scale its trainer")
+            if job and "params" in replicas:
+                replicas["params"] *= job.replicas.copies
             self._job().scale(replicas)
 
     def _with_validation(self, status: Status) -> Status:

@@ -10,11 +10,10 @@ from paceline.base.errors import InputError
 from paceline.model.recipe import F1, Auc, Batch, Perplexity, Recipe
 from paceline.wire.array import Array
 from paceline.wire.messages.training import Figures
-from paceline.wire.tensors import to_array
 
 _OWN_FIGURES = {
     *("step", "epoch", "batches", "tokens", "seconds", "lr", "lr_factor", "gradient_norm", "loss_scale"),
-    *("staleness", "discarded", "delta_norm"),
+    *("staleness", "discarded", "delta_norm", "seconds_behind"),
 }
 
 
@@ -38,6 +37,11 @@ def evaluate(recipe: Recipe, model: torch.nn.Module, batch: Batch) -> Figures:
         logarithms=tuple(name for name, value in given.items() if isinstance(value, Perplexity)),
         rankings={
             name: _above_labels(name, value) for name, value in given.items() if isinstance(value, Auc)
+        },
+        groups={
+            name: Array.from_numpy(value.groups.flatten().long().cpu().numpy())
+            for name, value in given.items()
+            if isinstance(value, Auc) and value.groups is not None
         },
         predictions={
             name: _above_labels(name, value) for name, value in given.items() if isinstance(value, F1)
@@ -66,7 +70,12 @@ def _mean(name: str, value: float | torch.Tensor | Perplexity) -> float:
 
 
 def _above_labels(name: str, rows: Auc | F1) -> Array:
-    scores, labels = (each.flatten().float() for each in rows)
-    if len(scores) != len(labels):
-        raise InputError(f"evaluate gave {name} {len(scores)} scores for {len(labels)} labels; give one each")
-    return to_array(torch.stack([scores, labels]))
+    """And above any weights."""
+    scores, *others = (each.flatten() for each in rows if each is not None)
+    for each in others:
+        if len(scores) != len(each):
+            raise InputError(
+                f"evaluate gave {name} {len(scores)} scores for {len(each)} labels; give one each"
+            )
+    stacked = torch.stack([each.flatten().float() for each in rows[:3] if each is not None])
+    return Array.from_numpy(stacked.detach().cpu().numpy())

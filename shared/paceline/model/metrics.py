@@ -40,13 +40,22 @@ def combine(batches: Sequence[Figures], subject: str = "the batches") -> Combine
         combined[name] = math.exp(min(mean, _LARGEST_EXPONENT)) if is_logarithm else mean
     for name in sorted({name for batch in batches for name in batch.rankings}):
         parts = [each.rankings[name].to_numpy() for each in batches if name in each.rankings]
-        scores, labels = np.concatenate(parts, axis=1)
+        scores, labels, *weights = np.concatenate(parts, axis=1)
+        groups = [each.groups[name].to_numpy() for each in batches if name in each.groups]
         is_positive = labels > 0.5
         if np.isnan(scores).any():
             combined[name] = _unknown(name, subject, "some scores are NaN")
         elif is_positive.all() or not is_positive.any():
             missing = "negative" if is_positive.any() else "positive"
             combined[name] = _unknown(name, subject, f"none of its {len(labels):,} rows is {missing}")
+        elif weights or groups:
+            by_group = np.concatenate(groups) if groups else np.zeros(len(scores), np.int64)
+            found = weighted_auc(
+                scores, is_positive, weights[0] if weights else np.ones_like(scores), by_group
+            )
+            combined[name] = (
+                found if found is not None else _unknown(name, subject, "no group has both labels")
+            )
         else:
             combined[name] = _auc(scores[is_positive], np.sort(scores[~is_positive]))
     for name in sorted({name for batch in batches for name in batch.predictions}):
@@ -84,6 +93,37 @@ def _auc(positives: NDArray[np.float32], negatives: NDArray[np.float32]) -> floa
     """The chance that a positive scores above one of the sorted negatives. A tie counts half."""
     beaten = negatives.searchsorted(positives, "left") + negatives.searchsorted(positives, "right")
     return int(beaten.sum()) / (2 * len(positives) * len(negatives))
+
+
+def weighted_auc(
+    scores: NDArray[np.float32],
+    is_positive: NDArray[np.bool_],
+    weights: NDArray[np.float32],
+    groups: NDArray[np.int64],
+) -> float | None:
+    """The mean of the AUCs of the groups that have both labels, by their weights."""
+    order = np.lexsort((weights, is_positive, scores, groups))
+    scores, is_positive, groups, weight = (
+        scores[order],
+        is_positive[order],
+        groups[order],
+        weights[order].astype(float),
+    )
+    starts_group = np.r_[True, groups[1:] != groups[:-1]]
+    ties = np.flatnonzero(starts_group | np.r_[True, scores[1:] != scores[:-1]])
+    positive, negative = (np.add.reduceat(weight * each, ties) for each in (is_positive, ~is_positive))
+    firsts, before = np.flatnonzero(starts_group[ties]), negative.cumsum() - negative
+    beaten = before - before[firsts][starts_group[ties].cumsum() - 1] + negative / 2
+    won, positives, negatives = (
+        np.add.reduceat(each, firsts) for each in (positive * beaten, positive, negative)
+    )
+    if not (has_both := positives * negatives > 0).any():
+        return None
+    return float(
+        np.average(
+            won[has_both] / (positives * negatives)[has_both], weights=(positives + negatives)[has_both]
+        )
+    )
 
 
 def _macro_f1(rows: NDArray[np.float32]) -> float:

@@ -24,6 +24,9 @@ class Auc(NamedTuple):
     scores: torch.Tensor
     labels: torch.Tensor
     """1 for a positive, and 0 for a negative."""
+    weights: torch.Tensor | None = None
+    groups: torch.Tensor | None = None
+    """Whole numbers or keys. With them it is the mean of the groups' AUCs, by the groups' weights."""
 
 
 class F1(NamedTuple):

@@ -4,12 +4,11 @@ from collections import defaultdict
 from collections.abc import Callable, Mapping
 from typing import Self
 
-import numpy as np
 import torch
 
 from paceline.base.errors import InputError, suggest
 from paceline.base.values import Json
-from paceline.config.table import TableConfig, check_table_name, foreign_to, is_rule_file
+from paceline.config.table import LIMITS, TableConfig, check_table_name, foreign_to, is_rule_file
 from paceline.tables.sparse.gradients import RowGradients
 from paceline.tables.sparse.keys import Floats, Keys
 
@@ -62,7 +61,8 @@ class JobTables:
 
     def _resolve(self, name: str) -> TableConfig:
         defaults, settings = dict(self._defaults.get(name, {})), dict(self._settings.get(name, {}))
-        settings.pop("max_bytes", None)  # It is no part of the model: the coordinator tells the shards.
+        for key in LIMITS:  # They are no part of the model: the coordinator tells the shards.
+            settings.pop(key, None)
         if "dim" not in defaults | settings:
             raise InputError(f"the model's table {name!r} needs a size; set dim under [tables.{name}]")
         if "optimizer" in settings:
@@ -78,22 +78,3 @@ class JobTables:
             return TableConfig.parse({"seed": self._seed, **defaults, **settings})
         except ValueError as error:
             raise InputError(f"tables.{name}: {error}") from None
-
-
-class ServedTables:
-    """Whole tables in this process's memory, for inference. Each is loaded on first use."""
-
-    def __init__(self, load: Callable[[str], tuple[Keys, Floats]]) -> None:
-        self._load = load
-        self._tables: dict[str, tuple[Keys, Floats]] = {}
-
-    def read(self, name: str, keys: Keys, training: bool, out: Floats) -> None:
-        if name not in self._tables:
-            known, weights = self._load(name)
-            order = np.argsort(known)
-            self._tables[name] = known[order], weights[order]
-        known, weights = self._tables[name]
-        places = known.searchsorted(keys)
-        is_known = known.searchsorted(keys, "right") > places
-        out[:] = 0
-        out[is_known] = weights[places[is_known]]

@@ -24,12 +24,28 @@ class Accessor(FrozenModel):
     dim: NonNegativeInt
     slots: dict[str, NonNegativeInt] = Field(default_factory=dict)
     """The rule's state, which follows the weights: how many float32 each slot has."""
+    is_half: bool = False
+    """Whether the weights are float16."""
+
+    @cached_property
+    def wide(self) -> "Accessor":
+        return Accessor(rule=self.rule, dim=self.dim, slots=self.slots)
 
     @cached_property
     def dtype(self) -> np.dtype[Any]:
         """The fields `key`, `shows`, `clicks`, `unseen` and `weights`, and one for each slot."""
-        floats = [(name, "<f4", (size,)) for name, size in {"weights": self.dim, **self.slots}.items()]
-        return np.dtype([*HEAD, *floats], align=True)
+        state = [(name, "<f4", (size,)) for name, size in self.slots.items()]
+        return np.dtype(
+            [*HEAD, ("weights", "<f2" if self.is_half else "<f4", (self.dim,)), *state], align=True
+        )
+
+    def converted(self, rows: Rows) -> Rows:
+        """From a layout that differs at most in the weights' dtype."""
+        if rows.dtype == self.dtype:
+            return rows
+        result = np.zeros(len(rows), self.dtype)
+        result[:] = rows
+        return result
 
 
 CANDIDATE = Accessor(rule="", dim=0)

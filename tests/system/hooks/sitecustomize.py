@@ -90,9 +90,9 @@ def hook_trainer():
     from paceline.client.training.gradients import Gradients
     from paceline.client.training.peers import Peers
     from paceline.collective.ordered_fold import OrderedFold
+    from paceline.model.replica import Replica
     from paceline.service import spans
     from paceline_trainer.modes.allreduce.replicated import ReplicatedRank
-    from paceline_trainer.replica import Replica
     from paceline_trainer.script.elastic_peers import ElasticPeers
     from paceline_trainer.shard_client import ShardClient
 

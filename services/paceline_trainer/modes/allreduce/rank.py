@@ -18,6 +18,7 @@ from paceline.checkpoint.shard_file import Values
 from paceline.collective.group import Group
 from paceline.collective.ordered_fold import OrderedFold
 from paceline.collective.single_threads import SingleThreads
+from paceline.model.replica import Parts, Replica
 from paceline.model.sparse_tables import ReadRows
 from paceline.service.spans import span
 from paceline.tables.dense.layout import Piece, lay_out
@@ -27,7 +28,6 @@ from paceline.wire.messages.group import Join, Mustered
 from paceline.wire.messages.shards import Apply, Position
 from paceline.wire.messages.training import Figures, JobPlan, Task
 from paceline_trainer.modes.base import TaskResult
-from paceline_trainer.replica import Parts, Replica
 
 T = TypeVar("T")
 

@@ -14,6 +14,7 @@ from paceline.checkpoint.shard_file import CheckpointReader, Values
 from paceline.collective.group import Group
 from paceline.collective.ordered_fold import OrderedFold
 from paceline.collective.state_transfer import PeerReader, send_state
+from paceline.model.replica import Parts, Replica
 from paceline.service.spans import span
 from paceline.tables.dense.layout import share_out
 from paceline.tables.dense.tensor_state import StateReader, TensorState, Wanted
@@ -23,7 +24,6 @@ from paceline.wire.messages.training import Figures, JobPlan
 from paceline_trainer.gradient_writer import GradientWriter
 from paceline_trainer.modes.allreduce.rank import Rank
 from paceline_trainer.mutation_check import MutationCheck
-from paceline_trainer.replica import Parts, Replica
 
 T = TypeVar("T")
 

@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 from paceline.checkpoint.shard_file import CheckpointReader, Values
 from paceline.collective.group import Group
 from paceline.collective.ordered_fold import OrderedFold
+from paceline.model.replica import Parts, Replica
 from paceline.service.spans import span
 from paceline.tables.dense.arithmetic import block_squares
 from paceline.tables.dense.fingerprint import Fingerprint
@@ -22,7 +23,6 @@ from paceline.wire.messages.shards import Apply
 from paceline.wire.messages.training import Figures, JobPlan
 from paceline_trainer.modes.allreduce.rank import Rank
 from paceline_trainer.modes.allreduce.sharded_model import ShardedModel
-from paceline_trainer.replica import Parts, Replica
 
 T = TypeVar("T")
 

@@ -22,12 +22,12 @@ from torch.utils._pytree import tree_leaves
 from paceline.collective.group import Group
 from paceline.collective.single_threads import SingleThreads
 from paceline.config.tensor_spec import TensorSpec
+from paceline.model.replica import Replica
 from paceline.tables.dense.fingerprint import Fingerprint
 from paceline.tables.dense.layout import Layout
 from paceline.tables.dense.views import part_of, view_of
 from paceline_trainer.modes.allreduce.parameter_units import ParameterUnit, cast_by_autocast, layers_of
 from paceline_trainer.modes.allreduce.unit_fold import UnitFold
-from paceline_trainer.replica import Replica
 
 _REQUEST = struct.Struct("BI?")
 """What is asked, of which unit, and whether a gradient is whole. A flag for each parameter follows."""

@@ -5,12 +5,13 @@ import logging
 from collections.abc import Callable, Sequence
 from functools import partial
 
-from paceline.checkpoint.saver import Saver, Snapshot
+from paceline.checkpoint.saver import Saver, Snapshot, wanted_by
 from paceline.checkpoint.shard_file import CheckpointReader
 from paceline.collective.group import Group
 from paceline.collective.network_interface import choose_interface
 from paceline.collective.redis_store import BusStore
 from paceline.config.job import TrainerJob
+from paceline.model.replica import Parts
 from paceline.service.service import Service
 from paceline.service.spans import span
 from paceline.tables.dense.layout import Layout
@@ -26,7 +27,6 @@ from paceline_trainer.modes.allreduce.replicated import ReplicatedRank
 from paceline_trainer.modes.allreduce.sharded import ShardedRank
 from paceline_trainer.modes.base import TaskResult, Trainer
 from paceline_trainer.recipe_thread import RecipeThread
-from paceline_trainer.replica import Parts
 from paceline_trainer.shard_client import ShardClient, WeightsCopy
 from paceline_trainer.sparse_reads import SparseReads
 
@@ -157,12 +157,12 @@ class AllReduceTrainer(Trainer):
         await self._shards.connect(self._service, step)
         return self._shards
 
-    async def _snapshot(self, step: int) -> Snapshot | None:
-        if step != self._rank.position.step:
+    async def _snapshot(self, order: Save) -> Snapshot | None:
+        if (step := order.step) != self._rank.position.step:
             return None
         with span("snapshot", step):
             moving = await asyncio.to_thread(
-                Snapshot.of, f"rank-{self._number}.bin", self._rank.state(is_moving)
+                Snapshot.of, f"rank-{self._number}.bin", wanted_by(order, self._rank.state(is_moving))
             )
         return moving._replace(frozen=self._rank.state(is_frozen))
 

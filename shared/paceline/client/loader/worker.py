@@ -19,14 +19,14 @@ from paceline.config.data import DataConfig
 from paceline.data.base_kind import Encoder
 from paceline.data.chunk import Chunk
 from paceline.data.kinds import kind_of
-from paceline.data.order.lanes import Lanes
+from paceline.data.order.lanes import open_lanes
 from paceline.data.pipeline import encode_chunk
 
 
 class _ChunkWorker:
     def __init__(self, settings: Json) -> None:
         self._config = DataConfig.parse(settings["config"])
-        self._lanes = Lanes(self._config, settings["seed"], settings["listing"])
+        self._lanes = open_lanes(self._config, settings["seed"], settings["listing"])
         self._encoder: Encoder | None = None
 
     def answer(self, request: Json) -> Iterator[Json]:

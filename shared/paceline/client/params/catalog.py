@@ -1,8 +1,10 @@
 """Which tables there are. A table's definition never changes, so it is asked for once."""
 
+from collections.abc import Container
 from dataclasses import dataclass
 
 from paceline.base.errors import InputError, suggest
+from paceline.client.params.errors import TableLost
 from paceline.client.params.restart_tracker import table_lost
 from paceline.client.params.shard_group import ShardCall, ShardGroup
 from paceline.config.lr_schedule import TableSchedule
@@ -68,10 +70,21 @@ class Catalog:
         self._shards.restarts.check(name)
         return await self.table(name)
 
-    async def open_all(self, name: str | None) -> list[Table]:
+    async def open_all(self, name: str | None, but: Container[str] = ()) -> list[Table]:
         """One table, or with None all."""
         names = sorted(await self.definitions()) if name is None else [name]
-        return [await self.open(each) for each in names]
+        return [await self.open(each) for each in names if each not in but]
+
+    async def lost(self) -> dict[str, TableLost]:
+        """By table, what a call on it would raise."""
+        shards = await self._list()
+        used = {*self._known, *(name for shard in shards for name, each in shard.items() if each.used)}
+        return {
+            name: table_lost(name, index, why)
+            for name in sorted(used)
+            for index, shard in enumerate(shards)
+            if (why := shard[name].lost if name in shard else NO_RECORD)
+        }
 
     async def definitions(self) -> dict[str, TableDefinition]:
         """Of every table, also of the lost ones."""

@@ -242,11 +242,12 @@ class ParamClient:
 
     @_call
     def load(self, paths: Location | Sequence[Location], table: str | None = None) -> Future[None]:
-        """Replace tables with a checkpoint, or a base and its deltas. A failure changes nothing."""
+        """Replace tables with a checkpoint, a base and its deltas, or a run's. A failure changes nothing."""
         self._check_writable()
         folders = tuple(map(checks.absolute, [paths] if isinstance(paths, str | os.PathLike) else paths))
         if not folders:
             raise InputError("name a folder to load")
+        folders = tuple(map(saves.newest_checkpoint_if_run, folders))
         return self._submit(lambda session: saves.load(session, folders, table))
 
     @_call

@@ -24,10 +24,18 @@ class Stat:
     evicted: int
     checkpoint: tuple[str, ...]
     """The folders that a shard would come back from."""
+    lost: str | None = None
+    """Among the sizes of all tables, why this one has none."""
 
 
 async def stat(session: Session, name: str | None) -> Stat | dict[str, Stat]:
-    stats = {table.name: await _measure(session, table) for table in await session.catalog.open_all(name)}
+    lost = await session.catalog.lost() if name is None else {}
+    stats = {
+        table.name: await _measure(session, table) for table in await session.catalog.open_all(name, but=lost)
+    }
+    for each, error in lost.items():
+        kind = "sparse" if (await session.catalog.definitions())[each].sparse else "dense"
+        stats[each] = Stat(kind, 0, 0, (), 0, 0, (), str(error))
     return stats if name is None else stats[name]
 
 

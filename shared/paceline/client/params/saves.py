@@ -1,15 +1,20 @@
 """`save`, `load` and `clear`. Each prepares on every shard, and takes effect only if all have succeeded."""
 
+import logging
 import secrets
 from contextlib import suppress
 
 from paceline.base.errors import InputError, JobError, PacelineError
+from paceline.checkpoint.store import CheckpointStore
 from paceline.client.params.catalog import no_table
 from paceline.client.params.errors import ShardUnreachable
 from paceline.client.params.session import Session
+from paceline.storage.folder import open_folder
 from paceline.wire.messages import table_calls as calls
 from paceline.wire.messages.calls import Call, Outcome
 from paceline.wire.messages.table_calls import EndSave, SaveMode, StageTables, SwapTables, TableDefinition
+
+log = logging.getLogger(__name__)
 
 _MOST_STAGINGS = 4
 
@@ -17,8 +22,11 @@ _MOST_STAGINGS = 4
 async def save(
     session: Session, folder: str, table: str | None, mode: SaveMode, threshold: float, overwrite: bool
 ) -> str:
-    if not (tables := tuple(each.name for each in await session.catalog.open_all(table))):
-        raise InputError("there is no table to save")
+    lost = await session.catalog.lost() if table is None else {}
+    if not (tables := tuple(each.name for each in await session.catalog.open_all(table, but=lost))):
+        raise next(iter(lost.values()), InputError("there is no table to save"))
+    for error in lost.values():
+        log.warning("the save leaves out a table: %s", error)
     about = dict(calls.SaveCall(save=secrets.token_hex(8), folder=folder, mode=mode, tables=tables))
     try:
         written = await session.shards.ask_all(
@@ -47,6 +55,14 @@ async def load(session: Session, folders: tuple[str, ...], table: str | None) ->
     definitions = tuple(existing.get(name, saved[name]) for name in saved if table in (None, name))
     step = reads[-1].global_step if table is None else None
     await _replace(session, definitions, step, folders, tuple(each.save for each in reads))
+
+
+def newest_checkpoint_if_run(folder: str) -> str:
+    """As far as this process sees it, since only the shards must."""
+    with suppress(OSError, PacelineError):
+        checkpoints = CheckpointStore(open_folder(folder))
+        return next(map(checkpoints.url, checkpoints.committed()), folder)
+    return folder
 
 
 async def clear(session: Session, table: str | None) -> None:

@@ -1,6 +1,6 @@
 """A batch as the one who orders batches sees it: where its rows are, and not the rows."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from paceline.base.values import Json
 from paceline.wire.cursor import Cursor
@@ -20,3 +20,6 @@ class BatchInfo:
     """What else the data has held so far; see `RecordCounts.report`."""
     spent: int = 0
     """No later batch needs a chunk whose number is lower."""
+    ends_step: bool = False
+    figures: Json = field(default_factory=dict)
+    """What endless data adds to the metrics."""

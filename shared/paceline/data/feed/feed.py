@@ -8,6 +8,7 @@ a feed whose batches nobody takes stops reading.
 import asyncio
 import logging
 import secrets
+import time
 from collections.abc import Sequence
 from contextlib import suppress
 from functools import partial
@@ -87,6 +88,7 @@ class Feed:
         epochs: int | None = None,
         shard: RankShare | None = None,
         batches_per_step: int | None = None,
+        cuts: Sequence[int] = (),
         guest: bool = False,
     ) -> None:
         """`epochs` counts from the start of the run, not from `cursor`. The caller updates `membership`."""
@@ -96,7 +98,7 @@ class Feed:
         self._fingerprint = config.fingerprint(seed)
         self._store = FeedStore(bus, (GUEST_FEEDS if guest else JOB_FEEDS) + secrets.token_hex(6))
         self._plan = make_plan(
-            config, listing, cursor, epochs=epochs, shard=shard, batches_per_step=batches_per_step
+            config, listing, cursor, epochs=epochs, shard=shard, batches_per_step=batches_per_step, cuts=cuts
         )
         self._leases = ChunkLeases(listing["lanes"], secrets.randbelow(1 << 16))
         self._held = range(0)  # The chunks that were asked for and are not yet released.
@@ -138,6 +140,8 @@ class Feed:
                 async with asyncio.timeout(_WARN_SECONDS):
                     await self._progress.wait()
             except TimeoutError:
+                if "start" in self._listing and all(self._working()):
+                    continue
                 split, counts = self._split, map(len, self._working())
                 log.warning("waiting for %s data, with %d loaders and %d tokenizers ready", split, *counts)
         return cut
@@ -175,7 +179,24 @@ class Feed:
             self._counts, self._report = cut.cursor["tally"], counts_at(cut.cursor).report()
         ref = self._ref(cut.parts)
         skipped = self._counts["skipped"]
-        return BatchInfo(ref, cut.epoch, cut.rows, cut.cursor, skipped, self._report, cut.spent)
+        return BatchInfo(
+            ref,
+            cut.epoch,
+            cut.rows,
+            cut.cursor,
+            skipped,
+            self._report,
+            cut.spent,
+            cut.ends_step,
+            self._figures(cut),
+        )
+
+    def _figures(self, cut: Cut) -> Json:
+        if "start" not in self._listing:
+            return {}
+        state = cut.cursor["lanes"][0] or {}
+        lag = {"seconds_behind": round(max(time.time() - at, 0), 3)} if (at := state.get("arrived")) else {}
+        return {"records": state.get("records", 0)} | lag
 
     def _working(self) -> tuple[Sequence[str], Sequence[str]]:
         return self._membership.working("loader"), self._membership.working("tokenizer")

@@ -4,6 +4,7 @@
     FEED:listing    string: the listing, as msgpack
     FEED:inbox      stream: what loaders and tokenizers have to report
     FEED:rows:N     stream: the rows of chunk N, in pieces with the ids 1-0, 2-0, ... and the field `rows`
+    FEED:end:N      string: in endless data, the count of records at which chunk N ends
 
 A service writes only through scripts that first look at FEED. So a late one, say after a freeze, cannot
 bring back the keys of a chunk that was released or of a feed that has closed.
@@ -67,13 +68,23 @@ class FeedStore:
             )
 
     async def release(self, chunks: range) -> None:
-        rows = map(self.rows_key, chunks)
+        rows = [key for chunk in chunks for key in (self.rows_key(chunk), self._end_key(chunk))]
         await self._run(("SET", self._key, chunks.stop, "XX", "KEEPTTL"), ("UNLINK", *rows))
 
     async def delete(self, chunks: Iterable[int]) -> None:
         """`chunks` are all that were asked for and not released."""
         names = self._key, self._listing_key, self._inbox_key, *map(self.rows_key, chunks)
         await self._run(("UNLINK", *names))
+
+    async def agree_on_end(self, chunk: int, records: int) -> int:
+        """Two loaders may find a stream at different lengths. The first to say so decides."""
+        (before,) = await self._run(
+            ("SET", self._end_key(chunk), records, "NX", "GET", "EX", keys.TTL_SECONDS)
+        )
+        return records if before is None else int(before)
+
+    def _end_key(self, chunk: int) -> str:
+        return self._bus.key(f"{self.feed}:end:{chunk}")
 
     async def wants(self, chunk: int | None = None) -> bool:
         """Whether the feed is open and, given a chunk, has not released it."""

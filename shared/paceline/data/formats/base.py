@@ -18,6 +18,10 @@ MAX_RECORD_BYTES = 64 << 20
 _SMALL_REMOTE_FILE = 16 << 20
 
 
+RULES = 2
+"""The version under which new files are listed; see `paceline.data.reading_rules`."""
+
+
 @dataclass(frozen=True)
 class File:
     """One entry of a listing."""

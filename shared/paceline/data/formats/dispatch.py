@@ -37,7 +37,7 @@ FILE_TYPES = {
     **dict.fromkeys(("json", "jsonl", "ndjson", "jsonlines", "jl"), "json"),
     **dict.fromkeys(("tsv", "tab"), "tsv"),
     **dict.fromkeys(("parquet", "pq"), "parquet"),
-    **dict.fromkeys(("libsvm", "svm", "svmlight"), "libsvm"),
+    **dict.fromkeys(("libsvm", "svm", "svmlight", "libffm", "ffm"), "libsvm"),
     **dict.fromkeys(("arrow", "feather", "ipc"), "arrow"),
     **dict.fromkeys(("xlsx", "xlsm"), "xlsx"),
     **dict.fromkeys(("bin", "npy"), "ids"),

@@ -84,6 +84,13 @@ class UserSource(Format):
                 first += len(run)
 
 
+def poll_user_source(query: Query, position: Any, most: int) -> list[list[Any]]:
+    spec = str(query.source.path)
+    source = _instance({"spec": spec, "stored": "train"}, query)
+    with _translating_errors(spec):
+        return [_plain(each) for each in islice(source.poll(position, most), most)]
+
+
 def _instance(layout: Json, query: Query, *, fresh: bool = False) -> Source:
     """One for each process, since a forked one must not share its parent's open files."""
     options = query.source.source_options

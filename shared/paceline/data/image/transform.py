@@ -4,13 +4,14 @@ import random
 import sys
 import traceback
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
 from PIL import Image
 
 from paceline.base.errors import InputError
+from paceline.base.random_state import keeping_random_state
 from paceline.base.user_code import load_function
 from paceline.data.rows import Array
 
@@ -39,13 +40,9 @@ def as_numbers(result: Any) -> Array:
 
 @contextmanager
 def _seeded(seed: int) -> Iterator[None]:
-    """They are left as they were, since a `Loader` may share its process with a model."""
-    with ExitStack() as restore:
-        restore.callback(random.setstate, random.getstate())
-        restore.callback(np.random.set_state, np.random.get_state())
+    with keeping_random_state():
         random.seed(seed)
         np.random.seed(seed % 2**32)
         if torch := sys.modules.get("torch"):
-            restore.callback(torch.default_generator.set_state, torch.default_generator.get_state())
             torch.default_generator.manual_seed(seed)
         yield

@@ -44,6 +44,8 @@ class Cut:
     """The position after this batch."""
     spent: int
     """No later batch needs a chunk whose number is lower."""
+    ends_step: bool = False
+    """In endless data, that its step is to wait for no more."""
 
     @property
     def rows(self) -> int:

@@ -24,6 +24,7 @@ from paceline.data.order.interleaving import Interleaver
 from paceline.data.order.shuffle import derive_seed, permutation
 from paceline.data.record_counts import ONE_PASS, RecordCounts, count_other_encoding
 from paceline.data.records import NOT_UTF8, Bad, Block
+from paceline.data.stream.lane import StreamLane
 
 _DRAWS_PER_CHUNK = 2 * LANE_WIDTH
 _LARGEST_WINDOW_BYTES = 64 << 20
@@ -204,6 +205,13 @@ class Lanes:
     def _mix_counts(self, sources: NDArray[np.int64]) -> dict[str, int]:
         counts = np.bincount(sources, minlength=len(self.sources)).tolist()
         return {f"mix:{name}": counts[at] for at, name in enumerate(self._names)}
+
+
+AnyLanes = Lanes | StreamLane
+
+
+def open_lanes(config: DataConfig, seed: int, listing: Json) -> AnyLanes:
+    return (StreamLane if "start" in listing else Lanes)(config, seed, listing)
 
 
 def _finished(interleavers: list[Interleaver]) -> bool:

@@ -1,6 +1,6 @@
 """Makes table records of cells. Whatever can be wrong with a row is found here, in the loader.
 
-A record is a list: the label if there is one, the numbers (NaN where missing), the single categories, and
+A record is a list: any labels and weight, the numbers (NaN where missing), the single categories, and
 the bags. A bag is a list of values, or a dict from each value to its weight. Each converter has a fast path
 for a whole clean column, and otherwise goes cell by cell.
 """
@@ -50,7 +50,8 @@ class RecordMaker:
         self._negative = set(map(self._spell, config.negative or ()))
         self._positive = None if config.positive is None else set(map(self._spell, config.positive))
         converters: list[tuple[str | int, Callable[[str | int, list[Any]], list[Any]]]] = [
-            *([] if config.label is None else [(config.label, self._labels)]),
+            *((column, self._labels) for column in config.label_columns),
+            *([] if config.weight_column is None else [(config.weight_column, partial(_each, self._weight))]),
             *((column, self._numbers) for column in config.numeric),
             *((column, self._categories) for column in config.single_valued),
             *((column, partial(_each, self._bag)) for column in config.multi_valued),
@@ -102,6 +103,11 @@ class RecordMaker:
         if math.isnan(number):
             raise _BadCell("is empty, and it is the label")
         return number
+
+    def _weight(self, cell: Any) -> float:
+        if not (weight := self._number(cell)) >= 0:
+            raise _BadCell(f"holds {cell!r:.40}, and a weight is a number from 0 up")
+        return weight
 
     def _class_of(self, cell: str | bytes | None, positive: Container[bytes]) -> float:
         text = self._spell(cell)

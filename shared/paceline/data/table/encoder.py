@@ -23,8 +23,9 @@ class TableEncoder:
     def __init__(self, config: DataConfig) -> None:
         self._config, self._extra = config, ExtraColumns(config)
         self._single = config.single_valued
-        self._labelled = config.label is not None
-        self._width = self._labelled + len(config.numeric) + len(self._single) + len(config.multi_valued)
+        self._width = (
+            len(config.target_columns) + len(config.numeric) + len(self._single) + len(config.multi_valued)
+        )
         self._width += len(self._extra.names)
 
     def encode(self, chunk: Chunk) -> tuple[Rows, RecordCounts]:
@@ -35,12 +36,20 @@ class TableEncoder:
                 "categorical, multi_valued and extra_columns"
             )
         columns = iter(list(zip(*chunk.records, strict=True)) or [()] * self._width)
-        dense = {"labels": np.array(next(columns), np.float32)} if self._labelled else {}
+        dense = {}
+        if labels := [next(columns) for _ in self._config.label_columns]:
+            dense["labels"] = (
+                _side_by_side(labels, count, np.float32) if labels[1:] else np.array(labels[0], np.float32)
+            )
+        if self._config.weight_column is not None:
+            dense["weights"] = np.array(next(columns), np.float32)
         numbers = _side_by_side([next(columns) for _ in self._config.numeric], count, np.float64)
         if self._config.numeric_transform == "log1p":
             numbers = np.sign(numbers) * np.log1p(np.abs(numbers))
         dense["numeric"] = numbers.astype(np.float32)
-        dense["keys"] = _side_by_side([_keys(name, next(columns)) for name in self._single], count, np.int64)
+        dense["keys"] = _side_by_side(
+            [_keys(self._config.key_column(name), next(columns)) for name in self._single], count, np.int64
+        )
         dense["bag_sizes"], ragged = self._bags([next(columns) for _ in self._config.multi_valued], count)
         return self._extra.added_to(Rows(dense, ragged), list(zip(*columns, strict=True))), RecordCounts()
 
@@ -51,7 +60,7 @@ class TableEncoder:
         keys, weights = np.empty(offsets[-1], np.int64), np.ones(offsets[-1], np.float32)
         for index, (name, bags) in enumerate(zip(self._config.multi_valued, columns, strict=True)):
             slots = ranges(starts[:, index], sizes[:, index])
-            keys[slots] = _keys(name, list(chain.from_iterable(bags)))
+            keys[slots] = _keys(self._config.key_column(name), list(chain.from_iterable(bags)))
             if dict in set(map(type, bags)):
                 given = (bag.values() if type(bag) is dict else [1.0] * len(bag) for bag in bags)
                 weights[slots] = list(chain.from_iterable(given))

@@ -18,19 +18,22 @@ class TableMeasurer:
     def __init__(self, config: DataConfig) -> None:
         self._config = config
         self._rows = 0
-        self._label, self._numeric = _Numbers(), [_Numbers() for _ in config.numeric]
+        self._labels, self._numeric = (
+            [_Numbers() for _ in config.label_columns],
+            [_Numbers() for _ in config.numeric],
+        )
         self._single = [_Values() for _ in config.single_valued]
         self._bags = [_Values() for _ in config.multi_valued]
 
     def add(self, chunk: Chunk, rows: Rows) -> None:
         self._rows += len(rows)
-        if "labels" in rows.dense:
-            self._label.add(rows.dense["labels"])
+        for index, numbers in enumerate(self._labels):
+            numbers.add(rows.dense["labels"].reshape(-1, len(self._labels))[:, index])
         for numbers, column in zip(self._numeric, rows.dense["numeric"].T, strict=True):
             numbers.add(column)
         names = self._config.single_valued
         for values, name, keys in zip(self._single, names, rows.dense["keys"].T, strict=True):
-            present = keys != key(name, None)
+            present = keys != key(self._config.key_column(name), None)
             values.add(keys[present], int(present.sum()))
         sizes = rows.dense["bag_sizes"]
         owners = np.repeat(np.indices(sizes.shape)[1].reshape(-1), sizes.reshape(-1))
@@ -41,7 +44,10 @@ class TableMeasurer:
         config, rows = self._config, self._rows
         if not rows:
             return {}
-        facts = {} if config.label is None else {f"label {config.label}": self._label.describe(rows)}
+        facts = {
+            f"label {name}": each.describe(rows)
+            for name, each in zip(config.label_columns, self._labels, strict=True)
+        }
         after = " (after log1p)" if config.numeric_transform == "log1p" else ""
         for name, numbers in zip(config.numeric, self._numeric, strict=True):
             facts[f"numeric {name}"] = numbers.describe(rows) + after
@@ -89,7 +95,10 @@ def describe_rows(config: DataConfig, batch: Batch) -> str:
     bags = np.split(batch["bag_keys"], batch["bag_offsets"].reshape(-1)[1:])
     numeric, absent, lines = batch["numeric"], batch["missing"], []
     for row in range(min(count, _ROWS_SHOWN)):
-        cells = [f"{config.label}={batch['labels'][row]:.4g}"] if "labels" in batch else []
+        cells = [
+            f"{name}={batch['labels'][row].reshape(-1)[at]:.4g}"
+            for at, name in enumerate(config.label_columns)
+        ]
         for name, number, missing in zip(config.numeric, numeric[row], absent[row], strict=True):
             cells.append(f"{name}=missing" if missing else f"{name}={number:.4g}")
         cells += [f"{name}={k}" for name, k in zip(config.single_valued, batch["keys"][row], strict=True)]

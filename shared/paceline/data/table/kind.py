@@ -1,12 +1,14 @@
 """The `table` kind. For B rows, N numeric, C single-valued and M multi-valued columns, a batch has:
 
-labels       float32 [B]      only if the job names a label
+labels       float32 [B]      only if the job names a label, and [B, L] if it names several
+weights      float32 [B]      only with a weight_column
 numeric      float32 [B, N]   0 where missing
 missing      float32 [B, N]   1 where missing
 keys         int64 [B, C]
 bag_offsets  int64 [B, M]     where each bag starts in the next two, as torch's EmbeddingBag takes it
 bag_keys     int64 [values]
 bag_weights  float32 [values]
+NAME         int64 [B, size]  for each of `sequences`, with NAME_mask
 """
 
 from collections import Counter
@@ -26,7 +28,7 @@ from paceline.data.formats.base import File, Query
 from paceline.data.formats.dispatch import read_cells
 from paceline.data.order.shuffle import permutation
 from paceline.data.records import Bad, Block, Cells
-from paceline.data.rows import Batch, Rows, offsets_of
+from paceline.data.rows import Batch, Rows, offsets_of, ranges
 from paceline.data.table.cells import RecordMaker, spell_label
 from paceline.data.table.encoder import TableEncoder
 from paceline.data.table.inspection import TableMeasurer, describe_rows
@@ -44,7 +46,8 @@ class TableKind(Kind):
         self._makers = {rules: RecordMaker(config, rules) for rules in (1, 2)}
 
     def query(self, source: SourceConfig) -> Query:
-        return Query(self._config, source, [*self._makers[2].columns, *self._extra.names])
+        last = [] if source.split_column is None else [source.split_column]
+        return Query(self._config, source, [*self._makers[2].columns, *self._extra.names, *last])
 
     def scan(self, query: Query, split: Split) -> Iterator[File]:
         if self._config.positive is None or query.source.held_out(split):
@@ -54,9 +57,11 @@ class TableKind(Kind):
         return iter(files)
 
     def records(self, cells: Cells, query: Query, file: File) -> Block:
-        own = len(cells.columns) - len(self._extra.names)
+        own = len(self._makers[file.rules].columns)
         block = self._makers[file.rules].make(Cells(cells.places, cells.columns[:own]), query)
-        for index, extra in enumerate(map(self._extra.values, zip(*cells.columns[own:], strict=True))):
+        for index, extra in enumerate(
+            map(self._extra.values, zip(*cells.columns[own:][: len(self._extra.names)], strict=True))
+        ):
             if not isinstance(record := block.records[index], Bad):
                 block.records[index] = extra if isinstance(extra, Bad) else [*record, *extra]
         return block
@@ -70,8 +75,8 @@ class TableKind(Kind):
     def collate(self, rows: Rows) -> Batch:
         dense, sizes = rows.dense, rows.dense["bag_sizes"]
         missing = np.isnan(dense["numeric"])
-        return {
-            **({"labels": dense["labels"].copy()} if "labels" in dense else {}),
+        batch: Batch = {
+            **{name: dense[name].copy() for name in ("labels", "weights") if name in dense},
             "numeric": np.where(missing, np.float32(0), dense["numeric"]),
             "missing": missing.astype(np.float32),
             "keys": dense["keys"].copy(),
@@ -80,6 +85,14 @@ class TableKind(Kind):
             "bag_weights": rows.ragged["bag_weights"].values.copy(),
             **self._extra.collate(rows),
         }
+        for name, size in (self._config.sequences or {}).items():
+            bag = list(map(str, self._config.multi_valued)).index(name)
+            kept = sizes[:, bag].clip(max=size).astype(np.int64)
+            batch[f"{name}_mask"] = (np.arange(size) < kept[:, None]).astype(np.int64)
+            batch[name] = np.zeros((len(kept), size), np.int64)
+            places = ranges(batch["bag_offsets"][:, bag] + sizes[:, bag] - kept, kept)
+            batch[name][batch[f"{name}_mask"] == 1] = batch["bag_keys"][places]
+        return batch
 
     def measurer(self) -> Measurer:
         return TableMeasurer(self._config)
@@ -97,7 +110,12 @@ def _check_has_positive(query: Query, files: list[File], split: Split) -> None:
         if count >= _ENOUGH_UNITS and labels.total() >= _ENOUGH_ROWS:
             break
         for cells in read_cells(query, *units[index]):
-            found = Counter(cell for cell in cells.columns[0] if not isinstance(cell, Bad | list | dict))
+            found = Counter(
+                cell
+                for column in cells.columns[: len(query.config.label_columns)]
+                for cell in column
+                if not isinstance(cell, Bad | list | dict)
+            )
             if not positive.isdisjoint(map(spelt, found)):
                 return
             labels.update(found)

@@ -73,6 +73,7 @@ def model_commands(execute: Callable[..., int]) -> list[Callable[..., int]]:
         to: str | None = None,
         step: Step = None,
         tables: bool = False,
+        values: bool = False,
         since: str | None = None,
         overwrite: Overwrite = False,
     ) -> int:
@@ -81,21 +82,29 @@ def model_commands(execute: Callable[..., int]) -> list[Callable[..., int]]:
         Args:
             to: The folder to write. By default, RUN/exports/step-N.
             tables: Write only the sparse tables.
+            values: Write the tables, and beside each a file with the column and the value of every row.
             since: An earlier run's folder. Write only what the tables have gained, changed or lost since its
                 end.
         """
-        if not (tables or since):
+        if not (tables or since or values):
             return execute("export", run, to=to, step=step, overwrite=overwrite)
         from paceline.launch.model_commands.export_tables import export_tables
 
-        export_tables(run, to, step, since, overwrite)
+        export_tables(run, to, step, since, overwrite, values=values)
         return 0
 
-    def predict(run: str, file: str, /, *, model: str | None = None, device: Device = None) -> int:
+    def predict(
+        run: str,
+        file: Annotated[str, Parameter(allow_leading_hyphen=True)] = "-",
+        /,
+        *,
+        model: str | None = None,
+        device: Device = None,
+    ) -> int:
         """Print a prediction for each record of a file, a line each and in order. It needs no running job.
 
         Args:
-            file: Records like those that the run trained on. They need no label.
+            file: Records like those that the run trained on. They need no label. With -, standard input.
             model: An exported model's folder. By default, RUN/model.
         """
         return execute("predict", run, file, model=model, device=device)

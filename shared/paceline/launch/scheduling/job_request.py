@@ -54,7 +54,11 @@ class JobRequest:
         """The run folder, or if only the cluster has that, one here that remembers the job."""
 
     def submission(self, name: str | None = None) -> Submission:
-        replicas = {name: count for name, count in self.job.replicas if count} if self.job else {}
+        replicas = (
+            {name: count for name, count in self.job.replicas.processes().items() if count}
+            if self.job
+            else {}
+        )
         return Submission.of_this_process(
             folder=self.folder.location,
             number=newest_number(self.folder) + 1,

@@ -1,21 +1,32 @@
 """Address space that becomes memory only where it is touched, so an array in it grows without moving."""
 
+import ctypes
 import mmap
+import os
+import shutil
+import sys
+import tempfile
+import weakref
 from contextlib import suppress
 
 import numpy as np
 import psutil
 
 _LEAST = 1 << 24
+_SPILL_BYTES = 1 << 20
+_MAP_FIXED, _MAP_NORESERVE = 0x10, 0x4000 if sys.platform == "linux" else 0
 
 
 class Arena:
-    def __init__(self) -> None:
-        """As large as the machine's memory, or as the system allows."""
-        size = psutil.virtual_memory().total // _LEAST * _LEAST
+    in_memory = sys.maxsize
+    """Where the part that lies on disk begins."""
+
+    def __init__(self, size: int = 0, flags: int = 0) -> None:
+        """By default as large as the machine's memory, or as the system allows."""
+        size = (size or psutil.virtual_memory().total) // _LEAST * _LEAST
         while True:
             try:
-                self._memory = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
+                self._memory = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS | flags)
                 break
             except OSError:
                 if size <= _LEAST:
@@ -30,3 +41,38 @@ class Arena:
         start, stop = start + -start % mmap.PAGESIZE, stop - stop % mmap.PAGESIZE
         if start < stop:
             self._memory.madvise(mmap.MADV_DONTNEED, start, stop - start)
+
+
+class SpillingArena(Arena):
+    """Its end is a temporary file, which the system caches only as far as it has memory to spare."""
+
+    def __init__(self) -> None:
+        super().__init__(
+            psutil.virtual_memory().total + shutil.disk_usage(tempfile.gettempdir()).total, _MAP_NORESERVE
+        )
+        self._file, self._used, self._allocated = tempfile.TemporaryFile(), 0, 0  # noqa: SIM115
+        weakref.finalize(self, self._file.close)
+
+    def reserve(self, size: int, in_memory: int) -> None:
+        """Before the first `size` bytes are used. A full disk raises here, and not as a crash."""
+        edge, descriptor = in_memory // mmap.PAGESIZE * mmap.PAGESIZE, self._file.fileno()
+        if size > edge and edge < self.in_memory - _SPILL_BYTES:
+            self._file.seek(edge)
+            self._file.write(self.bytes[edge : min(self._used, self.in_memory)].data)
+            self._file.flush()
+            self._map_file(edge, min(self.in_memory, len(self.bytes)))
+            self.in_memory, self._allocated = edge, edge
+        if size > self._allocated >= self.in_memory:
+            os.posix_fallocate(descriptor, self._allocated, size + _SPILL_BYTES - self._allocated)
+            self._allocated = size + _SPILL_BYTES
+        self._used = size
+
+    def _map_file(self, start: int, stop: int) -> None:
+        """Python's mmap cannot choose an address."""
+        call, address = ctypes.CDLL(None, use_errno=True).mmap, self.bytes.ctypes.data + start
+        call.restype = ctypes.c_void_p
+        call.argtypes = ctypes.c_void_p, ctypes.c_size_t, *[ctypes.c_int] * 3, ctypes.c_int64
+        access, flags = mmap.PROT_READ | mmap.PROT_WRITE, mmap.MAP_SHARED | _MAP_FIXED
+        if call(address, stop - start, access, flags, self._file.fileno(), start) != address:
+            raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+        self._memory.madvise(mmap.MADV_RANDOM, start, stop - start)

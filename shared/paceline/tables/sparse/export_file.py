@@ -37,7 +37,10 @@ class StoredTable:
         for number in range(PARTITIONS):
             rows = read_partition(self._reader, self.name, number, ROWS, self.accessor.dtype)
             order = np.argsort(rows["key"])
-            yield {"keys": rows["key"][order].view(np.int64), "weights": rows["weights"][order]}
+            yield {
+                "keys": rows["key"][order].view(np.int64),
+                "weights": rows["weights"][order].astype(np.float32, copy=False),
+            }
 
     def whole(self) -> tuple[Keys, Floats]:
         keys, weights = map(np.concatenate, zip(*(each.values() for each in self.partitions()), strict=True))
@@ -58,7 +61,10 @@ def read_table_file(location: str) -> tuple[Keys, Floats]:
         raise InputError(f"{location} is damaged: {error}") from None
     if tensors.keys() != {"keys", "weights"}:
         raise InputError(f"{location} is not a whole table; it may be a delta")
-    return tensors["keys"].view(np.uint64), tensors["weights"]
+    keys, weights = tensors["keys"], tensors["weights"]
+    if keys.dtype not in (np.int64, np.uint64) or weights.ndim != 2 or keys.shape != weights.shape[:1]:
+        raise InputError(f"{location} should have int64 keys, and a row of weights for each")
+    return keys.view(np.uint64), weights.astype(np.float32, copy=False)
 
 
 def table_contents(table: StoredTable, since: StoredTable | None = None, **metadata: str) -> Iterator[bytes]:

@@ -35,6 +35,7 @@ CHANGED = 1
 
 _AHEAD = 48
 _LOW = 0xFFFFFFFF
+_DROPPED_BITS = 0x1FFF
 _SHOWS, _CLICKS, _UNSEEN_AND_MARKS = 2, 3, 4
 
 
@@ -333,3 +334,30 @@ def update(
             continue
         for column in range(dim):
             weights[column] = min(max(weights[column] - rate * gradient[column], low), high)
+
+
+@_kernel
+def round_randomly(floats: Floats, dim: int, salt: np.uint64) -> None:
+    """Round rows' weights to float16's precision, up or down with the chances that keep their mean."""
+    bits, keys = floats.view(np.uint32), floats.view(np.uint64)
+    for number in range(len(floats)):
+        stream = _scramble(keys[number, 0] ^ salt)
+        for column in range(dim):
+            noise = np.uint32(_scramble(stream + np.uint64(column)) & np.uint64(_DROPPED_BITS))
+            at = HEAD_WORDS + column
+            bits[number, at] = (bits[number, at] + noise) & ~_DROPPED_BITS
+
+
+@_kernel
+def swap(slots: Indices, regions: Indices, rows: Keys, ones: Indices, others: Indices) -> None:
+    """Exchange the places of pairs of rows."""
+    for place in range(len(ones)):
+        one, other = ones[place], others[place]
+        of_one, of_other = (
+            _slot_of(slots, regions, rows, rows[one, 0]),
+            _slot_of(slots, regions, rows, rows[other, 0]),
+        )
+        slots[of_one] += other - one
+        slots[of_other] += one - other
+        for word in range(rows.shape[1]):
+            rows[one, word], rows[other, word] = rows[other, word], rows[one, word]

@@ -38,7 +38,7 @@ def restore(table: SparseTable, reader: CheckpointReader, stored_as: Accessor) -
         rows = read_partition(reader, table.name, partition, ROWS, stored_as.dtype)
         candidates = read_partition(reader, table.name, partition, CANDIDATES, CANDIDATE.dtype)
         is_same = (stored_as.rule, stored_as.slots) == (table.accessor.rule, table.accessor.slots)
-        table.add_rows(rows if is_same else _without_state(table, rows), candidates)
+        table.add_rows(table.accessor.converted(rows) if is_same else _without_state(table, rows), candidates)
         table.evict()
 
 

@@ -2,6 +2,8 @@
 
 Rows never move as the array grows. Each index doubles by itself, and at a load of its own, so that no call
 rehashes more than a small part of the table. A removal changes the numbers of other rows.
+
+Under a memory budget the end of the array lies in a file, and rows that are shown often move to its start.
 """
 
 import numpy as np
@@ -9,7 +11,7 @@ import numpy as np
 from paceline.base.errors import JobError
 from paceline.config.table import PARTITIONS
 from paceline.tables.sparse import kernels
-from paceline.tables.sparse.arena import Arena
+from paceline.tables.sparse.arena import Arena, SpillingArena
 from paceline.tables.sparse.keys import Floats, Indices, Keys, partitions_of
 from paceline.tables.sparse.thread_pool import parallel_for
 from paceline.wire.row_layout import Accessor, Rows, scores
@@ -27,12 +29,13 @@ class TableFull(JobError):
 
 
 class RowStore:
-    def __init__(self, accessor: Accessor) -> None:
+    def __init__(self, accessor: Accessor, memory_bytes: int | None = None) -> None:
+        self._is_half, self._memory_bytes, self._clock = accessor.is_half, memory_bytes, 0
         self.count = 0
         self.counts = np.zeros(PARTITIONS, np.int64)
         """The rows in each partition."""
         self.row_bytes = size = accessor.dtype.itemsize
-        self._row_arena, self._slot_arena = Arena(), Arena()
+        self._row_arena, self._slot_arena = SpillingArena() if memory_bytes else Arena(), Arena()
         memory = self._row_arena.bytes[: min(len(self._row_arena.bytes) // size, _MOST_ROWS) * size]
         self._rows = memory.view(accessor.dtype)
         self._words = memory.view(np.uint64).reshape(len(self._rows), -1)
@@ -60,7 +63,10 @@ class RowStore:
     def read(self, keys: Keys, weights: Floats) -> Indices:
         """As `find`, and fills in the keys' weights, or zeros. The result must not be changed."""
         found, index = np.empty(len(keys), np.int64), (self._slots, self._regions, self._words)
-        parallel_for(lambda part: kernels.find(*index, keys[part], found[part], weights[part]), len(keys))
+        direct = np.empty((len(keys), 0), np.float32) if self._is_half else weights
+        parallel_for(lambda part: kernels.find(*index, keys[part], found[part], direct[part]), len(keys))
+        if direct.shape != weights.shape:
+            weights[:] = self.copy(found)["weights"]
         self._last_find = (keys.copy(), found) if len(keys) <= _MOST_REMEMBERED else None
         return found
 
@@ -81,6 +87,14 @@ class RowStore:
         counts = self.counts + np.bincount(partitions_of(keys), minlength=PARTITIONS)
         for partition in np.flatnonzero(counts > _MOST_LOAD * (self._regions[:, 1] + 1)):
             self._grow(partition, counts[partition] / _MOST_LOAD[partition])
+        if self._memory_bytes and isinstance(self._row_arena, SpillingArena):
+            in_memory = max(
+                self._memory_bytes - self.bytes + self.count * self.row_bytes, self._memory_bytes // 8
+            )
+            try:
+                self._row_arena.reserve(stop * self.row_bytes, in_memory)
+            except OSError as error:
+                raise TableFull(f"a table's rows beyond memory_bytes do not fit in TMPDIR: {error}") from None
         self._words[start:stop].reshape(-1)[:] = 0 if rows is None else rows.view(np.uint64)
         self._words[start:stop, 0] = keys
         kernels.link(self._slots, self._regions, keys, start)
@@ -94,6 +108,16 @@ class RowStore:
         self.counts -= np.bincount(partitions_of(keys), minlength=PARTITIONS)
         if len(keys) > self.count // 8:  # A few would be back too soon to be worth it.
             self._row_arena.release(self.count * self.row_bytes, len(self._row_arena.bytes))
+
+    def promote(self, numbers: Indices) -> None:
+        """Each of these distinct rows that is on disk replaces the next in memory, if that is colder."""
+        held = min(self._row_arena.in_memory // self.row_bytes, self.count)
+        if not (held < self.count and len(cold := numbers[numbers >= held][:held])):
+            return
+        places, shows = (self._clock + np.arange(len(cold))) % held, self.rows["shows"]
+        self._clock, is_better = self._clock + len(cold), shows[cold] > 2 * shows[places]
+        kernels.swap(self._slots, self._regions, self._words, cold[is_better], places[is_better])
+        self._last_find = None
 
     def numbers_in(self, partition: int) -> Indices:
         start, mask = self._regions[partition]

@@ -33,6 +33,7 @@ from paceline.wire.row_layout import CANDIDATE, SHOW_SCORE, Rows, scores
 Absent = Literal["create", "initial", "zeros"]
 """What a pull does for a key with no row: make one, give the values that it would get, or give zeros."""
 
+_LARGEST_HALF = 65504.0
 _SHRINK_ROWS = 1 << 20
 _SET_ROW_SCORE = 10
 """In thresholds. At the default decay it lasts for more than a hundred shrinks with no push."""
@@ -56,13 +57,15 @@ class SparseTable:
         self.partitions = partitions_held(shard, shards)
         self._own_rule = (rules or Rules()).own_rule(config)
         self.accessor = accessor_for(config, self._own_rule)
-        self.store = RowStore(self.accessor)
+        self.store = RowStore(self.accessor, self._share_of(config.memory_bytes))
         self.candidates = RowStore(CANDIDATE) if config.admission > 1 else None
         self.deltas = DeltaTracker(self.store)
         self.evicted = 0
-        self._pushes = 0
+        self.pushes = 0
         self._salt = np.uint64(xxh64_intdigest(name.encode(), config.seed))
-        self._bounds = config.bounds or (-math.inf, math.inf)
+        low, high = config.bounds or (-math.inf, math.inf)
+        largest = _LARGEST_HALF if self.accessor.is_half else math.inf
+        self._bounds = max(low, -largest), min(high, largest)
 
     @property
     def bytes(self) -> int:
@@ -89,19 +92,21 @@ class SparseTable:
         *,
         deltas: bool = False,
     ) -> None:
-        """Step each key once, with the sum of its gradients. `draw` seeds admission by chance.
+        """Step each key once, with the sum of its gradients. `draw` seeds admission and rounding.
 
         `deltas` are added to the weights as they are, whatever the rule.
         """
         if not (is_moderate(gradients.values) or np.isfinite(merge(gradients).values).all()):
             raise InputError(f"a gradient for table {self.name!r} is not finite")
-        self._pushes += 1
+        self.pushes += 1
+        draw = self.pushes if draw is None else draw
         found, chains = self.store.find(gradients.keys), chain(gradients.keys)
         numbers = found[chains.firsts]
         if len(missing := np.flatnonzero(found < 0)):
             unknown = merge(gradients.at(missing))
-            numbers[numbers < 0] = self._admit(unknown, self._pushes if draw is None else draw)
-        self._update(numbers, gradients, chains, self.config.lr * lr_factor, deltas)
+            numbers[numbers < 0] = self._admit(unknown, draw)
+        self._update(numbers, gradients, chains, self.config.lr * lr_factor, draw, deltas)
+        self.store.promote(numbers)
         self.evict()
 
     def assign(self, keys: Keys, values: Floats) -> None:
@@ -115,6 +120,8 @@ class SparseTable:
             self.candidates.remove(new[self.candidates.find(new) >= 0])
         self.store.rows["weights"][numbers] = values[last].clip(*self._bounds)
         self.store.rows["marks"][numbers] |= kernels.CHANGED
+        for slot in self.accessor.slots if self.config.optimizer == "ftrl" else ():
+            self.store.rows[slot][numbers] = 0  # Its weights follow from its state.
         self._raise_scores(numbers)
         self.evict()
 
@@ -214,20 +221,34 @@ class SparseTable:
             kernels.draw(
                 keys, self._salt, self.config.init == "normal", float(self.config.init_scale), values
             )
-        return values.clip(*self._bounds, out=values)
+        values.clip(*self._bounds, out=values)
+        return values.astype(np.float16).astype(np.float32) if self.accessor.is_half else values
 
     def _update(
-        self, numbers: Indices, gradients: RowGradients, chains: Chains, lr: float, deltas: bool
+        self, numbers: Indices, gradients: RowGradients, chains: Chains, lr: float, draw: int, deltas: bool
     ) -> None:
-        config = self.config
-        name = "sum" if deltas else config.optimizer
+        """In place, or on a float32 copy of the rows where the kernel cannot do all of it."""
+        if not (self.accessor.is_half or self._own_rule):
+            return self._run_kernel(self.store.floats, numbers, gradients, chains, lr, deltas)
+        present = numbers >= 0
+        rows = self.accessor.wide.converted(self.store.copy(numbers[present]))
         if self._own_rule and not deltas:
-            present = numbers >= 0
-            rows = self.store.copy(numbers[present])
             state = {slot: rows[slot] for slot in self.accessor.slots}
             self._own_rule.update(rows["weights"], state, merge(gradients).values[present], lr)
             rows["weights"].clip(*self._bounds, out=rows["weights"])
-            self.store.write(numbers[present], rows)
+        floats = rows.view(np.float32).reshape(len(rows), rows.itemsize // 4)
+        self._run_kernel(floats, np.where(present, present.cumsum() - 1, -1), gradients, chains, lr, deltas)
+        if self.accessor.is_half:
+            kernels.round_randomly(
+                floats, self.config.dim, scramble(np.array([draw], np.uint64) ^ self._salt)[0]
+            )
+        return self.store.write(numbers[present], self.accessor.converted(rows))
+
+    def _run_kernel(
+        self, rows: Floats, numbers: Indices, gradients: RowGradients, chains: Chains, lr: float, deltas: bool
+    ) -> None:
+        config = self.config
+        name = "sum" if deltas else config.optimizer
         rule = list(RULE_SETTINGS).index(name) if name in RULE_SETTINGS else -1
         eps = config.eps or (1e-8 if rule == kernels.ADAM else 1e-10)
         decay = 0 if deltas else config.weight_decay or 0
@@ -237,7 +258,7 @@ class SparseTable:
         def step(part: slice) -> None:
             entries = (chains.firsts[part], chains.later, *floats)
             scratch = np.empty(config.dim + 32, np.float32)[16:-16]  # It shares no cache line with others.
-            kernels.update(self.store.floats, numbers[part], entries, rule, settings, scratch)
+            kernels.update(rows, numbers[part], entries, rule, settings, scratch)
 
         parallel_for(step, len(numbers))
 
@@ -252,10 +273,12 @@ class SparseTable:
             rows["unseen"] += rows["unseen"] < 65535
         return np.concatenate(cold)
 
+    def _share_of(self, limit: int | None) -> int | None:
+        return limit and limit * len(self.partitions) // PARTITIONS
+
     def _check_capacity(self, rows: int, candidates: int = 0) -> None:
-        if not (limit := self.config.max_bytes):
+        if (share := self._share_of(self.config.max_bytes)) is None:
             return
-        share = limit * len(self.partitions) // PARTITIONS
         needed = (self.store.count + rows) * (self.store.row_bytes + INDEX_BYTES)
         if self.candidates:
             needed += (self.candidates.count + candidates) * (self.candidates.row_bytes + INDEX_BYTES)

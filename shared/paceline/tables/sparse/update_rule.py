@@ -5,6 +5,8 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from paceline.base.errors import InputError
 from paceline.base.user_code import load_class
 from paceline.config.table import TableConfig
@@ -31,6 +33,23 @@ class Rule(ABC):
         """Change `weights` and `state` in place. Each array has a row for each distinct key."""
 
 
+class Ftrl(Rule):
+    """FTRL-Proximal. `linear` is kept times the rate, so that a schedule does not rescale the weights."""
+
+    def slots(self, dim: int) -> dict[str, int]:
+        return {"linear": dim, "squares": dim}
+
+    def update(self, weights: Floats, state: Mapping[str, Floats], gradients: Floats, lr: float) -> None:
+        linear, squares = state["linear"], state["squares"]
+        eps, l1, l2 = (self.options[key] or 0.0 for key in ("eps", "l1", "l2"))
+        before = np.where(squares > 0, np.sqrt(squares) + eps, 0)  # So a row starts from its first values.
+        squares += gradients * gradients
+        after = np.sqrt(squares) + eps
+        is_seen = squares > 0
+        linear += np.where(is_seen, lr * gradients - (after - before) * weights, 0)
+        np.divide(linear.clip(-lr * l1, lr * l1) - linear, after + lr * l2, out=weights, where=is_seen)
+
+
 class Rules:
     """The user's rules that a server was started with. A message can choose among them, and loads no code."""
 
@@ -38,6 +57,9 @@ class Rules:
         self._classes = {_short(spec): load_class(spec, Rule, "optimizer") for spec in specs}  # type: ignore[type-abstract]
 
     def own_rule(self, config: TableConfig) -> Rule | None:
+        """Any that is computed in numpy, and not by the kernel."""
+        if config.optimizer == "ftrl":
+            return Ftrl(config.model_dump(include={"eps", "l1", "l2"}))
         if not config.has_own_rule:
             return None
         if (name := _short(config.optimizer)) not in self._classes:
@@ -57,7 +79,7 @@ def accessor_for(config: TableConfig, own_rule: Rule | None) -> Accessor:
         raise InputError(
             f"{config.optimizer} cannot name a slot {taken.pop()!r}, which every row has already"
         )
-    return Accessor(rule=_short(config.optimizer), dim=dim, slots=slots)
+    return Accessor(rule=_short(config.optimizer), dim=dim, slots=slots, is_half=config.dtype == "float16")
 
 
 def _short(spec: str) -> str:

@@ -4,6 +4,7 @@ from typing import Self
 
 from pydantic import Field, NonNegativeInt, model_validator
 
+from paceline.base.digest import digest
 from paceline.base.values import FrozenModel, Json, ReplicaCount
 from paceline.config.tensor_spec import TensorSpec
 from paceline.config.train import Mode
@@ -53,6 +54,11 @@ class Position(FrozenModel):
     def commits(self) -> int:
         """A rank that is one behind, and holds the result of the next, can catch up by itself."""
         return self.exchanges or self.step
+
+    @property
+    def version(self) -> str:
+        """Unlike the step, it tells apart two histories that a rollback has parted."""
+        return digest(self.step, self.batches, self.seconds)[:16]
 
     @property
     def progress(self) -> tuple[int, int]:
@@ -108,6 +114,17 @@ class Load(Order):
     stored: Stored | None = None
     averages: bool = False
     """Whether to keep a moving average of the weights."""
+    awaits_fill: bool = False
+    """A new copy of a shard starts from zeros, and keeps what it is sent until `Fill` comes."""
+    tracks_changes: bool = False
+    """Whether a delta may be asked for that counts from this position."""
+
+
+class Fill(Order):
+    """Load a checkpoint, and repeat what has come since. The answer is `Filled`."""
+
+    position: Position
+    stored: Stored
 
 
 class AskFolded(Order):
@@ -136,6 +153,8 @@ class Save(Order):
     folder: str
     frozen_folder: str | None = None
     """Where the frozen parameters go, unless an earlier checkpoint has written them."""
+    since: str | None = None
+    """For a delta, a position's version: write only the weights, and the rows that have changed since."""
 
 
 class Dismiss(Order):
@@ -152,6 +171,10 @@ class ShardState(Report):
     seat: ShardSlot | None
     position: Position
     last_apply: Apply | None
+    pushed_in: int = 0
+    applied_from: int = 0
+    """The generations of the last push that it took, and of the pushes that its last `Apply` applied."""
+    has_gradient: bool = False
 
 
 class Damaged(ShardState):
@@ -175,6 +198,12 @@ class Folded(Report):
         return self
 
 
+class Filled(Report):
+    step: int
+    """That of the checkpoint."""
+    problem: str | None = None
+
+
 class Applied(Report):
     step: int
     batches: int = 0
@@ -190,10 +219,12 @@ class Snapped(Report):
     """The state to be saved is copied, so the next step may be applied."""
 
     step: int
+    since: str | None = None
 
 
 class Saved(Report):
     step: int
     file: ShardFile | None
     frozen_file: ShardFile | None = None
+    since: str | None = None
     problem: str | None = None

@@ -15,6 +15,15 @@ from paceline.wire.messages.model import ModelIdentity, Stored
 from paceline.wire.messages.shards import Endpoint
 
 
+class ShardCopy(FrozenModel):
+    """A further process that holds a shard. It gets every push and every `Apply`, and is not read from."""
+
+    index: NonNegativeInt
+    endpoint: Endpoint
+    is_new: bool = False
+    """Whether it begins this generation without the shard's state."""
+
+
 class JobPlan(FrozenModel):
     """All that a trainer needs to know about a generation. Every order carries it."""
 
@@ -24,6 +33,7 @@ class JobPlan(FrozenModel):
     optimizer: OptimizerConfig = Field(default_factory=OptimizerConfig)
     transport: Literal["auto", "tcp", "bus"]
     shards: tuple[Endpoint, ...]
+    copies: tuple[ShardCopy, ...] = ()
     ranks: tuple[str, ...] = ()
     """In `allreduce` mode, the trainers of the group."""
     frozen: str = ""
@@ -32,6 +42,11 @@ class JobPlan(FrozenModel):
     @property
     def holders(self) -> list[str]:
         """The members that hold a part of the run's state."""
+        return [*self.owners, *(copy.endpoint.member for copy in self.copies)]
+
+    @property
+    def owners(self) -> list[str]:
+        """Those of them that have each part once."""
         return [*(shard.member for shard in self.shards), *self.ranks]
 
 
@@ -117,7 +132,9 @@ class Figures(FrozenModel):
     logarithms: tuple[str, ...] = ()
     """The values of which a split's figure is e to the power of their mean."""
     rankings: dict[str, Array] = Field(default_factory=dict)
-    """For each AUC of a validation: a row of scores above a row of labels, in float32."""
+    """For each AUC of a validation: a row of scores, one of labels and perhaps one of weights, in float32."""
+    groups: dict[str, Array] = Field(default_factory=dict)
+    """For an AUC by group, each row's group."""
     predictions: dict[str, Array] = Field(default_factory=dict)
     """For each F1 of a validation: a row of predicted classes above a row of labels, in float32."""
     tokens: int = 0
@@ -131,10 +148,10 @@ class Figures(FrozenModel):
         if "loss" not in self.values:
             raise ValueError("values has no loss")
         if any(
-            (each.dtype, each.shape[:-1]) != ("float32", (2,))
+            each.dtype != "float32" or each.shape[:-1] not in ((2,), (3,))
             for each in (*self.rankings.values(), *self.predictions.values())
         ):
-            raise ValueError("a ranking is two rows of float32")
+            raise ValueError("a ranking is two or three rows of float32")
         return self
 
 

@@ -8,8 +8,8 @@ import torch
 
 from paceline.base.errors import InputError, suggest
 from paceline.model.embedding import TableModule
+from paceline.model.placement import Placement
 from paceline.model.recipe import Batch, Recipe, name_losses
-from paceline_trainer.devices import Placement
 
 Given = torch.Tensor | Mapping[str, torch.Tensor]
 """As the recipe returns them."""

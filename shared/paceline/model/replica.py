@@ -21,9 +21,12 @@ from paceline.checkpoint.weights_file import WEIGHTS_FILE
 from paceline.config.job import TrainerJob
 from paceline.config.lr_schedule import allow_own_schedule
 from paceline.config.train import TrainConfig
+from paceline.model.description import describe, named_tensors, sources_of
 from paceline.model.determinism import batch_seed, seed_everything, use_deterministic_kernels
 from paceline.model.evaluation import checked_figures, evaluate, weigh
 from paceline.model.load import build_model, load_recipe
+from paceline.model.objective import Losses, Objective
+from paceline.model.placement import Placement
 from paceline.model.recipe import Batch
 from paceline.model.samples import as_file
 from paceline.model.sparse_tables import ReadRows
@@ -34,9 +37,6 @@ from paceline.tables.dense.portable_sqrt import use_portable_sqrt
 from paceline.tables.dense.tensor_state import TensorState
 from paceline.tables.dense.views import view
 from paceline.wire.messages.training import Figures, JobPlan, Sample, Task
-from paceline_trainer.devices import Placement
-from paceline_trainer.model_description import describe, named_tensors, sources_of
-from paceline_trainer.objective import Losses, Objective
 
 Parts = Sequence[Mapping[str, NDArray[Any]]]
 """A batch, in its micro-batches."""

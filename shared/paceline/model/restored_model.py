@@ -16,13 +16,13 @@ from paceline.checkpoint.store import Manifest
 from paceline.checkpoint.weights_file import WEIGHTS_FILE
 from paceline.config.train import Device
 from paceline.model.determinism import seed_everything
-from paceline.model.sparse_tables import ServedTables
+from paceline.model.replica import Replica
+from paceline.model.served_tables import ServedTables
+from paceline.model.trained_run import TrainedRun
 from paceline.storage.folder import Folder, open_folder
 from paceline.tables.sparse.export_file import StoredTable, read_table_file, table_file
 from paceline.tables.sparse.keys import Floats, Keys
 from paceline.wire.messages.model import Stored, tensors_digest
-from paceline_trainer.replica import Replica
-from paceline_trainer.tools.trained_run import TrainedRun
 
 
 class RestoredModel(Replica):
@@ -34,12 +34,18 @@ class RestoredModel(Replica):
         super().__init__(job := trained.job, classes=trained.pins.model.classes)
         self.description.identity.check_inputs(trained.pins.model.identity)
         self.job = job
-        self.read_rows = ServedTables(load_table).read
+        self.tables = ServedTables(load_table)
+        self.read_rows = self.tables.read
         self.prepare(
             job.train.model_copy(
                 update={"device": device or job.train.device, "compile": False, "parallel": "ddp"}
             )
         )
+
+    def load_tables(self) -> None:
+        """Now, while their files are sure to be there."""
+        for table in self.description.tables:
+            self.tables.store(table.name)
 
     @contextmanager
     def computing(self, seed: int) -> Iterator[None]:

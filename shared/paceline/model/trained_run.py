@@ -11,10 +11,11 @@ from typing import NamedTuple
 from paceline.base.errors import InputError
 from paceline.base.scratch_folder import scratch_folder
 from paceline.checkpoint.best_step import BestStep
-from paceline.checkpoint.run_folder import Pins, RunFolder
+from paceline.checkpoint.run_folder import PINS, Pins, RunFolder, open_run
 from paceline.config.job import Job
 from paceline.config.locations import PINNED_CODE, PINNED_TOKENIZER, copy_of, with_locations
 from paceline.config.resolve import check_sources_unchanged, digest_sources, read_sources
+from paceline.model.export_folder import DESCRIPTION
 from paceline.service.resume import resume
 from paceline.storage.folder import inside
 
@@ -26,6 +27,13 @@ class TrainedRun(NamedTuple):
 
     def step_or_best(self, step: int | None) -> int | None:
         return BestStep.of(self.run, self.job.train).step if step is None else step
+
+
+def open_run_or_export(location: str) -> tuple[RunFolder, str | None]:
+    """For a model folder, what it holds of its run, and its own location."""
+    if (described := RunFolder(f"{location.rstrip('/')}/{DESCRIPTION}")).files.exists(PINS):
+        return described, location
+    return open_run(location), None
 
 
 @contextmanager

@@ -1,0 +1,52 @@
+"""Which checkpoint and which deltas take a server to a run's newest weights. No I/O.
+
+Its rules:
+- A delta is applied only to a version that it names as a base.
+- A checkpoint is loaded only where deltas do not lead on, and it leads further than the server has come.
+"""
+
+from collections.abc import Mapping
+from typing import NamedTuple
+
+from paceline.checkpoint.deltas import DeltaManifest, in_time
+from paceline.checkpoint.store import CheckpointId
+
+
+class Version(NamedTuple):
+    id: CheckpointId
+    digest: str
+
+
+class Route(NamedTuple):
+    checkpoint: Version | None
+    """What to load first, in place of what is served."""
+    deltas: list[CheckpointId]
+    refused: CheckpointId | None = None
+    """A newer delta, whose base is not to be had."""
+
+
+def route(
+    served: Version | None,
+    checkpoint: Version | None,
+    deltas: Mapping[CheckpointId, DeltaManifest],
+    *,
+    waits: bool,
+) -> Route:
+    """`waits` says that a delta is likely to come, which would spare loading the newest `checkpoint`."""
+    if served and (chain := _chain(served, deltas)):
+        return Route(None, chain)
+    newer = [each for each in deltas if not served or in_time(each) > in_time(served.id)]
+    if checkpoint and not (served and (checkpoint.digest == served.digest or (waits and not newer))):
+        chain = _chain(checkpoint, deltas)
+        if not served or in_time([checkpoint.id, *chain][-1]) > in_time(served.id):
+            return Route(checkpoint, chain)
+    return Route(None, [], min(newer, key=in_time) if served and newer else None)
+
+
+def _chain(start: Version, deltas: Mapping[CheckpointId, DeltaManifest]) -> list[CheckpointId]:
+    chain, at = [], start
+    for delta in sorted(deltas, key=in_time):
+        if in_time(delta) > in_time(at.id) and at.digest in deltas[delta].bases:
+            chain.append(delta)
+            at = Version(delta, deltas[delta].version)
+    return chain
