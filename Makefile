@@ -5,6 +5,7 @@ DATA ?= data
 FAULTS ?= 300
 SEED ?= 0
 MODE ?= sync
+COPIES ?= 1
 # One more than CI has cores, since many tests wait for a time-out.
 WORKERS ?= 3
 AS_ROOT = $$(test "$$(id -u)" = 0 || echo sudo)
@@ -60,7 +61,7 @@ bench: redis
 	$(BIN)/python -m tests.benchmarks --data $(DATA) $(ONLY)
 
 chaos: redis
-	$(BIN)/python -m tests.chaos --faults $(FAULTS) --seed $(SEED) --mode $(MODE) $(if $(MINUTES),--minutes $(MINUTES))
+	$(BIN)/python -m tests.chaos --copies $(COPIES) --faults $(FAULTS) --seed $(SEED) --mode $(MODE) $(if $(MINUTES),--minutes $(MINUTES))
 
 # One network namespace for each host, with partitions. It needs root, and iproute2.
 chaos-hosts: redis

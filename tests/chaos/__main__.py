@@ -17,6 +17,7 @@ import time
 from collections import Counter
 from pathlib import Path
 
+from tests.chaos import copies
 from tests.chaos.hosts import Hosts
 from tests.chaos.local import Local
 from tests.system.harness import Results, StepWatch, paceline, write_job
@@ -32,6 +33,7 @@ def main():
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--mode", choices=["sync", "allreduce"], default="sync")
     parser.add_argument("--hosts", action="store_true", help="a network namespace for each host; needs root")
+    parser.add_argument("--copies", type=int, choices=[1, 2], default=1)
     options = parser.parse_args()
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(143))
 
@@ -46,17 +48,30 @@ def main():
         replicas={"trainer": 2, "params": 2},
     )
 
+    if options.copies > 1:
+        job = copies.write_job(folder, pace, options.mode)
+
     def is_enough(count):
         return time.monotonic() - start > 60 * options.minutes if options.minutes else count >= options.faults
 
-    with (Hosts if options.hosts else Local)(job) as cluster:
+    with (Hosts if options.hosts else copies.Copies if options.copies > 1 else Local)(job) as cluster:
         tally, step = torment(cluster, StepWatch(folder / "run"), random.Random(options.seed), is_enough)
     print(f"{tally.total()} faults in {time.monotonic() - start:.0f} s: {dict(sorted(tally.items()))}")
 
     loads, needless = checkpoint_loads(folder / "run/logs")
+    if options.copies > 1:
+        again = copies.steps_made_again(folder / "run/logs")
+        assert not again, again
+        print("no finished step was made again")
     pace.write_text("0")
     for out in ("run", "undisturbed"):
-        settings = (f"out={out}", f"train.steps={step + 10}", "replicas.params=1", "train.mode=sync")
+        settings = (
+            f"out={out}",
+            f"train.steps={step + 10}",
+            "replicas.params=1",
+            "replicas.copies=1",
+            "train.mode=sync",
+        )
         paceline("run", job, *settings, timeout=None)
     disturbed = Results(folder / "run")
     disturbed.assert_equals(Results(folder / "undisturbed"))
@@ -112,7 +127,7 @@ def torment(cluster, watch, rng, is_enough):
                 if fault.mend:
                     mendings.append((time.monotonic() + fault.seconds, fault.mend))
         await_progress()
-        if isinstance(cluster, Local) and tally.total() > CORRUPT_EVERY * (tally["wrong gradients"] + 0.5):
+        if type(cluster) is Local and tally.total() > CORRUPT_EVERY * (tally["wrong gradients"] + 0.5):
             wait(lambda: not mendings)
             note(cluster.corrupt(random.Random(rng.random())))
             await_progress()

@@ -19,9 +19,9 @@ class Fault(NamedTuple):
     seconds: float = 0.0
 
 
-def signal_one(rng, action, processes_of):
+def signal_one(rng, action, processes_of, victims=VICTIMS):
     """Kill, terminate or freeze a process of a random service. None if there was none to strike."""
-    service, seconds = rng.choice(VICTIMS), rng.choice(OUTAGE_SECONDS)
+    service, seconds = rng.choice(victims), rng.choice(OUTAGE_SECONDS)
     if (action, service) == ("terminate", "redis"):
         action = "kill"  # A private Redis ignores SIGTERM.
     if not (processes := list(filter(is_running, processes_of(service)))):

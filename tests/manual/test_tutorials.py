@@ -1,9 +1,12 @@
 """Follows each tutorial, block by block. One that starts with a file's name, as a comment, is that file."""
 
+import ast
+import random
 import re
 import shlex
 import subprocess
 import sys
+from contextlib import ExitStack
 from pathlib import Path
 
 import pytest
@@ -17,7 +20,8 @@ from tests.recipes.samples import (
     write_pretrained,
     write_reviews,
 )
-from tests.system.harness import DEADLINE_SECONDS, Results, write_text
+from tests.server.harness import free_port
+from tests.system.harness import DEADLINE_SECONDS, Results, running, write_text
 
 TUTORIALS = Path(__file__).parents[2] / "docs/tutorials"
 
@@ -27,10 +31,11 @@ def _in_an_empty_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
 
 
-def follow(name):
-    """What each command or snippet printed."""
+def follow(name, background=None):
+    """What each command or snippet printed. A command that ends in & lasts as long as `background`."""
     printed = []
-    for language, block in re.findall(r"```(\w+)\n(.*?)```", (TUTORIALS / name).read_text(), re.DOTALL):
+    page = (TUTORIALS / name).read_text().replace(":8000", f":{free_port()}")
+    for language, block in re.findall(r"```(\w+)\n(.*?)```", page, re.DOTALL):
         if file := re.match(r"# (\S+\.\w+)\n", block):
             Path(file[1]).write_text(block)
         elif language == "python":
@@ -41,7 +46,11 @@ def follow(name):
                     printed.append(python(*arguments))
                     continue
                 service = program.partition("-")[2] or "launcher"
-                printed.append(python("-m", f"paceline_{service}", *arguments))
+                command = "-m", f"paceline_{service}", *arguments
+                if arguments[-1] == "&":
+                    background.enter_context(running([sys.executable, *command[:-1]]))
+                else:
+                    printed.append(python(*command))
     return printed
 
 
@@ -102,3 +111,29 @@ def test_fine_tuning():
     ]
     assert len(predicted.split()) == 60 and set(predicted.split()) <= set(labels)
     assert 0 <= Results(Path("runs/matcher").absolute()).metrics[-1]["matched"] <= 1
+
+
+def follow_stream(ratings):
+    """The server's answer, the predictions for all ratings, and the run."""
+    Path("ratings.csv").write_text(ratings)
+    with ExitStack() as background:
+        background.callback(
+            subprocess.run, [sys.executable, "-m", "paceline_launcher", "stop", "runs/movies"]
+        )
+        _, _, answer, _, predicted = follow("stream.md", background)
+    return (
+        ast.literal_eval(answer),
+        list(map(float, predicted.split())),
+        Results(Path("runs/movies").absolute()),
+    )
+
+
+def test_stream(redis_url, monkeypatch):
+    """On ratings in the form of MovieLens. `make bench` follows it on the real ones."""
+    monkeypatch.setenv("PACELINE_REDIS_URL", redis_url)
+    rng = random.Random(0)
+    pairs = [(rng.randrange(400, 430), rng.randrange(1780, 1800)) for _ in range(8192)]
+    rows = (f"{user % 3 + movie % 4 >= 2:d},{user},{movie},Action|Crime\n" for user, movie in pairs)
+    answer, predicted, run = follow_stream("liked,user,movie,genres\n" + "".join(rows))
+    assert answer["predictions"][0] > 0.5 and len(predicted) == 8192
+    assert run.metrics[-1]["auc"] > 0.9

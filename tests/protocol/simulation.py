@@ -38,6 +38,8 @@ from paceline.wire.messages.shards import (
     AskFolded,
     Endpoint,
     Fence,
+    Fill,
+    Filled,
     Folded,
     Load,
     Position,
@@ -57,6 +59,7 @@ from paceline_coordinator.protocol.recovery import (
 )
 from paceline_coordinator.protocol.steps import Steps
 from paceline_params.job.shard import Shard
+from paceline_params.job.sparse import SparseTables
 
 SIZE = 9000
 TENSORS = (TensorSpec(name="w", dtype="float32", shape=(SIZE,), optimizer={"lr": 0.1, "momentum": 0.9}),)
@@ -130,12 +133,16 @@ class Reply(NamedTuple):
     answer: object
 
 
-def pinned_run(mode, trainers):
+def pinned_run(mode, trainers, copies):
     is_counting = mode != "sync"
     optimizer = OptimizerConfig(name="sgd") if is_counting else OPTIMIZER
     tensors = (TENSORS[0].model_copy(update={"optimizer": {"lr": 1.0}}),) if is_counting else TENSORS
     train = TRAIN.model_dump(exclude_none=True) | {"mode": mode}
-    sections = {"data": {"path": "a"}, "model": {"recipe": "lm"}, "replicas": {"trainer": trainers}}
+    sections = {
+        "data": {"path": "a"},
+        "model": {"recipe": "lm"},
+        "replicas": {"trainer": trainers, "copies": copies},
+    }
     job = Job.parse({"out": "run", "transport": "bus", "train": train, **sections})
     model = Described(
         identity=IDENTITY, tensors=tensors, tables=(), default_optimizer={}, frozen="", previews=False
@@ -144,9 +151,9 @@ def pinned_run(mode, trainers):
 
 
 class Simulation:
-    def __init__(self, seed, faults, trainers, shards, mode="sync"):
+    def __init__(self, seed, faults, trainers, shards, mode="sync", copies=1):
         self.pinned, self.mode, self.is_counting = (
-            pinned_run(mode, trainers),
+            pinned_run(mode, trainers, copies),
             mode_of(TRAIN.model_copy(update={"mode": mode})),
             mode != "sync",
         )
@@ -155,8 +162,8 @@ class Simulation:
         self.flight, self.leaders, self.lines, self.has_a_holder_lived = [], [], [], False
         self.membership = Membership()
         self.trainers = {self.name("trainer"): Trainer() for _ in range(trainers)}
-        self.shards = dict(self.new_shard() for _ in range(shards))
-        self.files, self.checkpoints, self.reductions = {}, {}, {}
+        self.shards = dict(self.new_shard() for _ in range(shards * copies))
+        self.files, self.checkpoints, self.reductions, self.loads = {}, {}, {}, {}
         self.seen = Counter()
         self.take_over()
 
@@ -194,11 +201,19 @@ class Simulation:
         if self.rng.random() < self.faults.trainer_death:
             self.kill_one(self.trainers)
             self.trainers[self.name("trainer")] = Trainer()
-        if self.rng.random() < self.faults.shard_death:
+        if self.rng.random() < self.faults.shard_death and self.may_lose_a_shard():
             self.kill_one(self.shards)
             self.shards.update([self.new_shard()])
         if self.rng.random() < self.faults.takeover:
             self.take_over()
+
+    def may_lose_a_shard(self):
+        """With copies, only while no shard could lose its last."""
+        recovery = self.leaders[-1].recovery
+        is_whole = (
+            recovery.is_ready and set(recovery.shards) == self.shards.keys() and not recovery.filling.waiting
+        )
+        return is_whole or self.pinned.job.replicas.copies == 1
 
     def kill_one(self, members):
         """Only a launcher would tell of it."""
@@ -275,10 +290,17 @@ class Simulation:
         def order(step):
             return Save(generation=plan.generation, step=step, folder="")
 
-        leader.schedule = CheckpointSchedule(plan.holders, order, 3, recovery.committed, self.now)
+        leader.schedule = CheckpointSchedule(plan.owners, order, 3, recovery.committed, self.now)
         start = {"position": position, "recorded": len(self.lines), "now": self.now}
         parts = self.mode.updates, self.mode.dealer(plan, leader.name), leader.schedule
-        leader.steps = Steps(plan, *parts, held_out=[HeldOutPart("validation")], previews=False, **start)
+        leader.steps = Steps(
+            plan,
+            *parts,
+            held_out=[HeldOutPart("validation")],
+            previews=False,
+            filling=recovery.filling,
+            **start,
+        )
         return leader
 
     def train(self, leader):
@@ -291,6 +313,7 @@ class Simulation:
             commit = leader.commits.pop()
             self.checkpoints[commit.position.step] = (commit.position, commit.files)
             leader.schedule.finish(None, self.now)
+            leader.recovery.filling.offer(commit.position, Stored(folder="", files=commit.files))
         leader.steps.halting |= leader.recovery.must_hand_over()
         leader.steps.pausing = leader.recovery.must_regroup()
         for action in leader.steps.advance(self.membership, self.now):
@@ -310,8 +333,9 @@ class Simulation:
     def at_request(self, name, leader, ask):
         order, shard, trainer, answer = ask.request, self.shards.get(name), self.trainers.get(name), None
         if shard and shard.admit(order.generation):
-            if isinstance(order, Load) and shard.slot != order.seat:
-                self.load(shard, order)
+            if isinstance(order, Load) and self.loads.get(name) != order:
+                self.loads[name] = order
+                shard.load(order, self.table_for(order))
             self.seen["missed applies"] += isinstance(order, Apply)
             answer = shard.apply(order) if isinstance(order, Apply) else shard.state()
         elif trainer and isinstance(order, Initialize):
@@ -357,12 +381,12 @@ class Simulation:
         rank.folded = rank.gradient = None
         return True
 
-    def load(self, shard, order):
+    def table_for(self, order):
         part = cut(lay_out(order.tensors), order.seat.count)[order.seat.index]
         table = DenseTable(part, order.optimizer, allocate(part.size))
         if order.stored:
             table.restore(Snapshot(self.files[order.stored.files[order.seat.index].name]))
-        shard.load(order, table)
+        return table
 
     def at_shard(self, shard, message):
         answers = []
@@ -377,6 +401,15 @@ class Simulation:
             answers = [shard.folded()]
         elif isinstance(message, Apply):
             answers = [shard.apply(message)]
+        elif isinstance(message, Fill):
+            if shard.backlog is not None:
+                self.seen["backlogs repeated"] += any(isinstance(each, Apply) for each in shard.backlog)
+                stored = {"position": message.position, "stored": message.stored, "awaits_fill": False}
+                load = self.loads[shard.endpoint.member].model_copy(update=stored)
+                shard.fill(load, self.table_for(load), SparseTables())
+            answers = [
+                Filled(shard=shard.endpoint.member, generation=message.generation, step=message.position.step)
+            ]
         elif isinstance(message, Save):
             answers = self.save(shard.endpoint.member, shard.position, message, shard.table.state())
         for answer in filter(None, answers):
@@ -449,7 +482,7 @@ class Simulation:
                 versions.append(max(min(versions) - self.rng.randrange(3), 0))  # As if it had pulled ahead.
                 fields = {"index": deal.serial, "version": min(versions)}
             if task.kind != "train" or (
-                yield from self.push(names, push.model_copy(update=fields), gradient)
+                yield from self.push(deal.plan, push.model_copy(update=fields), gradient)
             ):
                 answer = Done(**place, figures=figures, version=min(versions))
         self.trainers[name].answer = answer
@@ -466,9 +499,14 @@ class Simulation:
         gradient = np.cos(np.arange(SIZE, dtype=np.float32) * (numbers[0] + 1) + weights[::-1])
         return gradient, [Figures(weight=1 + numbers[0] % 4, values={"loss": float(gradient.sum())})]
 
-    def push(self, names, push, gradient):
+    def push(self, plan, push, gradient):
         is_pushed = True
-        for shard, part in zip(names, cut(lay_out(TENSORS), len(names)), strict=True):
+        parts = cut(lay_out(TENSORS), len(plan.shards))
+        for index, endpoint in [
+            *enumerate(plan.shards),
+            *((each.index, each.endpoint) for each in plan.copies),
+        ]:
+            shard, part = endpoint.member, parts[index]
             receipts = []
             self.send(shard, (push, gradient.data.cast("B")[part.offset :][: part.size], receipts))
             for _ in range(20):

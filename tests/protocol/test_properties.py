@@ -1,10 +1,12 @@
 """Whatever happens to messages and members, a job ends with the undisturbed job's weights and metrics."""
 
 from collections import Counter
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 
+from paceline_coordinator.protocol.shard_copies import with_spares
 from tests.protocol.simulation import Faults, Simulation
 
 WEATHER = {
@@ -66,3 +68,26 @@ def test_a_group_goes_back_only_when_its_last_holder_has_died():
         assert not simulation.seen["needless rollbacks"], f"seed {seed}"
         seen += simulation.seen
     assert seen["copies"] and seen["missed applies"], seen
+
+
+@pytest.mark.parametrize("mode", ["sync", "async", "geo"])
+def test_with_copies_a_shards_death_costs_no_step(calm, mode):
+    faults = Faults(drop=0.1, repeat=0.2, delay=0.2, trainer_death=0.003, takeover=0.005, shard_death=0.03)
+    seen = Counter()
+    for seed in range(20):
+        simulation = Simulation(seed, faults, trainers=1 + seed % 3, shards=1 + seed % 2, mode=mode, copies=2)
+        weights = simulation.run()
+        if mode == "sync":
+            assert (weights, simulation.lines) == calm, f"seed {seed}"
+        else:
+            assert np.allclose(
+                -np.frombuffer(weights, np.float32).reshape(-1, 100) * 3, np.arange(100) < 24
+            ), seed
+        seen.update(simulation.seen)
+    assert seen["backlogs repeated"] and not seen["rollbacks"], seen
+
+
+def test_copies_of_a_shard_lie_on_different_hosts():
+    spares = [SimpleNamespace(shard=name) for name in ("a1", "a2", "b1", "b2", "b3", "c1")]
+    holders = with_spares([[], [], []], spares, 2, {each.shard: each.shard[0] for each in spares})
+    assert [len({each.shard[0] for each in own}) for own in holders] == [2, 2, 2]

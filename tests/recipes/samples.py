@@ -117,3 +117,13 @@ def write_vision_model(folder):
     normalization = {"image_mean": [0.48, 0.45, 0.4], "image_std": [0.23, 0.22, 0.21]}
     (folder / "preprocessor_config.json").write_text(json.dumps(settings | normalization))
     return folder
+
+
+def write_views(path, rows):
+    """A user clicks the items of one of four kinds, of which the history is made too."""
+    rng, lines = random.Random(0), ["time,user,item,history,clicked"]
+    for row in range(rows):
+        user, item = rng.randrange(20), rng.randrange(24)
+        history = "|".join(str(4 * rng.randrange(6) + user % 4) for _ in range(rng.randrange(1, 6)))
+        lines.append(f"2024-0{2 + (row >= 0.9 * rows)}-10,u{user},{item},{history},{item % 4 == user % 4:d}")
+    path.write_text("\n".join(lines) + "\n")

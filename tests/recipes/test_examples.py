@@ -13,6 +13,7 @@ import transformers
 from PIL import Image
 from safetensors.torch import load_file
 
+from paceline import load_model
 from paceline.base.errors import InputError, PacelineError
 from paceline_trainer.cli import app
 from tests.recipes.samples import (
@@ -24,6 +25,7 @@ from tests.recipes.samples import (
     write_pictures,
     write_preferences,
     write_reviews,
+    write_views,
     write_vision_model,
 )
 from tests.system.faults import Faults
@@ -232,6 +234,23 @@ def test_ctr(here, tool):
     assert f"--step {step} or" in paceline("export", run.out, "--tables", status=1)
     assert not list(Path(run.out).glob("exports/**/*.*"))
     assert load_file(Path(tool("export", run.out, f"--step={step}"), "tables/features.safetensors"))
+
+
+def test_two_towers(here):
+    write_views(here / "views.csv", 6000)
+    run = run_example("two_towers")
+    (user,) = load_model(run.out).predict([{"item": None, "history": [1, 5, 9]}])
+    paceline("export", run.out, "--values", "--to=index")
+    items = [
+        json.loads(line)["value"] for line in Path("index/tables/items.values.jsonl").read_text().splitlines()
+    ]
+    nearest = (load_file("index/tables/items.safetensors")["weights"] @ torch.tensor(user)).topk(6).indices
+    assert {int(items[at]) % 4 for at in nearest} == {1}
+
+
+def test_history(here):
+    write_views(here / "views.csv", 4000)
+    assert run_example("history").summary["validation"]["user_auc"] > 0.95
 
 
 def test_classifier(here, tool):

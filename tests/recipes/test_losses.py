@@ -1,11 +1,12 @@
 """The recipes' losses, each against a plainer way to compute it."""
 
+import numpy as np
 import pytest
 import torch
 import transformers
-from sklearn.metrics import f1_score
+from sklearn.metrics import f1_score, roc_auc_score
 
-from paceline import F1, InputError, LanguageModel, Loader, Recipe
+from paceline import F1, Auc, InputError, LanguageModel, Loader, Recipe
 from paceline.config.optimizer import OptimizerConfig
 from paceline.config.tensor_spec import TensorSpec
 from paceline.model.classify.recipe import Classifier
@@ -126,3 +127,29 @@ def test_muon_leaves_all_but_hidden_matrices_to_adamw():
         {"name": "muon", "lr": 0.1, "momentum": 0.9, "adjust_lr_fn": "match_rms_adamw"},
         {"name": "adamw", "lr": 0.1, "betas": [0.9, 0.95]},
     ]
+
+
+def test_auc_by_weight_and_by_group():
+    class Given(Recipe):
+        build = loss = None
+
+        def evaluate(self, model, batch):
+            scores, labels, weights, groups = batch["rows"].T
+            return {
+                "loss": 0.0,
+                "all": Auc(scores, labels, weights),
+                "each": Auc(scores, labels, weights, groups + 2**60),
+            }
+
+    draw = torch.Generator().manual_seed(0)
+    rows = torch.stack([torch.randint(most, (200,), generator=draw) for most in (9, 2, 4, 3)], 1)
+    rows[rows[:, 3] == 2, 1] = 1
+    figures = combine([evaluate(Given(), None, {"rows": each}) for each in rows.split(37)])
+    groups = [rows[rows[:, 3] == group] for group in (0, 1)]
+    whole, *own = (
+        roc_auc_score(each[:, 1], each[:, 0], sample_weight=each[:, 2]) for each in (rows, *groups)
+    )
+    assert figures["all"] == pytest.approx(whole)
+    assert figures["each"] == pytest.approx(
+        np.average(own, weights=[int(each[:, 2].sum()) for each in groups])
+    )

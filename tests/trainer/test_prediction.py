@@ -3,8 +3,9 @@
 import pytest
 import torch
 
-from paceline.config.data import DataConfig
-from paceline_trainer.tools.predict import _every_record_in_order
+from paceline import Loader
+from paceline.config.job import Job
+from paceline_trainer.tools.predict import _settings_for
 
 CRITEO = "\t".join(["7"] * 13 + ["ab"] * 25 + [""])
 
@@ -18,10 +19,14 @@ CRITEO = "\t".join(["7"] * 13 + ["ab"] * 25 + [""])
     ],
 )
 def test_the_label_may_be_absent(tmp_path, settings, labelled, unlabelled):
-    data, batches = DataConfig.parse({"kind": "table", "path": "elsewhere", **settings}), []
+    data = {"kind": "table", "path": "elsewhere", **settings}
+    job, batches = (
+        Job.parse({"out": "run", "data": data, "model": {"recipe": "ctr"}, "train": {"steps": 1}}),
+        [],
+    )
     for name, text in {"with": labelled, "without": unlabelled}.items():
         (tmp_path / name).write_text(text + "\n")
-        batches += _every_record_in_order(data, str(tmp_path / name))
+        batches += Loader(**_settings_for(job, str(tmp_path / name)).model_dump(exclude_defaults=True))
     first, second = batches
     assert first["numeric"].numel() + first["bag_keys"].numel() >= 2
     torch.testing.assert_close(first, second)

@@ -60,7 +60,7 @@ def _load_heavy():
 
         cpu_target.target_context.refresh()  # Or else the first kernel of each process would.
         _import("torch._dynamo", "transformers.models.llama.modeling_llama")
-        _import_packages("paceline", "paceline_params", "paceline_trainer")
+        _import_packages("paceline", "paceline_params", "paceline_trainer", "paceline_server")
         _build_models(BaseModel)
 
 

@@ -132,7 +132,7 @@ class Recovery:
         self.restore = restore
         self._run, self._fence, self._history, self._membership = run, fence, history, membership
         self._slot = ShardSlot(run=run.digest, bus=bus_id, loaded_in=fence.generation)
-        self._bus_id = bus_id
+        self._bus_id, self._has_announced = bus_id, False
         self._was_running = any(0 < beat.generation < fence.generation for beat in membership.known())
         self._holders: Holders = []
         self._states: list[ShardState] = []
@@ -168,6 +168,9 @@ class Recovery:
             self._watch_holders(now)
         if self.is_ready:
             self._actions += self.dismissals(but=self.plan.holders)
+            if self.plan.copies and not (self._has_announced or self.filling.waiting or self._lacks_copy):
+                self._has_announced = True
+                self._actions.append(Event(f"every shard has {self._copies} copies"))
         actions, self._actions = self._actions, []
         return actions
 
@@ -177,8 +180,9 @@ class Recovery:
 
     def must_regroup(self) -> bool:
         """Whether the next generation should have other holders, which takes no checkpoint."""
-        lacks_copy = any(len(each) < self._copies for each in self._holders)
-        return (lacks_copy and self._has_spare) or not set(self.shards).isdisjoint(self._leaving("params"))
+        return (self._lacks_copy and self._has_spare) or not set(self.shards).isdisjoint(
+            self._leaving("params")
+        )
 
     def export_orders(self, position: Position, stored: Stored) -> dict[str, Load]:
         """They give the shards other weights than the last step's, which no generation goes on from."""
@@ -197,6 +201,10 @@ class Recovery:
     @property
     def _copies(self) -> int:
         return self._run.job.replicas.copies
+
+    @property
+    def _lacks_copy(self) -> bool:
+        return any(len(each) < self._copies for each in self._holders)
 
     @property
     def _has_spare(self) -> bool:

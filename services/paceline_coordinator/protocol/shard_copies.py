@@ -82,7 +82,6 @@ class CopyFilling:
             log.warning("%s waits for another checkpoint: %s", report.shard, report.problem)
             self._order = None
         else:
-            log.info("%s now holds a whole copy of its shard", report.shard)
             self.waiting.remove(report.shard)
 
     def holds_up(self, position: Position, *, is_saving: bool) -> bool:
