@@ -12,7 +12,7 @@ class TwoTowers(paceline.Recipe):
         user = nn.Sequential(
             nn.Linear(items.embedding_dim, 64), nn.ReLU(), nn.Linear(64, items.embedding_dim)
         )
-        return nn.ModuleDict({"items": items, "history": history, "user": user})
+        return nn.ModuleDict({"table": items, "history": history, "user": user})
 
     def predict(self, model, batch):
         """The user's vector, to look up in the index."""
@@ -23,7 +23,7 @@ class TwoTowers(paceline.Recipe):
         return float(batch["weights"].sum())
 
     def loss(self, model, batch):
-        scores = self.predict(model, batch) @ model["items"](batch["keys"][:, 0]).T
+        scores = self.predict(model, batch) @ model.table(batch["keys"][:, 0]).T
         own = torch.arange(len(scores), device=scores.device)
         losses = nn.functional.cross_entropy(scores, own, reduction="none")
         return (losses * batch["weights"]).sum() / batch["weights"].sum()

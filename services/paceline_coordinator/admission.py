@@ -50,6 +50,8 @@ class Admissions:
             self._batch = stored
             return
         listing = self._run.pins.listings["train"]
+        if job.data.is_endless:
+            log.info("waiting for the first records")
         async with Feed(
             members.bus,
             members.membership,

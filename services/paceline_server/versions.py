@@ -44,9 +44,10 @@ def route(
 
 
 def _chain(start: Version, deltas: Mapping[CheckpointId, DeltaManifest]) -> list[CheckpointId]:
-    chain, at = [], start
-    for delta in sorted(deltas, key=in_time):
-        if in_time(delta) > in_time(at.id) and at.digest in deltas[delta].bases:
-            chain.append(delta)
-            at = Version(delta, deltas[delta].version)
-    return chain
+    """To the newest that can be reached. After a rollback, two lead on from one checkpoint."""
+    chains: dict[str, list[CheckpointId]] = {start.digest: []}
+    newest: list[CheckpointId] = []
+    for delta in sorted((each for each in deltas if in_time(each) > in_time(start.id)), key=in_time):
+        if reached := [chains[base] for base in deltas[delta].bases if base in chains]:
+            newest = chains[deltas[delta].version] = [*min(reached, key=len), delta]
+    return newest

@@ -55,6 +55,11 @@ class Routes:
             status, answer = 400, {"error": str(error)}
         except web.HTTPRequestEntityTooLarge:
             status, answer = _too_large()
+        except Exception as error:
+            status, answer = (
+                500,
+                {"error": f"the recipe has raised {type(error).__name__}; see the server's log"},
+            )
         self._requests.labels(status).inc()
         self._seconds.observe(time.perf_counter() - began)
         return web.Response(body=orjson.dumps(answer), status=status, content_type="application/json")

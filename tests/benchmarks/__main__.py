@@ -19,6 +19,8 @@ DATA_NEEDED = {
     "text": ".",
     "images": "clothing",
     "sparse": None,
+    "larger_tables": None,
+    "serving": "movielens",
     "channel": None,
     "watch": None,
     "crowd": None,

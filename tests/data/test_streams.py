@@ -40,7 +40,8 @@ def stream(redis_url):
 
 def test_a_resume_needs_nothing_before_its_place_and_says_what_is_gone_after_it(stream):
     stream.add(range(20))
-    assert numbers(loader := Loader(**stream.settings), 2) == list(range(8))
+    loader = Loader(**stream.settings)
+    assert numbers(loader, 2) == list(range(8))
     stream.client.xtrim(stream.name, 12, approximate=False)
     assert numbers(resumed(loader, **stream.settings), 3) == list(range(8, 20))
     stream.client.xtrim(stream.name, 7, approximate=False)
@@ -77,7 +78,8 @@ def test_a_folder_is_followed(tmp_path):
     assert numbers(loader, 2) == list(range(8))
     (tmp_path / "1.csv").unlink()
     arrive("5.csv", range(12, 16))
-    assert numbers(loader := resumed(loader, **settings), 2) == list(range(8, 16))
+    loader = resumed(loader, **settings)
+    assert numbers(loader, 2) == list(range(8, 16))
     arrive("0.csv", [99])
     with pytest.raises(JobError, match=r"1 files .* sort before 5\.csv"):
         numbers(loader, 1)

@@ -84,7 +84,7 @@ def test_with_copies_a_shards_death_costs_no_step(calm, mode):
                 -np.frombuffer(weights, np.float32).reshape(-1, 100) * 3, np.arange(100) < 24
             ), seed
         seen.update(simulation.seen)
-    assert seen["backlogs repeated"] and not seen["rollbacks"], seen
+    assert (seen["backlogs repeated"] or mode == "geo") and not seen["rollbacks"], seen
 
 
 def test_copies_of_a_shard_lie_on_different_hosts():

@@ -134,7 +134,7 @@ def test_a_stream_is_learnt_once_and_served_through_kills(tmp_path, redis_url):
             answers[answer["step"]].add(tuple(answer["predictions"]))
 
     with Run(job) as run, ThreadPoolExecutor(1) as pool:
-        run.until_ready("trainer", 1)
+        run.until(lambda: "waiting for the first records" in run.output, "it waited")
         with serving(run.out) as server:
             learn(2)
             asking = pool.submit(keep_asking)
@@ -185,4 +185,4 @@ def test_routes():
     assert route(two, three, {}, waits=True) == Route(None, [])
     assert route(two, three, {}, waits=False) == Route(three, [])
     assert route(two, one, deltas((two, one), (four, three)), waits=False) == Route(None, [], refused=four.id)
-    assert route(four, one, deltas((redone, one)), waits=True) == Route(one, [redone.id])
+    assert route(four, one, deltas((two, one), (redone, one)), waits=True) == Route(one, [redone.id])

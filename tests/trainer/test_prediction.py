@@ -26,7 +26,7 @@ def test_the_label_may_be_absent(tmp_path, settings, labelled, unlabelled):
     )
     for name, text in {"with": labelled, "without": unlabelled}.items():
         (tmp_path / name).write_text(text + "\n")
-        batches += Loader(**_settings_for(job, str(tmp_path / name)).model_dump(exclude_defaults=True))
+        batches += Loader(**_settings_for(job, str(tmp_path / name)).model_dump(exclude_unset=True))
     first, second = batches
     assert first["numeric"].numel() + first["bag_keys"].numel() >= 2
     torch.testing.assert_close(first, second)

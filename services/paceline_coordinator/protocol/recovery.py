@@ -262,7 +262,8 @@ class Recovery:
 
     def _survivors(self, states: Iterable[ShardState]) -> Holders:
         ours = [(state.seat, state) for state in states if state.seat and state.seat.run == self._slot.run]
-        newest = max((slot.loaded_in for slot, _ in ours), default=0)
+        # A spare that a replaced coordinator has loaded is no reason to give up those that have trained.
+        _, newest = max(((state.pushed_in > 0, slot.loaded_in) for slot, state in ours), default=(False, 0))
         together = [
             state
             for slot, state in ours

@@ -10,7 +10,7 @@ from typing import Literal
 
 from pydantic import BaseModel
 
-from paceline.config.job import AnyJob, ScriptJob
+from paceline.config.job import AnyJob, Job, ScriptJob
 from paceline.dashboard.time_usage import TimeUsage
 
 Cause = Literal[
@@ -102,7 +102,10 @@ def _diagnose(usage: TimeUsage, job: AnyJob, shares: Mapping[str, float]) -> tup
         return _ADVICE_FOR_SCRIPTS[largest]
     match largest:
         case "data":
-            return _diagnose_data(usage)
+            cause, finding, advice = _diagnose_data(usage)
+            if cause not in ("loader", "tokenizer") and isinstance(job, Job) and job.data.is_endless:
+                return "data", "The job keeps up with its data", "it could take more records"
+            return cause, finding, advice
         case "link":
             return "link", "The link that carries the parameters is the bottleneck", _link_advice(job)
         case "compute":

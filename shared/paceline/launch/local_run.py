@@ -22,7 +22,7 @@ from paceline.bus import leader_lease as lease
 from paceline.bus.access import Access
 from paceline.bus.membership import Membership
 from paceline.checkpoint.launch_record import Launch, live_launch, members_of, newest_launch
-from paceline.checkpoint.run_folder import Generation, RunFolder
+from paceline.checkpoint.run_folder import KNOWN_BATCH, Generation, RunFolder
 from paceline.config.grace_period import GRACE_SECONDS
 from paceline.launch.backends.calls import TRIES, as_outage, with_retries
 from paceline.launch.logs import folder_lines
@@ -51,6 +51,12 @@ def _has_begun(folder: RunFolder, launcher_pid: int) -> bool:
     launch = live_launch(folder)
     if not launch or launch.pid != launcher_pid:
         return False
+    if (
+        (pins := folder.read_pins())
+        and "start" in pins.listings.get("train", ())
+        and not folder.files.exists(KNOWN_BATCH)
+    ):
+        return True  # Trainers are admitted by the first records, which may be long in coming.
     awaited = "trainer" if launch.replicas.get("trainer") else "coordinator"
     return any(member.service == awaited and member.state == "ready" for member in launch.members)
 

@@ -1,14 +1,18 @@
 """From records to predictions, in the same way for a file, a request and a call in Python.
 
-A matrix product rounds differently for each number of rows. So a table's rows are always computed in blocks
-of one size, and a record's prediction does not depend on which others come with it.
+A matrix product rounds differently for each number of rows, and for each place among them. So a table's rows
+are computed in blocks of one size, each at a place that follows from its contents. A record's prediction then
+does not depend on which others come with it.
 """
 
-from collections.abc import Iterator, Sequence
+from collections import Counter
+from collections.abc import Sequence
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
 import torch
+from xxhash import xxh3_64_intdigest
 
 from paceline.base.errors import InputError
 from paceline.base.values import Json
@@ -22,7 +26,7 @@ from paceline.data.rows import Rows
 from paceline.model.restored_model import RestoredModel
 
 Prediction = float | list[float] | str
-_BLOCK_ROWS = 64
+_BLOCK_ROWS, _TABLE_BATCH = 64, 16384
 _ONLY_FOR_TRAINING = {
     *("validation", "test", "preset", "dataset", "subset", "revision", "split", "validation_split"),
     *("test_split", "mix", "max_samples", "min_length", "drop_last", "label", "positive", "negative"),
@@ -39,6 +43,8 @@ def unlabelled_settings(job: Job, path: str) -> Json:
         settings.update(augment=False, balance_classes=False, labels=False)
     if data.kind == "text" and data.has_text_fields:
         settings.update(extra_columns=data.extra_columns or {}, min_length=0)
+    if data.kind == "table":
+        settings.update(label=None, batch_size=_TABLE_BATCH)
     if job.model.recipe == "ctr":
         settings.pop("extra_columns", None)
     return settings
@@ -64,23 +70,50 @@ class Predictor:
             raise InputError(
                 counts.faults[0]["reason"] if counts.faults else "a record does not make one row"
             )
-        return list(self.for_rows(rows))
+        return self.for_rows(rows)
 
-    def for_rows(self, rows: Rows) -> Iterator[Prediction]:
-        is_table = self.config.kind == "table"
-        for part in rows.in_parts(_BLOCK_ROWS if is_table else self.config.batch_size):
-            count = len(part)
-            yield from self._compute(part.at(np.arange(_BLOCK_ROWS) % count) if is_table else part, count)
+    def for_rows(self, rows: Rows) -> list[Prediction]:
+        if self.config.kind != "table":
+            return [
+                each for part in rows.in_parts(self.config.batch_size) for each in self._compute(part, None)
+            ]
+        contents, blocks, depths = _contents(rows), list[dict[int, int]](), Counter[int]()
+        for content, row in {content: row for row, content in enumerate(contents)}.items():
+            if depths[place := xxh3_64_intdigest(content) % _BLOCK_ROWS] == len(blocks):
+                blocks.append({})
+            blocks[depths[place]][place] = row
+            depths[place] += 1
+        found: dict[bytes, Prediction] = {}
+        for block in blocks:
+            padded = rows.at(np.array([block.get(place, 0) for place in range(_BLOCK_ROWS)]))
+            found.update(
+                zip(
+                    (contents[row] for row in block.values()), self._compute(padded, list(block)), strict=True
+                )
+            )
+        return [found[content] for content in contents]
 
-    def _compute(self, rows: Rows, count: int) -> list[Prediction]:
+    def _compute(self, rows: Rows, wanted: list[int] | None) -> list[Prediction]:
         restored = self._restored
         batch = {name: torch.from_numpy(each) for name, each in self._kind.collate(rows).items()}
         with restored.computing(restored.job.seed):
             values = restored.recipe.predict(restored.model, restored.placement.move(batch))
         if not isinstance(values, torch.Tensor):
-            return [str(each) for each in values[:count]]
-        numbers = [
-            [float(f"{each:.9g}") for each in row]
-            for row in values[:count].reshape(len(values[:count]), -1).tolist()
-        ]
+            return [str(values[at]) for at in wanted or range(len(values))]
+        values = values[wanted] if wanted else values
+        numbers = [[float(f"{each:.9g}") for each in row] for row in values.reshape(len(values), -1).tolist()]
         return [row if values.ndim > 1 else row[0] for row in numbers]
+
+
+def _contents(rows: Rows) -> list[bytes]:
+    """Equal for equal rows only."""
+    dense = [
+        np.ascontiguousarray(each).reshape(len(rows), -1).view(np.uint8)
+        for each in rows.dense.values()
+        if each.size
+    ]
+    parts = [list(map(bytes, np.concatenate(dense, axis=1)))]
+    for ragged in rows.ragged.values():
+        raw, edges = ragged.values.tobytes(), (ragged.offsets * ragged.values.itemsize).tolist()
+        parts.append([(stop - start).to_bytes(8) + raw[start:stop] for start, stop in pairwise(edges)])
+    return list(map(b"".join, zip(*parts, strict=True)))
