@@ -14,6 +14,7 @@ import tempfile
 import threading
 import time
 from collections import defaultdict
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import chdir, suppress
 from itertools import cycle, islice
 from pathlib import Path
@@ -172,8 +173,10 @@ def under_kills(run, server, rows):
                 psutil.Process(run.members(service)[0].pid).kill()
         run.until_step(len(run.metrics) + 4)
 
-    (killer := threading.Thread(target=kill)).start()
-    results, seen = uvloop.run(load(server, rows, 16, lambda: not killer.is_alive(), 0.01)), defaultdict(set)
+    with ThreadPoolExecutor(1) as pool:
+        results = uvloop.run(load(server, rows, 16, (killing := pool.submit(kill)).done, 0.01))
+    killing.result()
+    seen = defaultdict(set)
     for _, number, answer in results:
         seen[json.loads(answer)["step"], number].add(answer)
     assert {len(each) for each in seen.values()} == {1} and not steps_made_again(Path(run.out, "logs"))

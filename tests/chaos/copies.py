@@ -24,7 +24,7 @@ def write_job(folder, pace, mode):
 
 def logged(logs, pattern):
     lines = (line for path in logs.glob("coordinator-*.log") for line in path.read_text().splitlines())
-    return sorted(line for line in lines if re.search(pattern, line))
+    return sorted((line for line in lines if re.search(pattern, line)), key=lambda line: line.split()[:2])
 
 
 def steps_made_again(logs):
