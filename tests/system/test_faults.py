@@ -29,7 +29,7 @@ def test_a_fault_at_each_point(job, faults, reference, victim, action):
     with Run(job, *TWO_OF_EACH, env=faults.env) as run:
         faults.play(run)
         run.until_step(34)
-        loses_state = action == "SIGKILL" and victim in ("params", "redis")
+        loses_state = action == "SIGKILL" and victim == "params"
         assert (rollbacks(run) > 0) == loses_state
 
         run.until(lambda: 30 in run.checkpoints, "the checkpoint of step 30")

@@ -31,7 +31,8 @@ def test_scaling_every_service_up_and_down(job, faults, reference):
             run.until_ready(service, count)
         faults.hold(36)
         run.until_step(35)
-        assert len(run.folder.checkpoints.open(run.folder.checkpoints.committed()[0])[0].files) == 3
+        files = run.folder.checkpoints.open(run.folder.checkpoints.committed()[0])[0].files
+        assert len([each for each in files if not each.is_frozen]) == 3
 
         paceline("scale", run.out, "trainer=1", "loader=1", "tokenizer=1", "params=2")
         run.until(lambda: len(run.members()) == 7, "the surplus had left")

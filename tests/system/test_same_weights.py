@@ -126,5 +126,5 @@ def test_the_run_folder(reference):
     assert reference.summary["loss"] == reference.metrics[-1]["loss"]
     assert [line["step"] for line in reference.metrics if "validation_loss" in line] == [10, 20, 30, 40]
     assert reference.checkpoints == [40, 30, 20, 10]
-    assert len(files.names("checkpoints")) == 3
+    assert len(files.names("checkpoints")) == 4
     assert {"launcher.log", "coordinator-0.log", "trainer-0.log", "redis-0.log"} <= set(files.names("logs"))

@@ -31,6 +31,8 @@ def find_start(location: str) -> Folder:
             return folder
         if run.is_run():
             raise InputError(f"train.init_from: {location} has no checkpoint yet")
+    except NotADirectoryError:
+        pass
     except OSError as error:
         raise InputError(f"train.init_from: cannot read {location}: {error}") from None
     raise InputError(f"train.init_from: {location} is not a run folder, a checkpoint or a model's folder")

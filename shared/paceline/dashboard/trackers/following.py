@@ -77,8 +77,8 @@ class TrackerFeed:
         folder = self._folder
         if not (job := folder.read_any_job()):
             return None
-        if not (identity := folder.read(TrackerIdentity, _IDENTITY)):
-            folder.files.write(_IDENTITY, (identity := TrackerIdentity(id=secrets.token_hex(8))).dump())
+        while not (identity := folder.read(TrackerIdentity, _IDENTITY)):  # Another tracker may come first.
+            folder.files.create(_IDENTITY, TrackerIdentity(id=secrets.token_hex(8)).dump())
         settings = orjson.loads(redact(orjson.dumps(result_settings(job)).decode()))
         portable = {key: each for key, each in settings.items() if "/" not in str(each)}
         return TrackedRun(
