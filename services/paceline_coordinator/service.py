@@ -107,7 +107,7 @@ class Coordinator:
                 self._state.accepting.clear()
             service.grace = service.options.checkpoint_seconds  # The shards may be about to go too.
             self._dashboard.monitor = monitor = Monitor(
-                self._members, self._disk.folder, self._state, self._job
+                self._members, self._disk.folder, self._state, self._job, lambda: self._dashboard.is_watched()
             )
             self._trackers = BackgroundTrackers(self._disk.folder, self._job.watch)
             try:

@@ -12,14 +12,21 @@ import pytest
 from PIL import Image
 from playwright.sync_api import expect
 
+from paceline.config.job import Job
+from paceline.config.train import TrainConfig
 from paceline.dashboard.events import RunEvent, RunEvents
+from paceline.dashboard.overview import read_overview
+from paceline.dashboard.throughput import Throughput
 from tests.dashboard.browser import CHROMIUM, MISSING, chromium, opened, traces
 from tests.dashboard.runs import line_of, viewer, write_run
-from tests.system.harness import Run, paceline, wait_until, write_job
+from tests.protocol.simulation import pinned_run
+from tests.system.faults import Faults
+from tests.system.harness import Run, is_running, paceline, wait_until, write_job
 
 pytestmark = pytest.mark.skipif(not CHROMIUM, reason=MISSING)
 
 MARKUP = '<img src="x" onerror="document.title = 1"><a href="/">link</a>'
+WANTED = "fetch('api/v1/overview').then((r) => r.json()).then((o) => o.stages[2].wanted)"
 
 
 @pytest.fixture(scope="module")
@@ -75,7 +82,8 @@ def test_a_live_job_from_its_first_step_to_the_stop_button(tmp_path, browser):
             until_event_shown(run, page, "joined")
 
             before = run.checkpoints
-            page.click("#checkpoint")
+            page.dblclick("#checkpoint", delay=100)
+            expect(page.locator("#toast")).to_contain_text("is written")
             step = run.until(lambda: run.checkpoints != before and run.checkpoints[0], "a checkpoint came")
             until_event_shown(run, page, f"checkpoint of step {step} ")
             expect(page.locator("#checkpoints")).to_contain_text(f"step-{step:08}")
@@ -84,6 +92,8 @@ def test_a_live_job_from_its_first_step_to_the_stop_button(tmp_path, browser):
             page.fill("input[name=tokenizer]", "2")
             page.press("input[name=tokenizer]", "Enter")
             expect(page.locator("[data-service=tokenizer] h3")).to_contain_text("× 2")  # noqa: RUF001
+            assert len(run.checkpoints) == len(before) + 1
+            assert " 0 chunks/s" not in " " + page.locator("#pipeline").inner_text().replace("\n", " ")
 
             kill(run, "params")
             expect(page.locator("#legend")).to_contain_text("rollback")
@@ -94,10 +104,17 @@ def test_a_live_job_from_its_first_step_to_the_stop_button(tmp_path, browser):
             page.evaluate("sessionStorage.clear()")
             page.click("#stop")
             page.click("#stop-dialog .primary")
+            expect(page.locator("#wrong-token")).to_be_hidden()
+            page.fill("#token", "guess")
+            page.click("#token-dialog .primary")
+            expect(page.locator("#wrong-token")).to_be_visible()
             page.fill("#token", link)
             page.click("#token-dialog .primary")
             run.finish()
-            expect(page.locator("#state")).to_have_text(re.compile("stopped|reconnecting"))
+            expect(page.locator("#state")).to_have_text("stopped")
+            resume = f"checkpoint of step {run.checkpoints[0]:,} with paceline run {run.out}/job.toml"
+            expect(page.locator("#banner")).to_contain_text(resume)
+            expect(page.locator("#figures")).not_to_contain_text("Time left")
     assert run.summary["state"] == "stopped"
     assert run.folder.files.names("tensorboard")
     assert not [
@@ -157,3 +174,83 @@ def test_finished_runs_are_compared_and_what_they_hold_stays_text(tmp_path, brow
         expect(page.locator("#sample img")).to_have_js_property("naturalWidth", 24)
         page.set_viewport_size({"width": 360, "height": 700})
         wait_until(lambda: page.evaluate("document.documentElement.scrollWidth") <= 360, "it fitted a phone")
+
+
+def test_a_tab_follows_a_run_through_an_interruption_a_failure_and_its_end(tmp_path, browser):
+    faults = Faults(tmp_path / "faults")
+    (pace := tmp_path / "pace").write_text("0")
+    job = write_job(
+        tmp_path, model={"recipe": "recipes.py:Paced", "pace": str(pace)}, train={"mode": "allreduce"}
+    )
+    faults.hold(15)
+    with Run(job, env=faults.env) as run:
+        link = run.until(lambda: re.search(r"dashboard: (\S+)", run.output), "the link was printed")[1]
+        with opened(browser, link) as page:
+            expect(page.locator("#figures")).to_contain_text("Step14")
+            expect(page.locator("#pipeline")).to_contain_text("3 waves a step")
+            run.until(lambda: run.checkpoints and read_overview(run.folder).step == 14, "all was written")
+            family = run.descendants()
+            for trainer in ("2", "1"):  # The second while the new trainer may still be starting.
+                page.click("#scale")
+                page.fill("input[name=trainer]", trainer)
+                page.press("input[name=trainer]", "Enter")
+                run.until(lambda asked=int(trainer): run.launch.replicas["trainer"] == asked, "it scaled")
+                wait_until(lambda asked=int(trainer): page.evaluate(WANTED) == asked, "the page had it")
+                page.wait_for_event("requestfinished", lambda request: "overview" in request.url)
+            family += run.descendants()
+            run.process.kill()
+            wait_until(lambda: not any(map(is_running, family)), "its processes had gone")
+            run.process.wait()
+            assert "interrupted at step 14, and resumes from step 10" in paceline("status", run.out)
+            with viewer(run.out) as url, opened(browser, url) as other:
+                expect(other.locator("#state")).to_have_text("interrupted")
+                expect(other.locator("#banner")).to_contain_text("resumes from the checkpoint of step 10")
+
+            pace.write_text("0.1")
+            with Run(job) as failing:
+                expect(page.locator("#state")).to_have_text("running")
+                page.evaluate("Object.defineProperty(document, 'hidden', {value: true, configurable: true})")
+                pace.write_text("slow")
+                failing.finish(1)
+            expect(page.locator("#state")).to_have_text("failed")
+            expect(page.locator("#banner strong")).to_contain_text(
+                "ValueError: could not convert string to float"
+            )
+            expect(page.locator("#banner pre")).to_contain_text("Traceback (most recent call last)")
+            expect(page.locator("#figures")).to_contain_text("Validation loss")
+
+            pace.write_text("0.03")
+            page.evaluate("delete document.hidden")
+            paceline("run", job)
+            expect(page.locator("#banner")).to_have_text("It finished at step 40.")
+
+
+def test_runs_side_by_side_with_a_late_plotly_and_on_a_phone(tmp_path, browser):
+    for name, lr in {"one": 0.005, "two": 0.002}.items():
+        folder = write_run(tmp_path / name, [line_of(step, lr=lr) for step in range(1, 101)])
+        job = {"out": name, "data": {"path": "a"}, "model": {"recipe": "lm"}, "train": {"steps": 100}}
+        folder.pin(Job.parse(job | {"optimizer": {"lr": lr}}), pinned_run("sync", 1, 1).pins)
+    with viewer(tmp_path / "one", tmp_path / "two") as url, opened(browser, url) as page:
+        held = []
+        page.route("**/plotly.min.js", lambda route: held.append(route))
+        page.reload(wait_until="commit")
+        expect(page.locator("#differences tbody tr")).to_have_text(["optimizer.lr0.0050.002"])
+        page.get_by_role("button", name="two").press("Enter")
+        held[0].continue_()
+        page.unroute("**/plotly.min.js")
+        expect(page.locator("[data-chart=lr] .ytick").last).to_have_text(re.compile(r"^[45]e.3$"))
+        expect(page.get_by_role("button", name="two")).to_be_focused()
+        expect(page.locator("#settings")).to_contain_text("optimizer.lr0.002")
+
+        page.set_viewport_size({"width": 360, "height": 700})
+        page.reload()
+        expect(page.locator("#name")).to_have_text("two")
+        assert page.locator("#runs th:visible").all_inner_texts() == ["Run", "State", "Steps", "Loss"]
+        assert min(each.bounding_box()["height"] for each in page.locator("button:visible").all()) >= 44
+
+
+def test_a_fault_does_not_move_the_time_left():
+    throughput = Throughput(TrainConfig(steps=100_000))
+    for step in range(1, 31):
+        throughput.observe(line_of(step, seconds=step / 10 + 60 * (step == 30)))
+    assert throughput.seconds_left() == pytest.approx(9997)

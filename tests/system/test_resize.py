@@ -42,7 +42,13 @@ def test_scaling_every_service_up_and_down(job, faults, reference):
     assert len({pid for pid, _ in faults.computed()}) >= 3
     assert "resuming from the checkpoint of step 13" in run.output
     assert "resuming from the checkpoint of step 35" in run.output
-    assert len(run.folder.checkpoints.open(run.folder.checkpoints.committed()[0])[0].files) == 2
+    assert (
+        sum(
+            not each.is_frozen
+            for each in run.folder.checkpoints.open(run.folder.checkpoints.committed()[0])[0].files
+        )
+        == 2
+    )
 
 
 def test_services_started_by_hand_join_a_running_job(job, faults, reference):

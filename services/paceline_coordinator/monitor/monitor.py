@@ -5,8 +5,10 @@ It works beside the steps, once a second, and no step ever waits for it.
 
 import asyncio
 import logging
+import math
 import time
 from collections import deque
+from collections.abc import Callable
 from contextlib import suppress
 
 from paceline.base.tasks import at_most, first
@@ -25,7 +27,7 @@ from paceline.dashboard.time_usage import MemberTime, TimeUsage
 from paceline.dashboard.trace import StepEnd, entry_time, gather_timeline
 from paceline.dashboard.usage_requests import ask_members
 from paceline.data.feed.store import CHUNKS
-from paceline.wire.messages.members import AskUsage, Ending, Left, Usage
+from paceline.wire.messages.members import AskUsage, Left, Usage
 from paceline.wire.messages.training import Progress
 from paceline_coordinator.job_state import JobState
 from paceline_coordinator.members import Members
@@ -48,7 +50,15 @@ _DISTURBING: tuple[EventKind, ...] = ("kill", "rollback", "resume")
 
 
 class Monitor:
-    def __init__(self, members: Members, folder: RunFolder, state: JobState, job: AnyJob) -> None:
+    def __init__(
+        self,
+        members: Members,
+        folder: RunFolder,
+        state: JobState,
+        job: AnyJob,
+        is_watched: Callable[[], bool],
+    ) -> None:
+        self._is_watched = is_watched
         self.overview: Overview | None = None
         self.event_log = state.events = EventLog()
         self.unpublished: deque[Json] = deque(maxlen=EVENTS_KEPT)
@@ -91,13 +101,13 @@ class Monitor:
         await self._turn.acquire()  # For good: no tick may follow.
         self._has_ended = True
         try:
-            await self._leave_records(summary.state)
+            await self._leave_records(summary)
         except Exception:
             log.exception("cannot write the last overview")
         found = self.overview.bottleneck
         return summary.model_copy(update={"bottleneck": found.sentence if found else None})
 
-    async def _leave_records(self, state: Ending) -> None:
+    async def _leave_records(self, summary: Summary) -> None:
         async with at_most(2 * _ANSWER_SECONDS + _LAST_ANSWER_SECONDS):
             await self._measure()
             if len(ends := list(self._windows.ends)) > 1:
@@ -108,7 +118,9 @@ class Monitor:
         line = self.throughput.line
         mean = line[self.throughput.unit] / line["seconds"] if line.get("seconds") else None
         whole = self._compose(self._windows.whole)
-        self.overview = whole.model_copy(update={"state": state, "throughput": mean})
+        self.overview = whole.model_copy(
+            update={"state": summary.state, "error": summary.error, "throughput": mean, "seconds_left": None}
+        )
         await self._publish(is_last=True)
 
     @property
@@ -201,7 +213,7 @@ class Monitor:
         position = self._state.position
         restarts = self.event_log.restarts(beat.member for beat in membership.known())
         shares = [share for usage in self._usages.values() for share in usage.tables]
-        awaited = self._awaited()
+        awaited, trainers = self._awaited(), len(membership.working("trainer"))
         return Overview(
             time=time.time(),
             state="running" if throughput.line else "pending",
@@ -230,6 +242,13 @@ class Monitor:
             disagreements=tuple(each.model_dump() for each in run.checks.disagreements)
             if (run := self._state.run)
             else self._earlier.disagreements,
+            waves=math.ceil(self._job.train.batches_per_step / trainers)
+            if trainers and self._job.train.mode == "allreduce"
+            else None,
+            copies=self._job.replicas.copies,
+            records=throughput.line.get("records", self._earlier.records),
+            seconds_behind=throughput.line.get("seconds_behind"),
+            is_watched=self._is_watched(),
             last_mark=marks[-1].time if marks else None,
         )
 

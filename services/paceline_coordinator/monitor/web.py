@@ -4,7 +4,8 @@ One that stands by serves the page too, from the run folder, and passes actions 
 """
 
 import asyncio
-from collections.abc import Iterator
+import time
+from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING
 
 from pydantic import ValidationError
@@ -34,10 +35,11 @@ class Dashboard:
         self.monitor: Monitor | None = None
         """While this coordinator leads."""
         self._members, self._folder = members, folder
+        self.is_watched: Callable[[], bool] = lambda: False
 
     def add_to(self, app: "Application") -> None:
         from paceline.dashboard.run_view import RunView
-        from paceline.dashboard.web_app import DashboardApp
+        from paceline.dashboard.web_app import PRESENCE_SECONDS, DashboardApp
 
         service = self._members.service
         view = RunView(
@@ -48,7 +50,9 @@ class Dashboard:
         )
         actions = {"checkpoint": self._checkpoint, "scale": self._scale, "stop": self._stop}
         host = service.http.getsockname()[0] if service.http else ""
-        DashboardApp([view], host, token_of(service.secret) if service.secret else None, actions).add_to(app)
+        page = DashboardApp([view], host, token_of(service.secret) if service.secret else None, actions)
+        page.add_to(app)
+        self.is_watched = lambda: time.monotonic() - page.watched_at < 2 * PRESENCE_SECONDS
 
     def gauges(self) -> Iterator[Gauge]:
         yield Gauge("leading", "Whether this coordinator leads the job.", self.monitor is not None)

@@ -45,7 +45,11 @@ def status(run: str, /, *, json: bool = False) -> None:
             echo(f"track it at {tracking_link(folder, current)}")
     if has_started:
         loss = "" if current.loss is None else f", loss {current.loss:.4f}"
-        echo(f"{current.state} at step {current.step}{loss}")
+        if current.has_ended and not (submission or current.summary):
+            reached = max(overview.step, current.step)
+            echo(f"stopped: it was interrupted at step {reached}, and resumes from step {current.step}")
+        else:
+            echo(f"{current.state} at step {current.step}{loss}")
         if current.validation:
             echo(
                 "validation:",

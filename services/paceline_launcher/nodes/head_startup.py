@@ -27,6 +27,7 @@ from paceline.launch.supervision.supervisor import Supervisor
 from paceline.service.http import bind, url_of
 from paceline.service.logs import log_format_in, start_logging
 from paceline_launcher.display import Display, ignore_output_errors
+from paceline_launcher.nodes.dashboard_port import bind_dashboard, show_the_end
 from paceline_launcher.nodes.head import HeadNode
 from paceline_launcher.nodes.joined_nodes import JoinedNodes
 from paceline_launcher.nodes.launch_recorder import LaunchRecorder
@@ -68,7 +69,7 @@ async def _run_head(
     is_scheduled = bool(join and not join.instructions)
     log_format = log_format_in({**os.environ, **job.launch.env})
     listen, advertise = (join.listen, join.info.head.host) if join else (None, None)
-    dashboard = bind(Address.parse((join and join.http) or job.watch.dashboard), "watch.dashboard")
+    dashboard = bind_dashboard(Address.parse((join and join.http) or job.watch.dashboard), folder)
     url = url_of(dashboard, advertise if is_scheduled else None)
     with as_input_error(job.out):
         recorder = LaunchRecorder(folder, access.job_id, group.folder, job.train.batches_per_step)
@@ -83,7 +84,7 @@ async def _run_head(
     sockets = {"coordinator": dashboard.fileno()}
     settings = ServiceSettings(access, recorder.logs, sockets, redis, listen, advertise)
     starter = ServiceStarter(group, settings, job, join.bundle if join and is_scheduled else None)
-    with dashboard, Display(job.train) as display:
+    with Display(job.train) as display:
         async with access.bus() as bus:
             supervisor = Supervisor(policy, starter.start, display.say, group)
             joined = JoinedNodes(bus, join.bundle, join.secret) if join else None
@@ -98,6 +99,8 @@ async def _run_head(
         folder.files.remove_temporary_files()
         folder.write_summary(summary)
     recorder.renew(state=summary.state, step=summary.steps, loss=summary.loss, members=[])
+    with dashboard:
+        await show_the_end(dashboard, folder, access.secret)
     return summary, head.signal
 
 

@@ -87,7 +87,7 @@ def result_settings(job: AnyJob) -> Json:
     """Every setting that can alter the weights at a given step, under its dotted key."""
     if isinstance(job, ScriptJob):
         train = {"batches_per_step": job.train.batches_per_step, "threads": job.train.threads}
-        return _flatten({"arguments": job.arguments, "seed": job.seed, "train": train})
+        return flatten({"arguments": job.arguments, "seed": job.seed, "train": train})
     sections = {
         "data": job.data.result_settings(),
         "model": job.model.model_dump(mode="json"),
@@ -95,7 +95,7 @@ def result_settings(job: AnyJob) -> Json:
         "tables": job.table_result_settings(),
         "train": job.train.result_settings(),
     }
-    return _flatten({"seed": job.seed, **sections})
+    return flatten({"seed": job.seed, **sections})
 
 
 def read_sources(job: TrainerJob | ScriptJob, names: Iterable[str]) -> dict[str, bytes | None]:
@@ -157,8 +157,8 @@ def _show(value: object) -> str:
     return "unset" if value is None else spell(value)
 
 
-def _flatten(settings: Json, prefix: str = "") -> Json:
+def flatten(settings: Json, prefix: str = "") -> Json:
     flat: Json = {}
     for key, value in settings.items():
-        flat |= _flatten(value, f"{prefix}{key}.") if isinstance(value, dict) else {prefix + key: value}
+        flat |= flatten(value, f"{prefix}{key}.") if isinstance(value, dict) else {prefix + key: value}
     return flat

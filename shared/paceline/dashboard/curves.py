@@ -26,7 +26,7 @@ _BLOCK_BYTES = 2 << 20
 _MOST_BUCKETS = 8192
 _MOST_STEPS_REREAD = 100_000
 _COUNT, _STEPS, _SUM, _LOW, _HIGH = range(5)
-_TOTALS = ("seconds", "tokens", "batches", "epoch")
+_TOTALS = ("seconds", "tokens", "batches", "epoch", "records")
 
 
 class Buckets:

@@ -13,6 +13,8 @@ from paceline.wire.messages.members import TableShare
 class ServiceView(BaseModel):
     service: str
     replicas: int
+    wanted: int | None = None
+    """As its launcher was last asked."""
     rate: float | None = None
     """Units a second, of all replicas together."""
     unit: str
@@ -59,6 +61,12 @@ class Overview(Document):
     bad_records: tuple[Json, ...] = ()
     audited_batches: int = 0
     disagreements: tuple[Json, ...] = ()
+    waves: int | None = None
+    copies: int = 1
+    records: int | None = None
+    seconds_behind: float | None = None
+    is_watched: bool = False
+    """Whether a page has been open lately."""
     last_mark: float | None = None
     """The time of the newest event."""
 

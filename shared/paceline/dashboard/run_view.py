@@ -1,13 +1,19 @@
 """One run as the dashboard sees it: through its folder. It blocks, and is for one thread at a time."""
 
 import re
+import shlex
 from collections.abc import Callable, Sequence
 
+from paceline.base.url_secrets import redact
 from paceline.base.values import Json
+from paceline.checkpoint.best_step import figures_in
 from paceline.checkpoint.launch_record import live_launch
-from paceline.checkpoint.run_folder import SAMPLES, RunFolder
+from paceline.checkpoint.metrics_log import last_validation
+from paceline.checkpoint.run_folder import JOB, SAMPLES, RunFolder
 from paceline.checkpoint.shard_file import DamagedCheckpoint
 from paceline.checkpoint.store import CheckpointId
+from paceline.config.resolve import flatten
+from paceline.config.section import spell
 from paceline.config.tensor_spec import ITEM_SIZES
 from paceline.dashboard.curves import Curves
 from paceline.dashboard.events import RunEvent, RunEvents, read_events
@@ -33,7 +39,30 @@ class RunView:
         self._sizes: dict[CheckpointId, int] = {}
 
     def overview(self) -> Json:
-        return (self._live() or self._stored_overview()).model_dump(exclude={"dashboard"})
+        folder, overview = self.folder, self._live() or self._stored_overview()
+        has_ended, launch = overview.state not in ("pending", "running"), live_launch(folder)
+        shown = overview.model_dump(exclude={"dashboard", "is_watched"})
+        for stage in shown["stages"] if launch else ():
+            stage["wanted"] = launch.replicas.get(stage["service"]) if launch else None
+        deltas = folder.deltas.listed() if overview.records is not None or not has_ended else []
+        is_resumable = has_ended and overview.state != "succeeded" and folder.files.exists(JOB)
+        return shown | {
+            "checkpoint_step": next((each.step for each in folder.checkpoints.committed()), None),
+            "delta_step": deltas[-1].step if deltas else None,
+            "parent": parent.model_dump(include={"run", "step"})
+            if (parent := folder.read_parent())
+            else None,
+            "is_interrupted": has_ended and not self._live() and not folder.read_summary(),
+            "resume": shlex.join(["paceline", "run", folder.files.url(JOB)]) if is_resumable else None,
+        }
+
+    def settings(self) -> Json:
+        """By dotted key, with the defaults filled in."""
+        job = self.folder.read_any_job()
+        values = (
+            job.model_dump(mode="json", exclude_none=True, exclude={"out", "launch", "watch"}) if job else {}
+        )
+        return {"settings": {key: redact(spell(each)) for key, each in flatten(values).items() if each != []}}
 
     def curves(self, first: int | None, last: int | None, points: int) -> Json:
         self._curves.refresh(self._unpublished())
@@ -73,6 +102,10 @@ class RunView:
                 "disagreements": tuple(summary.disagreements),
                 "bad_records": tuple(summary.data.get("bad_records", ())),
             }
+        if not ended.get("validation"):  # The last launch may have been too short for one.
+            ended["validation"] = (
+                figures_in(last_validation(self.folder.files), "validation") or overview.validation
+            )
         return overview.model_copy(update=ended)
 
     def _size(self, checkpoint: CheckpointId) -> int | None:

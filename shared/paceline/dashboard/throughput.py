@@ -1,18 +1,21 @@
 """How fast a run has gone over its last few seconds, and how long it has left."""
 
 import math
+import statistics
 from collections import deque
 
 from paceline.base.values import Json
 from paceline.config.train import TrainConfig
 
 _RATE_SECONDS = 15.0
+_OUTLIER_FACTOR = 10
 
 
 class Throughput:
     def __init__(self, train: TrainConfig) -> None:
         self._train = train
         self._recent: deque[Json] = deque()
+        self._step_seconds: deque[float] = deque(maxlen=200)
         self._steps_per_epoch: float | None = None
         self._total_steps: int | None = None
 
@@ -29,6 +32,10 @@ class Throughput:
         self._total_steps = total_steps
         if self._recent and line["step"] <= self.line["step"]:
             self._recent.clear()
+        if self._recent and line["seconds"] > self.line["seconds"]:
+            self._step_seconds.append(
+                (line["seconds"] - self.line["seconds"]) / (line["step"] - self.line["step"])
+            )
         if self._recent and line["epoch"] > self.line["epoch"]:
             self._steps_per_epoch = line["step"] / line["epoch"]
         self._recent.append(line)
@@ -49,5 +56,9 @@ class Throughput:
         return min(filter(None, (self._train.steps, self._total_steps, by_epochs, by_tokens)), default=None)
 
     def seconds_left(self) -> float | None:
-        total, rate = self.total_steps(), self.rate("step")
-        return max(total - self.line["step"], 0) / rate if total and rate else None
+        """The steps that a fault has held up are no guide to those ahead."""
+        if not (total := self.total_steps()) or not self._step_seconds:
+            return None
+        longest = _OUTLIER_FACTOR * statistics.median_low(self._step_seconds)
+        pace = statistics.fmean(each for each in self._step_seconds if each <= longest)
+        return float(max(total - self.line["step"], 0) * pace)

@@ -4,9 +4,12 @@ Browsers poll, and nothing is kept for any of them, so a slow one holds up only 
 on one thread, so that any number of them take at most one core.
 """
 
+import asyncio
 import hmac
 import ipaddress
 import json
+import math
+import time
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from contextlib import suppress
 from importlib.util import find_spec
@@ -27,6 +30,7 @@ Action = Callable[[Json], Awaitable[None]]
 """Takes the request's body. Raises InputError if that is wrong, or JobError if it cannot act now."""
 
 _PAGE = Path(__file__).with_name("page")
+PRESENCE_SECONDS = 20
 _MOST_POINTS = 4000
 _TYPES = {".js": "text/javascript", ".css": "text/css", ".svg": "image/svg+xml"}
 _HEADERS = {
@@ -50,6 +54,7 @@ class DashboardApp:
     ) -> None:
         """`host` is the address that the server is bound to."""
         self._runs, self._token, self._actions = runs, token, actions
+        self.watched_at = -math.inf
         self._is_loopback = is_loopback(host)
         self._thread = WorkerThread("dashboard")
         self._files = {path.name: path for path in _PAGE.iterdir() if path.suffix in _TYPES}
@@ -60,7 +65,8 @@ class DashboardApp:
         app.router.add_get("/", self._page)
         app.router.add_get("/static/{name}", self._static)
         app.router.add_get("/api/v1/runs", self._list_runs)
-        app.router.add_get("/api/v1/{part:overview|marks|checkpoints|samples}", self._part)
+        app.router.add_get("/api/v1/{part:overview|marks|checkpoints|samples|settings}", self._part)
+        app.router.add_get("/api/v1/presence", self._presence)
         app.router.add_get("/api/v1/curves", self._curves)
         app.router.add_get("/api/v1/samples/{name}", self._sample)
         app.router.add_post("/api/v1/actions/{name}", self._action)
@@ -81,6 +87,13 @@ class DashboardApp:
         names = _short_names(locations)
         runs = [{"name": name, "location": each} for name, each in zip(names, locations, strict=True)]
         return _json({"runs": runs, "actions": list(self._actions)})
+
+    async def _presence(self, request: web.Request) -> web.Response:
+        """It is held open, so that even a hidden tab notices at once when this server goes."""
+        self._authorize_read(request)
+        self.watched_at = time.monotonic()
+        await asyncio.sleep(PRESENCE_SECONDS)
+        return _json({})
 
     async def _part(self, request: web.Request) -> web.Response:
         method = request.match_info["part"].replace("marks", "events")

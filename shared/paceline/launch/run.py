@@ -38,15 +38,15 @@ class Run:
 
     def status(self) -> Status:
         """Where it stands now. Raises JobError if the scheduler or the run folder stays out of reach."""
-        return self._with_validation(self._job().status())
+        return self._completed(self._job().status())
 
     def watch(self) -> Iterator[Status]:
         """Its status again and again, up to its end. It outlasts any outage of scheduler or folder."""
         job = self._job()
         while not (status := job.status(math.inf)).has_ended:
-            yield self._with_validation(status)
+            yield self._completed(status)
             time.sleep(scheduled.POLL_SECONDS if isinstance(job, ScheduledRun) else 0.2)
-        yield self._with_validation(status)
+        yield self._completed(status)
 
     def wait(self) -> Status:
         """Its last status, once it has succeeded or been stopped. If it fails, its error is raised."""
@@ -65,7 +65,7 @@ class Run:
         job = self._job()
         with as_outage(self.location):
             job.stop()
-        return self._with_validation(job.status())
+        return self._completed(job.status())
 
     def scale(self, **replicas: int) -> None:
         """Set how many processes the named services have, as in `scale(trainer=3)`."""
@@ -86,8 +86,11 @@ class Run:
                 replicas["params"] *= job.replicas.copies
             self._job().scale(replicas)
 
-    def _with_validation(self, status: Status) -> Status:
+    def _completed(self, status: Status) -> Status:
+        """With what only the checkpoints and the metrics say."""
         with suppress(OSError):
+            if status.has_ended and not (status.summary or status.step):
+                status = replace(status, step=self._folder.checkpoints.last_sound_step())
             line = {} if status.validation or not status.step else last_validation(self._folder.files)
             return replace(status, validation=status.validation or figures_in(line, "validation") or None)
         return status

@@ -16,8 +16,12 @@ export function takeTokenFromAddress() {
   const token = new URLSearchParams(location.search).get("token");
   if (token) {
     setToken(token);
-    history.replaceState(null, "", location.pathname);
+    history.replaceState(null, "", location.pathname + location.hash);
   }
+}
+
+export function hasToken() {
+  return Boolean(sessionStorage.getItem(KEY));
 }
 
 export function setToken(text) {

@@ -6,7 +6,7 @@ import { duration, whole, words } from "./format.js";
 import { colorOf, EVENT_STYLES } from "./theme.js";
 
 const POINTS = 500;
-const TITLES = { lr: "Learning rate", lr_factor: "Learning rate factor", validation_auc: "Validation AUC" };
+const TITLES = { lr: "Learning rate", lr_factor: "Learning rate factor", auc: "AUC", validation_auc: "Validation AUC" };
 const FIRST = ["loss", "throughput", "lr", "lr_factor", "gradient_norm"];
 const TICK_SECONDS = [1, 2, 5, 10, 15, 30, 60, 120, 300, 600, 900, 1800, 3600, 7200, 10800, 21600, 43200, 86400];
 
@@ -17,6 +17,8 @@ const plotly = new Promise((resolve) => {
 const view = { axis: "step", isLogarithmic: false, zoom: null, width: 0 };
 let runs = [];
 let chosen;
+let drawing = plotly;
+let isDue = false;
 
 export function setUpCharts() {
   for (const axis of ["step", "seconds"]) {
@@ -43,9 +45,16 @@ export async function fetchCurves(run) {
   run.curves = await get("curves", { run: run.number, points: POINTS });
 }
 
-export async function drawCharts(allRuns, chosenRun) {
+// One at a time, since Plotly loses the axes of a plot that is drawn again before it has finished.
+export function drawCharts(allRuns, chosenRun) {
   [runs, chosen] = [allRuns, chosenRun];
-  await plotly;
+  if (!isDue) drawing = drawing.then(drawAll).catch(reportError);
+  isDue = true;
+  return drawing;
+}
+
+async function drawAll() {
+  isDue = false;
   if (!runs.every((run) => run.curves) || !chosen) return;
   const charts = groupByChart();
   $("no-curves").hidden = charts.length > 0;
@@ -53,7 +62,7 @@ export async function drawCharts(allRuns, chosenRun) {
   showLegend(charts.find(([name]) => name === "loss")?.[1] ?? []);
   view.width = $("charts").getBoundingClientRect().width;
   const plots = charts.map(([name], place) => plotFor(name, place)); // All are laid out before any is measured.
-  charts.forEach(([name, lines], place) => draw(plots[place], name, lines));
+  await Promise.all(charts.map(([name, lines], place) => draw(plots[place], name, lines)));
 }
 
 async function zoomTo(range) {
@@ -123,7 +132,7 @@ function plotFor(name, place) {
   return figure.lastChild;
 }
 
-function draw(plot, name, lines) {
+async function draw(plot, name, lines) {
   const style = getComputedStyle(document.body);
   const cssColor = (color) => longHex(style.getPropertyValue(`--${color}`).trim());
   const events = placeEvents();
@@ -131,7 +140,7 @@ function draw(plot, name, lines) {
   if (name === "loss") traces.push(eventTrace(events, cssColor));
   const isNew = !plot.data;
   const layout = layoutOf(plot, name, lines, events, cssColor, style.fontFamily);
-  Plotly.react(plot, traces, layout, { displayModeBar: false, showTips: false, doubleClick: false });
+  await Plotly.react(plot, traces, layout, { displayModeBar: false, showTips: false, doubleClick: false });
   if (!isNew) return;
   plot.on("plotly_doubleclick", () => zoomTo(null));
   plot.on("plotly_relayout", (change) => {
@@ -218,6 +227,7 @@ function layoutOf(plot, name, lines, events, cssColor, family) {
     xaxis: { ...axis, range, showgrid: false, showline: true, linecolor: cssColor("line"), ticklabelstandoff: 4, ...ticksOf(range, room) },
     yaxis: {
       ...axis,
+      autorange: true,
       fixedrange: true,
       nticks: 6,
       ticklabelstandoff: 4,
@@ -229,7 +239,7 @@ function layoutOf(plot, name, lines, events, cssColor, family) {
       exponentformat: "SI",
       minexponent: 2,
     },
-    yaxis2: { overlaying: "y", range: [-0.025, 1.05], visible: false, fixedrange: true },
+    ...(name === "loss" && { yaxis2: { overlaying: "y", range: [-0.025, 1.05], visible: false, fixedrange: true } }),
   };
 }
 

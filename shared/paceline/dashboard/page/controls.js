@@ -1,18 +1,26 @@
 // The buttons that act on a job.
 
-import { postAction, setToken } from "./api.js";
+import { hasToken, postAction, setToken } from "./api.js";
 import { $, el } from "./dom.js";
+import { whole } from "./format.js";
+
+const CHECKPOINT_MS = 60000;
 
 let toastTimer;
+let askedCheckpoint = null;
 
-export function setUpButtons(currentServices) {
-  $("checkpoint").onclick = () => perform("checkpoint", {}, "A checkpoint is on its way.");
+export function setUpButtons(currentOverview) {
+  $("checkpoint").onclick = async () => {
+    askedCheckpoint = { before: currentOverview().checkpoint_step, at: performance.now() };
+    showButtons(currentOverview(), true);
+    if (!(await perform("checkpoint", {}, "A checkpoint is on its way."))) askedCheckpoint = null;
+  };
   $("stop").onclick = async () => {
     if (await confirmed("stop-dialog")) await perform("stop", {}, "Stopping, after a checkpoint.");
   };
   $("scale").onclick = async () => {
-    const inputs = currentServices().map(({ service, replicas }) =>
-      el("input", { name: service, type: "number", min: 1, max: 4096, required: "", value: Math.max(replicas, 1) }),
+    const inputs = currentOverview().stages.map(({ service, replicas, wanted }) =>
+      el("input", { name: service, type: "number", min: 1, max: 4096, required: "", value: Math.max(wanted ?? replicas, 1) }),
     );
     $("counts").replaceChildren(...inputs.map((input) => el("label", {}, input.name, input)));
     if (!(await confirmed("scale-dialog"))) return;
@@ -24,7 +32,18 @@ export function setUpButtons(currentServices) {
   };
 }
 
+export function showButtons(overview, isConnected) {
+  if (askedCheckpoint && overview.checkpoint_step !== askedCheckpoint.before) {
+    toast(`The checkpoint of step ${whole(overview.checkpoint_step)} is written.`);
+    askedCheckpoint = null;
+  }
+  if (performance.now() - askedCheckpoint?.at > CHECKPOINT_MS) askedCheckpoint = null;
+  for (const button of $("actions").children) button.disabled = !isConnected;
+  $("checkpoint").disabled ||= Boolean(askedCheckpoint);
+}
+
 export async function askForToken() {
+  $("wrong-token").hidden = !hasToken();
   $("token").value = "";
   const isGiven = await confirmed("token-dialog");
   if (isGiven) setToken($("token").value);
@@ -35,9 +54,10 @@ async function perform(name, body, done) {
   try {
     await postAction(name, body);
     toast(done);
+    return true;
   } catch (error) {
     if (error.status !== 401) toast(`That failed: ${error.message}.`);
-    else if (await askForToken()) await perform(name, body, done);
+    return error.status === 401 && (await askForToken()) && perform(name, body, done);
   }
 }
 

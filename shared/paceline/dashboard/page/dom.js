@@ -39,6 +39,12 @@ function isShown(child) {
   return child != null && child !== false;
 }
 
+function update(old, fresh) {
+  for (const name of old.getAttributeNames()) if (!fresh.hasAttribute(name)) old.removeAttribute(name);
+  for (const { name, value } of fresh.attributes) old.setAttribute(name, value);
+  reconcile(old, fresh);
+}
+
 function reconcile(old, fresh) {
   const wanted = [...fresh.childNodes];
   while (old.childNodes.length > wanted.length) old.lastChild.remove();
@@ -46,7 +52,7 @@ function reconcile(old, fresh) {
     const present = old.childNodes[index];
     if (!present) old.append(node);
     else if (present.isEqualNode(node)) return;
-    else if (node instanceof Element && present.cloneNode().isEqualNode(node.cloneNode())) reconcile(present, node);
+    else if (node instanceof Element && present.nodeName === node.nodeName) update(present, node);
     else present.replaceWith(node);
   });
 }

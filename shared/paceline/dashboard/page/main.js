@@ -1,12 +1,13 @@
 // Polls the API and keeps the page current. It needs no connection to last, so a restart only delays it.
 
 import { ApiError, get, takeTokenFromAddress } from "./api.js";
+import { showRunState, showState } from "./banner.js";
 import { drawCharts, fetchCurves, setUpCharts } from "./charts.js";
-import { askForToken, setUpButtons } from "./controls.js";
+import { askForToken, setUpButtons, showButtons } from "./controls.js";
 import { $ } from "./dom.js";
-import { duration, moment, percent } from "./format.js";
+import { moment, percent } from "./format.js";
 import { EVENT_STYLES, hasEnded } from "./theme.js";
-import { showCheckpoints, showEvents, showOverview, showRuns } from "./panels.js";
+import { showCheckpoints, showEvents, showOverview, showRuns, showSettings } from "./panels.js";
 import { showSamples } from "./samples.js";
 
 const POLL_MS = 1000;
@@ -17,13 +18,15 @@ const REDRAW_MS = { soonest: 2000, latest: 20000 };
 let runs = [];
 let chosen;
 let canAct = false;
+let isCutOff = false;
 let lastAnswerAt = null;
 let folderReadAt = -Infinity;
 
 async function connect() {
   const listed = await get("runs");
   runs = listed.runs.map((run, number) => ({ ...run, number, events: [] }));
-  [chosen, canAct] = [runs[0], listed.actions.length > 0];
+  chosen = runs.find(({ name }) => `#${encodeURIComponent(name)}` === location.hash) ?? runs[0];
+  canAct = listed.actions.length > 0;
 }
 
 async function refresh() {
@@ -34,12 +37,13 @@ async function refresh() {
   } finally {
     clearTimeout(late);
   }
-  lastAnswerAt = Date.now() / 1000;
+  if (isCutOff) canAct = (await get("runs")).actions.length > 0; // Another server may have taken the port.
+  [lastAnswerAt, isCutOff] = [Date.now() / 1000, false];
   show();
   const stale = runs.filter(needsCurves);
   for (const run of stale) await reloadRun(run);
   if (stale.length) drawCharts(runs, chosen);
-  if (stale.some((run) => run.hasNewEvents) || performance.now() - folderReadAt > FOLDER_MS) await showFolder();
+  if (stale.some((run) => run.hasNewEvents || hasEnded(run.overview)) || performance.now() - folderReadAt > FOLDER_MS) await showFolder();
 }
 
 // Drawing is the page's one large cost, so it waits until there is a difference to see.
@@ -56,6 +60,7 @@ async function reloadRun(run) {
     const { marks } = await get("marks", { run: run.number });
     run.events = marks.filter(({ kind }) => kind in EVENT_STYLES);
   }
+  if (run.drawn?.state !== run.overview.state) run.settings = (await get("settings", { run: run.number })).settings;
   await fetchCurves(run);
   run.drawn = { ...run.overview, at: performance.now() };
 }
@@ -64,16 +69,15 @@ async function showFolder() {
   const run = chosen;
   folderReadAt = performance.now();
   showEvents(run.events);
+  showSettings(runs, run);
   showCheckpoints((await get("checkpoints", { run: run.number })).checkpoints, run.events);
   await showSamples(run.number);
 }
 
 function show() {
   const { overview, name, location } = chosen;
-  const isStalled = overview.stalled_seconds != null;
-  const stall = isStalled && `No step has finished for ${duration(overview.stalled_seconds)}.`;
-  const notice = (isStalled || overview.state === "pending") && overview.notice;
-  showState(isStalled ? "stalled" : overview.state, overview.error || [stall, notice && `The coordinator says: ${notice}`].filter(Boolean).join(" "));
+  showRunState(overview);
+  showButtons(overview, true);
   Object.assign($("name"), { textContent: name, title: location });
   const isUnderWay = overview.state === "running" && overview.steps;
   document.title = `${isUnderWay ? percent(overview.step / overview.steps) : overview.state} · ${name} · Paceline`;
@@ -84,6 +88,7 @@ function show() {
 }
 
 function showConnectionError(error) {
+  if (chosen?.overview) showButtons(chosen.overview, false);
   if (error?.status) return showState("reconnecting", `The server says: ${error.message}`);
   if (chosen?.overview && hasEnded(chosen.overview)) return;
   const since = lastAnswerAt ? ` since ${moment(lastAnswerAt)}` : "";
@@ -91,33 +96,41 @@ function showConnectionError(error) {
   showState("reconnecting", `The server has not answered${since}.${hint}`);
 }
 
-function showState(state, text) {
-  const isDisconnected = state === "reconnecting";
-  $("state").textContent = $("state").dataset.state = $("banner").dataset.state = state;
-  Object.assign($("banner"), { textContent: text, hidden: !text });
-  document.body.classList.toggle("stale", isDisconnected);
-  for (const button of $("actions").children) button.disabled = isDisconnected;
+async function update() {
+  try {
+    await refresh();
+  } catch (error) {
+    if (!(error instanceof ApiError)) reportError(error);
+    isCutOff = true;
+    showConnectionError(error);
+    if (error.status === 401 && !$("token-dialog").open) await askForToken();
+  }
 }
 
 async function poll() {
-  try {
-    if (!document.hidden || !lastAnswerAt) await refresh();
-  } catch (error) {
-    if (!(error instanceof ApiError)) reportError(error);
-    showConnectionError(error);
-    if (error.status === 401) await askForToken();
-  }
+  if (!document.hidden || !lastAnswerAt) await update();
   setTimeout(poll, POLL_MS);
+}
+
+// A hidden tab does not poll. When this request breaks, the job may have ended, and its last state is there only briefly.
+async function stayPresent() {
+  const askedAt = performance.now();
+  const hasBroken = await get("presence").then(() => false, () => true);
+  isCutOff ||= hasBroken;
+  if (hasBroken && lastAnswerAt) await update();
+  setTimeout(stayPresent, Math.max(askedAt + POLL_MS - performance.now(), 0));
 }
 
 $("runs").onclick = ({ target }) => {
   chosen = runs[target.closest("tr")?.querySelector("[data-run]")?.dataset.run] ?? chosen;
+  history.replaceState(null, "", `#${encodeURIComponent(chosen.name)}`);
   show();
   drawCharts(runs, chosen);
   showFolder();
 };
 
 takeTokenFromAddress();
-setUpButtons(() => chosen.overview.stages);
+setUpButtons(() => chosen.overview);
 setUpCharts();
 poll();
+stayPresent();

@@ -2,7 +2,7 @@
 
 import { $, el, fill, glyph, pill, table, tone } from "./dom.js";
 import { brief, bytes, duration, figure, moment, percent, whole, words } from "./format.js";
-import { colorOf, EVENT_STYLES, hasEnded } from "./theme.js";
+import { colorOf, EVENT_STYLES, hasEnded, stateOf } from "./theme.js";
 
 const SHARES = {
   data: ["waiting for data", "orange"],
@@ -13,6 +13,8 @@ const SHARES = {
   validate: ["validation", "pink"],
   others: ["waiting for others", "gray"],
 };
+
+const MOST_FIGURES = 6;
 
 const heading = (title, note) => el("h2", {}, title, note && el("small", {}, note));
 const empty = (text) => el("p", { class: "empty" }, text);
@@ -37,15 +39,28 @@ export function showRuns(runs, chosen) {
   );
   const columns = [
     ["Run", name],
-    ["State", ({ overview }) => pill(overview.state), "minor"],
-    ["Steps", ({ overview }) => whole(overview.step), "number minor"],
+    ["State", ({ overview }) => pill(stateOf(overview))],
+    ["Steps", ({ overview }) => whole(overview.step), "number"],
     ["Loss", ({ overview }) => figure(overview.loss), "number"],
-    ["Validation loss", ({ overview }) => figure(overview.validation?.loss), "number"],
+    ["Validation loss", ({ overview }) => figure(overview.validation?.loss), "number minor"],
     ["Throughput", ({ overview }) => `${brief(overview.throughput)} ${overview.unit}/s`, "number minor"],
     ["Trained for", ({ overview }) => duration(overview.seconds), "number minor"],
   ];
   $("runs").hidden = runs.length < 2;
   fill($("runs"), heading("Runs", "Choose one to see its details"), table(columns, runs));
+}
+
+export function showSettings(runs, chosen) {
+  const value = (run) => (key) => el("code", {}, run.settings?.[key] ?? "–");
+  const name = ["Setting", (key) => key, "wrap"];
+  const own = Object.keys(chosen.settings ?? {});
+  $("settings").hidden = !own.length;
+  fill($("settings"), heading("Settings"), table([name, ["Value", value(chosen), "wrap"]], own));
+  const keys = [...new Set(runs.flatMap((run) => Object.keys(run.settings ?? {})))];
+  const differing = keys.filter((key) => new Set(runs.map((run) => run.settings?.[key])).size > 1);
+  $("differences").hidden = !differing.length;
+  const columns = [name, ...runs.map((run) => [run.name, value(run), "wrap"])];
+  fill($("differences"), heading("Settings that differ"), table(columns, differing));
 }
 
 export function showEvents(events) {
@@ -76,11 +91,17 @@ function showFigures(overview) {
     ["Step", whole(step), steps && unit(`of ${whole(steps)}`)],
     (epochs || epoch > 0) && ["Epoch", whole(epoch + 1), epochs && unit(`of ${whole(epochs)}`)],
     ["Loss", figure(overview.loss)],
-    validation && ["Validation loss", figure(validation.loss)],
-    validation?.auc != null && ["Validation AUC", figure(validation.auc)],
+    ...Object.entries(validation ?? {}).slice(0, MOST_FIGURES).map(([name, value]) => [
+      `Validation ${name.replaceAll("_", " ").replace(/\bauc\b/, "AUC")}`,
+      figure(value),
+    ]),
+    overview.records != null && ["Records", brief(overview.records)],
+    overview.seconds_behind != null && !hasEnded(overview) && ["Behind the stream", duration(overview.seconds_behind)],
+    overview.delta_step != null && ["Ready for servers", `step ${whole(overview.delta_step)}`],
+    overview.parent && ["Forked from", overview.parent.run.split("/").pop(), unit(`at step ${whole(overview.parent.step)}`)],
     ["Throughput", brief(overview.throughput), unit(`${overview.unit}/s`)],
     ["Trained for", duration(overview.seconds)],
-    !hasEnded(overview) && ["Time left", duration(overview.seconds_left)],
+    !hasEnded(overview) && (steps || overview.records == null) && ["Time left", duration(overview.seconds_left)],
   ];
   const tile = ([name, ...value]) => el("div", {}, el("dt", {}, name), el("dd", {}, value));
   fill($("figures"), figures.filter(Boolean).map(tile));
@@ -109,19 +130,23 @@ function showPipeline(overview) {
   const box = (view) => {
     const role = view.service === cause ? "limiting" : cause === "link" && view.service === "params" ? "link" : "";
     const queue = !hasEnded(overview) && el("span", {}, `${whole(view.queue)} queued`);
+    const asked = view.wanted != null && view.wanted !== view.replicas ? `, ${view.wanted} asked for` : "";
+    const isAhead = view.unit === "chunks" && view.rate === 0 && overview.throughput > 0;
     const badge = role === "limiting" && el("span", { class: "pill" }, "bottleneck");
     return el(
       "li",
       { class: `service ${role}`, "data-service": view.service },
-      el("h3", {}, words(view.service), el("small", {}, `× ${view.replicas}`), badge),
-      el("p", { class: "rate" }, brief(view.rate), unit(`${view.unit}/s`)),
+      el("h3", {}, words(view.service), el("small", {}, `× ${view.replicas}${asked}`), badge),
+      el("p", { class: "rate" }, isAhead ? ["idle", unit("its chunks are ready")] : [brief(view.rate), unit(`${view.unit}/s`)]),
       el("span", { class: "meter" }, el("span", { style: `width: ${percent(view.busy ?? 0)}` })),
       el("footer", { class: "soft" }, el("span", {}, `${percent(view.busy)} busy`), queue),
     );
   };
   $("pipeline").hidden = !overview.stages.length;
+  const waves = overview.waves && `${overview.waves} ${overview.waves > 1 ? "waves" : "wave"} a step`;
+  const copies = overview.copies > 1 && `${overview.copies} copies of each shard`;
   const boxes = el("ol", { class: "services" }, overview.stages.map(box));
-  fill($("pipeline"), heading("Pipeline", `${overview.mode} mode`), boxes);
+  fill($("pipeline"), heading("Pipeline", [`${overview.mode} mode`, waves, copies].filter(Boolean).join(", ")), boxes);
 }
 
 function showMembers(overview) {

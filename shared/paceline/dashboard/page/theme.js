@@ -4,6 +4,7 @@ const PALETTE = ["blue", "orange", "green", "purple", "teal", "pink", "red", "gr
 
 export const colorOf = (number) => PALETTE[number % PALETTE.length];
 export const hasEnded = (overview) => !["pending", "running"].includes(overview.state);
+export const stateOf = (overview) => (overview.is_interrupted ? "interrupted" : overview.state);
 
 // An event with no `symbol` is listed, but not drawn. Those that often coincide differ in `height`.
 export const EVENT_STYLES = {
