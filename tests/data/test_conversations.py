@@ -3,9 +3,11 @@
 import csv
 import io
 import json
+import random
 import re
 from itertools import groupby
 
+import numpy as np
 import pyarrow
 import pyarrow.parquet
 import pytest
@@ -13,6 +15,9 @@ from transformers import AutoTokenizer
 
 from paceline import Loader
 from paceline.base.errors import InputError
+from paceline.data.text.chat_labels import Chat
+from paceline.data.text.conversation import conversation_record
+from paceline.data.text.plain_chats import PlainChats
 from paceline.data.vocabulary import load_vocabulary
 from tests.data.chat_templates import BODY, END, FAMILIES, MARKERS, each, prompting
 from tests.data.samples import write
@@ -357,3 +362,20 @@ def test_text_that_is_full_of_markers_needs_a_decision(rows):
     assert sum(id_ > 255 for id_ in rows.ids[0]) == 1
     rows({"t": "the token <|e|> ends a turn"}, text_column="t")
     assert sum(id_ > 255 for id_ in rows.ids[0]) == 1
+
+
+@pytest.mark.parametrize("family", [*FAMILIES, "HuggingFaceTB/SmolLM2-135M-Instruct"])
+def test_the_quick_way_gives_the_same_ids_and_labels(tokenizer, family):
+    vocabulary = load_vocabulary(str(tokenizer(FAMILIES[family])) if family in FAMILIES else family)
+    chat, draw = Chat(vocabulary), random.Random(0)
+    words = ["a", "far", " ", "\n", "\xe9", "e\u0301", "\u65e5\u672c", "\U0001f600", "<", "1", "\xad", "\r\n"]
+
+    def conversation():
+        roles = ["system"] * draw.randrange(2) + ["user", "assistant"] * draw.randint(1, 3)
+        return conversation_record([said(role, "b".join(draw.choices(words, k=4))) for role in roles], {})
+
+    records = [conversation() for _ in range(60)]
+    quick = PlainChats(vocabulary, chat, fast=True).encode(records, 0)
+    assert len(quick) > 30
+    for index, encoded in quick.items():
+        np.testing.assert_array_equal(encoded, chat.encode(records[index]))

@@ -39,6 +39,8 @@ def test_a_pair_is_framed_and_cut_as_transformers_does_it(read, tmp_path):
     ("labels", "message"),
     [
         (["yes", "Yes"], "spelt both"),
+        (["good", "good."], "spelt both"),
+        (["caf\xe9", "cafe\u0301"], "spelt both"),
         ([0.5, 1], "no classes"),
         (["a", None], "no label"),
         ([0, -1], "no label"),

@@ -63,7 +63,16 @@ class Chat:
             text = self._template.render({}, self._in_form(messages), prompt=True)
         except RenderError as error:
             raise InputError(f"cannot ask {question!r}: {error}") from None
-        return list(self._tokenize(text)[0].tolist())
+        return list(self.tokenize(text)[0].tolist())
+
+    def render(self, messages: list[Json]) -> str:
+        return self._template.render({}, self._in_form(messages))
+
+    def find_responses(self, messages: list[Json]) -> list[Span]:
+        """In `render(messages)`. There are none if that drops anything."""
+        targets = [index for index, message in enumerate(messages) if is_target(message)]
+        text, messages = self.render(messages), self._in_form(messages)
+        return [] if self._dropped(messages, {}) else self._responses(messages, targets, {}, text)
 
     def keeps_turns(self, roles: tuple[str, ...]) -> bool:
         """Whether the template renders every message, and leaves each answer as it is when more follows."""
@@ -134,26 +143,30 @@ class Chat:
 
     def _label(self, messages: list[Json], targets: list[int], variables: Json) -> Labelled:
         text = self._template.render(variables, messages)
-        ids, ends = self._tokenize(text)
+        ids, ends = self.tokenize(text)
         labelled = np.zeros(len(ids), np.bool_)
-        for start, stop in self._spans(messages, targets, variables, text):
-            role = self._stops_at_next_role and self._vocabulary.marker.search(text, stop)
-            if role and not text[stop : role.start()].strip():
-                stop = role.end()
+        for start, stop in self._responses(messages, targets, variables, text):
             labelled |= (start < ends) & (ends <= stop)
         if not labelled.any():
             raise RenderError("the chat template renders no response for it")
         return ids, labelled
 
+    def _responses(self, messages: list[Json], targets: list[int], variables: Json, text: str) -> list[Span]:
+        def end_of(stop: int) -> int:
+            role = self._stops_at_next_role and self._vocabulary.marker.search(text, stop)
+            return role.end() if role and not text[stop : role.start()].strip() else stop
+
+        return [(start, end_of(stop)) for start, stop in self._spans(messages, targets, variables, text)]
+
     def _hide_markers(self, value: Any) -> Any:
-        """Break each marker with a character that `_tokenize` takes out again."""
+        """Break each marker with a character that `tokenize` takes out again."""
         if isinstance(value, str):
             return self._vocabulary.marker.sub(lambda found: found[0][0] + _HIDDEN + found[0][1:], value)
         if isinstance(value, dict):
             return {key: self._hide_markers(item) for key, item in value.items()}
         return list(map(self._hide_markers, value)) if isinstance(value, list) else value
 
-    def _tokenize(self, text: str) -> tuple[Array, Array]:
+    def tokenize(self, text: str) -> tuple[Array, Array]:
         """Ids, and the offset in `text` at which each token ends."""
         if _HIDDEN not in text:
             encoding = self._vocabulary.marked_tokenizer.encode(text, add_special_tokens=False)

@@ -29,12 +29,16 @@ class TextEncoder:
         self._engine = TokenizerEngine(self._vocabulary, fast=config.tokenizer_engine == "auto")
         sources = [*config.sources("train"), *config.sources("validation"), *config.sources("test")]
         self._has_responses = any(source.has_responses for source in sources)
-        self._chat = None
+        self._chat = self._plain_chats = None
         has_template = self._has_responses and self._vocabulary.chat_template
         if has_template or any(source.messages_column for source in sources):
             from paceline.data.text.chat_labels import Chat
+            from paceline.data.text.plain_chats import PlainChats
 
             self._chat = Chat(self._vocabulary)
+            self._plain_chats = PlainChats(
+                self._vocabulary, self._chat, fast=self._engine.name == "fastokens"
+            )
 
     def encode(self, chunk: Chunk) -> tuple[Rows, RecordCounts]:
         config = self._config
@@ -102,8 +106,11 @@ class TextEncoder:
         kept: list[tuple[Array, Array]] = [(np.zeros(0, self._dtype), np.zeros(0, np.bool_))]
         refused: dict[int, str] = {}
         overlong, owners = 0, []
+        plain = self._plain_chats.encode(chunk.records, chunk.seed) if self._plain_chats else {}
         for index, record in enumerate(chunk.records):
-            result = self._tokenize_record(record, [next(parts) for _ in _plain_texts(record)])
+            result = plain.get(index) or self._tokenize_record(
+                record, [next(parts) for _ in _plain_texts(record)]
+            )
             is_conversation = isinstance(record, dict) and ("messages" in record or "prompt" in record)
             if isinstance(result, str):
                 refused[index] = result

@@ -1,6 +1,7 @@
 """The classes of labelled text. They follow from the training data alone, so every split has the same."""
 
 import re
+import unicodedata
 from itertools import pairwise
 from typing import Any
 
@@ -28,12 +29,12 @@ def text_classes(config: DataConfig) -> list[str]:
             "If they are, list them in `classes`. "
             'A recipe of your own gets them by extra_columns = { NAME = "float" }.'
         )
-    if len(spellings := sorted(names, key=str.casefold)) > len(set(map(str.casefold, names))):
-        twice = next(pair for pair in pairwise(spellings) if pair[0].casefold() == pair[1].casefold())
-        raise InputError(
-            f"the label is spelt both {min(twice)!r} and {max(twice)!r}. "
-            "If those are two classes, list all in `classes`."
-        )
+    for one, other in pairwise(sorted(sorted(names), key=_word)):
+        if _word(one) == _word(other):
+            raise InputError(
+                f"the label is spelt both {one!r} and {other!r}. "
+                "If those are two classes, list all in `classes`."
+            )
     return sorted(names, key=int if all(re.fullmatch(r"-?\d+", name) for name in names) else str)
 
 
@@ -48,3 +49,8 @@ def label_number(cell: Any, classes: dict[str, int]) -> int | Bad:
     if name.isdecimal() and int(name) < len(classes) and not any(map(str.isdecimal, classes)):
         return int(name)
     return Bad(f"its label holds {name!r:.40}, which is not a class of the training data")
+
+
+def _word(name: str) -> str:
+    """What stays of a label whoever types it. Signs count, as in C++ or A-."""
+    return unicodedata.normalize("NFKC", name).casefold().rstrip(".")

@@ -25,7 +25,7 @@ _SAMPLES = 3
 _SAMPLE_LENGTH = 400
 _LONG_TEXT = 1 << 17
 _BETWEEN_WORDS = re.compile(r"(?<=[^\W\d_]) (?=[^\W\d_])")
-_PROBE = [
+PROBE = [
     "The quick brown fox isn't here; it's 3.14159 km away, and they'LL wait 1234567 days.",
     "  two spaces,\ttabs\t\tand\n\n\nnewlines \r\n  def f(x):\n    return x  # trailing  ",
     "Ünïcödé e\u0301 ﬁ Ａ ß İ, 日本語のテキスト、한국어, русский язык, العربية, हिन्दी, ไทย",  # noqa: RUF001
@@ -37,17 +37,19 @@ _PROBE = [
 
 
 class TokenizerEngine:
-    def __init__(self, vocabulary: Vocabulary, *, fast: bool = True) -> None:
-        self._reference = vocabulary.text_tokenizer
+    def __init__(self, vocabulary: Vocabulary, *, fast: bool = True, marked: bool = False) -> None:
+        """With `marked`, the special tokens that a text spells out become their ids."""
+        self._reference = vocabulary.marked_tokenizer if marked else vocabulary.text_tokenizer
+        self._is_marked = marked
         self._is_bytes = vocabulary.name == "bytes"
         self._fast: Any = None
         self._warned = False
-        cut = _BETWEEN_WORDS.sub("\0 ", _PROBE[0]).split("\0")
-        self._can_cut = list(chain.from_iterable(map(vocabulary.encode, cut))) == vocabulary.encode(_PROBE[0])
+        cut = _BETWEEN_WORDS.sub("\0 ", PROBE[0]).split("\0")
+        self._can_cut = list(chain.from_iterable(map(vocabulary.encode, cut))) == vocabulary.encode(PROBE[0])
         if fast and not self._is_bytes:
-            self._fast = load_fastokens(vocabulary)
+            self._fast = load_fastokens(vocabulary, marked=marked)
             markers = " a".join(each.content for each in self._reference.get_added_tokens_decoder().values())
-            if self._fast is not None and not self._agrees([*_PROBE, markers[:2000]]):
+            if self._fast is not None and not self._agrees([*PROBE, markers[:2000]]):
                 log.info("fastokens gives other ids for %s, so tokenizers is used", vocabulary.name)
                 self._fast = None
 
@@ -80,7 +82,7 @@ class TokenizerEngine:
 
     def _encode_fast(self, texts: list[str]) -> Ragged | None:
         try:
-            ids, offsets = self._fast.encode_batch_flat(texts, split_special_tokens=True)
+            ids, offsets = self._fast.encode_batch_flat(texts, split_special_tokens=not self._is_marked)
         except (ValueError, RuntimeError):
             return None
         return Ragged(np.frombuffer(ids, "<u4"), np.frombuffer(offsets, "<u8").astype(np.int64))
@@ -111,7 +113,7 @@ class TokenizerEngine:
         yield owners, parts
 
 
-def load_fastokens(vocabulary: Vocabulary) -> Any:
+def load_fastokens(vocabulary: Vocabulary, *, marked: bool = False) -> Any:
     """Its tokenizer for this vocabulary, as yet unchecked, or None if it refuses that."""
     # More threads gain little, spin while they wait, and do not survive the fork of a DataLoader's worker.
     os.environ.setdefault("FASTOKENS_BPE_THREADS", "1")
@@ -119,7 +121,7 @@ def load_fastokens(vocabulary: Vocabulary) -> Any:
 
     # The post-processor only adds special tokens, and some kinds of it would be refused.
     spec: Any = {**orjson.loads(vocabulary.text_tokenizer.to_str()), "post_processor": None}
-    if all(token["special"] for token in spec["added_tokens"]):
+    if not marked and all(token["special"] for token in spec["added_tokens"]):
         spec["added_tokens"] = []  # They stay text anyway, and looking for them takes a tenth of the time.
     try:
         return fastokens.Tokenizer.from_json_str(orjson.dumps(spec).decode())
