@@ -11,6 +11,7 @@ from collections import defaultdict
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from types import SimpleNamespace
+from urllib.parse import urlsplit
 
 import numpy as np
 import psutil
@@ -161,9 +162,13 @@ def test_a_stream_is_learnt_once_and_served_through_kills(tmp_path, redis_url):
     )
 
     step = sorted(answers)[len(answers) // 2]
-    paceline("fork", run.out, "--step=0", f"--out={tmp_path / 'again'}", f"train.steps={step}")
+    password, url = urlsplit(redis_url).password, f"data.stream_url={redis_url}"
+    assert not [
+        each for each in Path(run.out).rglob("*") if each.is_file() and password.encode() in each.read_bytes()
+    ]
+    paceline("fork", run.out, "--step=0", f"--out={tmp_path / 'again'}", f"train.steps={step}", url)
     assert {tuple(api.load_model(tmp_path / "again").predict(probes))} == answers[step]
-    paceline("verify", run.out, "--all")
+    paceline("verify", run.out, "--all", url)
     assert Results(tmp_path / "again").metrics[-1]["records"] == run.metrics[step - 1]["records"]
 
 

@@ -12,13 +12,14 @@ from paceline.launch.rerun import PastRun, at_step, made_again
 from paceline.launch.supervision.subcommand import run_subcommand
 
 
-def replay(run: str, /, *, step: int, json: bool = False) -> None:
+def replay(run: str, /, *urls: str, step: int, json: bool = False) -> None:
     """
     Args:
+        urls: Those of its URLs that hold a secret, as in data.path=URL.
         step: Any that the run has made, or the next, at which it may have failed. It needs no checkpoint.
         json: Print one JSON object.
     """
-    past = PastRun.open(run)
+    past = PastRun.open(run, urls)
     if not 1 <= step <= len(past.lines) + 1:
         raise InputError(f"{run} has made {len(past.lines)} steps; choose one from 1 to the next")
     if past.job.train.mode in ("async", "geo"):

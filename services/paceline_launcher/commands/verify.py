@@ -18,18 +18,19 @@ from paceline.tables.sparse.export_file import StoredTable, table_contents
 def verify(
     run: str,
     /,
-    *,
+    *urls: str,
     from_: Annotated[int | None, Parameter(name="--from")] = None,
     to: int | None = None,
     all: bool = False,
 ) -> int:
     """
     Args:
+        urls: Those of its URLs that hold a secret, as in data.path=URL.
         from_: The first step to compare. By default, the one after the last checkpoint before --to.
         to: The last step. By default, that of the newest checkpoint.
         all: Start from the seed, or from where the run was forked.
     """
-    past = PastRun.open(run)
+    past = PastRun.open(run, urls)
     saved = [each.step for each in past.folder.checkpoints.committed()]
     last = next(iter(saved), len(past.lines)) if to is None else to
     if not 1 <= (1 if from_ is None else from_) <= last <= len(past.lines):

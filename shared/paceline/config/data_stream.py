@@ -1,16 +1,17 @@
 """The `[data]` keys of endless data."""
 
-from typing import Literal
+from typing import Annotated, Literal
 
-from pydantic import Field, PositiveFloat
+from pydantic import AfterValidator, Field, PositiveFloat
 
+from paceline.base.url_secrets import conceal
 from paceline.config.section import Section
 
 
 class StreamKeys(Section):
     stream: str | None = Field(default=None, min_length=1)
     """The name of a Redis stream."""
-    stream_url: str | None = None
+    stream_url: Annotated[str, AfterValidator(conceal)] | None = None
     """Its server. By default, PACELINE_REDIS_URL."""
     stream_start: Literal["oldest", "newest"] | None = None
     follow: Literal[True] | None = None

@@ -22,6 +22,8 @@ def splits_of(cells: list[Any], source: SourceConfig, decimal: str) -> list[Spli
         raise InputError("validation_from must come before test_from")
 
     def split_of(cell: Any) -> Split | Bad:
+        if isinstance(cell, Bad):
+            return cell
         if type(value := _value(cell, decimal)) is not kind:
             wanted = "a number" if kind is Decimal else "a time such as 2024-03-01 12:00"
             return Bad(f"column {source.split_column!r} holds {cell!r:.40}, not {wanted}")

@@ -2,7 +2,7 @@
 
 import os
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import NamedTuple
@@ -12,6 +12,7 @@ import orjson
 from paceline.base.errors import InputError, JobError
 from paceline.base.scratch_folder import scratch_folder
 from paceline.base.terminal import echo
+from paceline.base.url_secrets import conceal_all
 from paceline.base.values import Json
 from paceline.checkpoint.checks_record import Parent
 from paceline.checkpoint.run_folder import JOB, KNOWN_BATCH, METRICS, PARENT, Pins, RunFolder, open_run
@@ -39,7 +40,10 @@ class PastRun(NamedTuple):
     """Of its metrics, from step 1 on."""
 
     @classmethod
-    def open(cls, location: str) -> "PastRun":
+    def open(cls, location: str, urls: Sequence[str] = ()) -> "PastRun":
+        """`urls` supply the secrets that its folder does not keep."""
+        if other := next((each for each in urls if conceal_all(each) == each), None):
+            raise InputError(f"{other!r} is no URL with a secret; a run is made again with its own settings")
         folder = open_run(location)
         if not ((pins := folder.read_pins()) and (job := folder.read_any_job(pins))):
             raise InputError(f"the training of {location} has not begun")

@@ -45,12 +45,12 @@ def _unchain(location: str) -> str:
     return rest + WITHIN + (member or "").lstrip("/") if link in ("zip", "tar") else rest
 
 
-def with_secrets(location: str) -> str:
+def with_secrets(location: str, key: str = "data.path") -> str:
     """The URL to make a request to."""
     if is_concealed(url := reveal(location)):
         raise InputError(
             f"{location} needs its password or token, which a run folder never keeps. Use your own job "
-            "file, or give the whole URL again, as in data.path=URL."
+            f"file, or give the whole URL again, as in {key}=URL."
         )
     return url
 

@@ -15,6 +15,7 @@ from paceline.data.formats.base import Query
 from paceline.data.given_records import block_of, stand_in_file
 from paceline.data.records import NOT_UTF8
 from paceline.data.stream.base import WAY_ON, Polled
+from paceline.storage.urls import with_secrets
 
 _ANSWER_SECONDS = 5.0
 
@@ -24,7 +25,10 @@ class RedisStream:
 
     def __init__(self, kind: Kind, query: Query) -> None:
         self._kind, self._query, self._name = kind, query, str(query.config.stream)
-        if not (url := query.config.stream_url or os.environ.get("PACELINE_REDIS_URL")):
+        named = query.config.stream_url
+        if not (
+            url := with_secrets(named, "data.stream_url") if named else os.environ.get("PACELINE_REDIS_URL")
+        ):
             raise InputError("data.stream needs its server; set data.stream_url or PACELINE_REDIS_URL")
         self._connection, self._file = RedisConnection(url), stand_in_file(f"stream {self._name}", query)
         self._loop, self._thread = asyncio.new_event_loop(), ThreadPoolExecutor(1, "stream")
