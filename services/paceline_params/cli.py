@@ -70,8 +70,11 @@ def serve_command(
     if (shard, shards) == (None, None):
         if saves or state or copies != 1:
             raise InputError("--saves, --state and --copies go with --shard and --shards; a job has its file")
+        from paceline.launch.supervision.standby import wait_if_standby
         from paceline_params.job.service import main as serve_job
+        from paceline_params.job.shard_thread import warm_up
 
+        wait_if_standby(warm_up)
         serve("params", options, job, lambda own: serve_job(own, load_rules()))
     if job:
         raise InputError("a job's coordinator assigns its shards; leave out --shard and --shards, or the job")

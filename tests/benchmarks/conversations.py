@@ -22,7 +22,7 @@ from paceline.data.vocabulary import load_vocabulary
 from tests.benchmarks.peers import own_package
 from tests.benchmarks.tuning import QUIET
 
-TOKENIZER, MAX_LENGTH, CONVERSATIONS = "HuggingFaceTB/SmolLM2-135M-Instruct", 2048, 30_000
+TOKENIZER, MAX_LENGTH, CONVERSATIONS = "HuggingFaceTB/SmolLM2-135M-Instruct", 2048, 10_000
 
 
 def write_conversations(path, speeches):

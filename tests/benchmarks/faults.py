@@ -45,7 +45,7 @@ def main():
             )
         print(f"  stall, trainer frozen      {frozen:5.2f} s (mark: 2)")
         for service, seconds in deaths.items():
-            mark = "" if service == "coordinator" else " (mark: 10)"
+            mark = {"params": " (mark: 1.5)", "redis": " (mark: 10)"}.get(service, "")
             print(f"  {service + ' killed':<26} {seconds:5.2f} s to the next step{mark}")
         print(f"  checkpoint                 {pause:5.2f} s more for the next step, {cost:.2f} s for four")
 
@@ -86,6 +86,8 @@ class Bench:
 
     def strike(self, service, number):
         """At a random point of a step. Returns the longest gap, and the time from the fault to its end."""
+        if service == "params":
+            self.run.until(self.run.standby, "a shard stands by")
         pid, usual = self.run.members(service)[0].pid, median(gaps(self.steps(2)))
         time.sleep(self.rng.random() * usual)
         struck = time.monotonic()

@@ -157,6 +157,16 @@ class Run(Results):
         members = launch.members if (launch := self.launch) else []
         return [each for each in members if service in (None, each.service) and state in (None, each.state)]
 
+    def standby(self):
+        """The id of the process that is ready to become a shard, if there is one."""
+        lines = (self.folder.files.read("logs/params-standby.log") or b"").splitlines()
+        pid = int(lines[-1].split()[1]) if lines else None
+        return (
+            pid
+            if pid and psutil.pid_exists(pid) and pid not in [each.pid for each in self.members()]
+            else None
+        )
+
     def descendants(self):
         family = psutil.Process(self.process.pid).children(recursive=True)
         return [process for process in family if not is_template(process)]

@@ -127,6 +127,20 @@ def test_a_spare_replaces_a_frozen_shard_which_comes_back_as_the_spare(job, faul
     assert (rollbacks(run), run.summary["restarts"]) == (2, 0)
 
 
+def test_a_process_stands_by_to_become_a_shard_that_has_no_copy(job, faults, reference):
+    faults.hold(15)
+    with Run(job, env=faults.env) as run:
+        run.until_step(14)
+        standby, (first,) = run.until(run.standby, "a process stands by"), run.members("params")
+        os.kill(first.pid, signal.SIGKILL)
+        faults.hold(35)
+        run.until_step(34)
+        run.until(lambda: [each.pid for each in run.members("params")] == [standby], "it is the shard")
+        faults.hold(None)
+        run.finish().assert_equals(reference)
+    assert run.folder.files.read("logs/params-0.log").count(b"holding shard 0") == 2
+
+
 def test_a_stuck_trainer_holds_up_no_step_no_fresh_start_and_no_export(job, faults, reference):
     faults.at("mid_step", 3, 3600)
     faults.at("mid_step", 6, "SIGKILL", "params")

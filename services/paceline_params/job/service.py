@@ -38,7 +38,7 @@ from paceline.wire.messages.shards import (
     Save,
 )
 from paceline_params.job.read_only_tables import ReadOnlyTables
-from paceline_params.job.shard_thread import ShardThread
+from paceline_params.job.shard_thread import ShardThread, warm_up
 from paceline_params.job.trainer_requests import TrainerRequests
 
 log = logging.getLogger(__name__)
@@ -65,7 +65,7 @@ class JobShardService:
         self._is_dismissed = False
 
     async def run(self, listener: ShardListener) -> None:
-        await self._thread.warm_up()
+        await self._thread.run(warm_up)
         self._service.grace = self._service.options.checkpoint_seconds
         self._service.ready()
         await first(self._server.run(listener, self._on_order), self._leave())

@@ -32,10 +32,6 @@ class ShardThread(ProfiledThread):
         self.weights: Segment | None = None
         self._rules = rules
 
-    async def warm_up(self) -> None:
-        """torch's first optimizer takes seconds of imports, which a spare should do before it is needed."""
-        await self.run(check_optimizer, "adamw", [{}])
-
     async def snapshot(self, order: Save) -> Snapshot | None:
         table, slot, sparse, position = (
             self.shard.table,
@@ -98,3 +94,8 @@ class ShardThread(ProfiledThread):
             if order.tracks_changes:
                 own.unserved.set_mark(order.position.version)
         return weights, table, sparse
+
+
+def warm_up() -> None:
+    """torch's first optimizer takes seconds of imports, which a spare should do before it is needed."""
+    check_optimizer("adamw", [{}])

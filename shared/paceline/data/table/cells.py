@@ -11,7 +11,7 @@ import re
 import unicodedata
 from collections.abc import Callable, Container, Iterable
 from decimal import Decimal
-from functools import partial
+from functools import lru_cache, partial
 from itertools import chain
 from operator import length_hint
 from typing import Any
@@ -174,7 +174,7 @@ class RecordMaker:
         if isinstance(cell, str | bytes):
             cell = _as_text(cell)
             if not cell.lstrip().startswith(("[", "{")) or (parsed := _embedded(cell)) is None:
-                return [value for value in cell.split(self._config.separator) if value.strip()]
+                return (_split if len(cell) > _LONG_VALUE else _split_short)(cell, self._config.separator)
             cell = parsed
         if isinstance(cell, list) and cell and isinstance(cell[0], tuple):  # A Parquet map.
             cell = dict(cell)
@@ -188,6 +188,14 @@ class RecordMaker:
             return cell
         weights = ((spell(_single(value)), self._number(weight)) for value, weight in cell.items())
         return {_as_text(value): weight for value, weight in weights if not math.isnan(weight)}
+
+
+def _split(cell: str, separator: str) -> list[str]:
+    return [value for value in cell.split(separator) if value.strip()]
+
+
+_split_short = lru_cache(4096)(_split)
+"""Short bags repeat, so records share them. That also spares the garbage collector."""
 
 
 def _each(convert: Callable[[Any], Any], column: str | int, cells: list[Any]) -> list[Any]:

@@ -95,6 +95,9 @@ def has_content(cell: Any) -> bool:
 
 
 def read_message(item: Json) -> Json:
+    role, content = item.get("role"), item.get("content")
+    if len(item) == 2 and role in ("system", "user", "assistant") and isinstance(content, str):
+        return {"role": role, "content": content}
     message = {key: value for key, value in item.items() if not is_null(value)}
     spelt = _take(message, "role", "from", "speaker")
     if not (role := _ROLES.get(re.sub("[- ]", "_", str(spelt).strip().lower()))):
