@@ -33,6 +33,8 @@ def main():
                 "allreduce": lambda job=job: paceline(job, "allreduce"),
                 "allreduce over TCP": lambda job=job: paceline(job, "allreduce", "transport=tcp"),
             }
+            if each == 1:
+                contestants["sync over TCP"] = lambda job=job: paceline(job, "sync", "transport=tcp")
             turns = compare(contestants, ROUNDS)
         ours, theirs = trainer_memory(job), median(turn["DDP"]["memory"] for turn in turns)
         print(f"Memory: {ours / 1e6:.0f} MB, and DDP {theirs / 1e6:.0f} MB (mark: DDP's, plus 68 MB)")

@@ -14,13 +14,14 @@ SETTINGS = {
     "geo": ["train.mode=geo"],
     "geo, DiLoCo in 16 bits": ["train.mode=geo", "train.outer=nesterov", "train.delta_dtype=bfloat16"],
 }
+AT_A_HIGH_RATE = {name: [*SETTINGS[name], "optimizer.lr=0.003"] for name in ("sync", "async")}
 
 
-def main(data):
-    print(f"Validation loss after {STEPS} steps (mark: within 5% of sync's):")
+def compare(data, settings, title):
+    print(f"Validation loss after {STEPS} steps {title}:")
     with tempfile.TemporaryDirectory(prefix="paceline-bench-") as scratch:
         job, losses = write_small_job(Path(scratch), data), []
-        for number, (name, overrides) in enumerate(SETTINGS.items()):
+        for number, (name, overrides) in enumerate(settings.items()):
             out = job.parent / f"run-{number}"
             common = [f"out={out}", f"train.steps={STEPS}", f"train.validate_every={STEPS}"]
             paceline("run", job, *common, "train.validation_batches=200", *overrides, timeout=1800)
@@ -33,4 +34,5 @@ def main(data):
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--data", type=Path, required=True)
-    main(parser.parse_args().data)
+    compare(parser.parse_args().data, SETTINGS, "at a rate of 0.001 (mark: within 5% of sync's)")
+    compare(parser.parse_args().data, AT_A_HIGH_RATE, "at a rate of 0.003 (mark: within 3% of sync's)")

@@ -77,6 +77,8 @@ def report(rounds):
     print("\nAgainst the marks:")
     for label, what, above, below, mark in [
         ("keys/s, to Paddle's", "uniform", ROWWISE, PADDLE, 8),
+        ("Zipf keys/s, to Paddle's", "skewed", ROWWISE, PADDLE, 6),
+        ("over the bus, to Paddle's", "uniform", BUS, PADDLE, 1.5),
         ("keys/s, to torch RPC's", "uniform", ADAGRAD, RPC, 2.5),
         ("keys/s at ten times the keys", "uniform", LARGE, ROWWISE, 0.6),
         ("speed of save, to Paddle's", "save", PADDLE, ROWWISE, 10),

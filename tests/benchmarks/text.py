@@ -54,16 +54,25 @@ def compare(corpus, megabytes, rounds, peer_seconds):
         "datasets": lambda: run_peer(corpus, "tokenizers", peer_seconds),
         "datasets, given fastokens": lambda: run_peer(corpus, "fastokens", peer_seconds),
         "Loader, workers=0": lambda: measure("epoch", path=corpus, workers=0),
-        "Loader, workers=2 (target 20x)": lambda: measure("epoch", path=corpus, workers=2),
-        "services (target 10x)": lambda: measure("epoch", path=corpus, workers=None),
+        "Loader, workers=2": lambda: measure("epoch", path=corpus, workers=2),
+        "services": lambda: measure("epoch", path=corpus, workers=None),
         "the bare engine, 1 process": lambda: measure("engine", path=corpus, processes=1),
         "the bare engine, 2 processes": lambda: measure("engine", path=corpus, processes=2),
     }
     turns = [{name: run()["rate"] for name, run in contestants.items()} for _ in range(rounds)]
     print(f"\nFrom {megabytes} MB of JSON Lines to packed batches, median of {rounds}:")
     for name in contestants:
-        rate, base = (median(turn[key] for turn in turns) for key in (name, "datasets"))
-        print(f"  {name:<32} {rate / 1e6:6.2f} M tokens/s  {rate / base:5.1f}x")
+        rate, base = (median(turn[key] for turn in turns) for key in (name, "datasets, given fastokens"))
+        mark = {"Loader, workers=2": " (mark 2)", "services": " (mark 1.3)"}.get(name, "")
+        print(f"  {name:<32} {rate / 1e6:6.2f} M tokens/s  {rate / base:5.2f}x{mark}")
+    alone, of_eight = (
+        median(measure("one_rank", path=corpus, ranks=ranks)["seconds"] for _ in range(rounds))
+        for ranks in (1, 8)
+    )
+    print(
+        f"Processor time for an epoch: {of_eight:.2f} s on one of 8 ranks, and {alone:.2f} s alone:", end=" "
+    )
+    print(f"{of_eight / alone:.2f}x (mark 0.25)")
 
 
 def scale(small, large, megabytes, rounds):
@@ -166,6 +175,17 @@ def epoch(path, workers):
         rate = tokens / (time.perf_counter() - start)
     halves = memory[: len(memory) // 2 + 1], memory[len(memory) // 2 :]
     return {"rate": rate, "batches": count + 2, "memory": list(map(max, halves))}
+
+
+def one_rank(path, ranks):
+    from paceline import Loader
+
+    with Loader(path, shard_rank=0, num_shards=ranks, **SETTINGS) as loader:
+        loader.get_batch()
+        start = time.process_time()
+        for _ in loader:
+            pass
+        return {"seconds": time.process_time() - start}
 
 
 def engine(path, processes):
