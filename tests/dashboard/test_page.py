@@ -20,12 +20,22 @@ from paceline.dashboard.throughput import Throughput
 from tests.dashboard.browser import CHROMIUM, MISSING, chromium, opened, traces
 from tests.dashboard.runs import line_of, viewer, write_run
 from tests.protocol.simulation import pinned_run
+from tests.scripts.harness import python
 from tests.system.faults import Faults
 from tests.system.harness import Run, is_running, paceline, wait_until, write_job
 
 pytestmark = pytest.mark.skipif(not CHROMIUM, reason=MISSING)
 
 MARKUP = '<img src="x" onerror="document.title = 1"><a href="/">link</a>'
+LOGGING_SCRIPT = """
+import torch, paceline
+
+model, loader = torch.nn.Linear(3, 1), torch.utils.data.DataLoader(torch.ones(40, 3))
+for step in paceline.Training(loader, batches_per_step=2, model=model, out="run").steps(epochs=1):
+    for batch in step:
+        (loss := model(batch).square().mean()).backward()
+        step.log(loss=loss, largest_input=batch.max())
+"""
 WANTED = "fetch('api/v1/overview').then((r) => r.json()).then((o) => o.stages[2].wanted)"
 
 
@@ -223,6 +233,38 @@ def test_a_tab_follows_a_run_through_an_interruption_a_failure_and_its_end(tmp_p
             page.evaluate("delete document.hidden")
             paceline("run", job)
             expect(page.locator("#banner")).to_have_text("It finished at step 40.")
+
+
+@pytest.mark.parametrize(("mode", "is_in_a_store"), [("async", False), ("geo", False), ("sync", True)])
+def test_the_other_modes_and_a_folder_in_an_object_store(tmp_path, browser, request, mode, is_in_a_store):
+    (pace := tmp_path / "pace").write_text("0.02")
+    job = write_job(
+        tmp_path, 10**6, model={"recipe": "recipes.py:Paced", "pace": str(pace)}, train={"mode": mode}
+    )
+    out = f"{request.getfixturevalue('bucket')}/tiny" if is_in_a_store else None
+    with Run(job, *["train.local_steps=5"] * (mode == "geo"), out=out) as run:
+        link = run.until(lambda: re.search(r"dashboard: (\S+)", run.output), "the link was printed")[1]
+        with opened(browser, link) as page:
+            first = run.until(lambda: drawn_step(page), "the curve began")
+            run.until(lambda: drawn_step(page) > first, "the curve grew")
+            expect(page.locator("#state")).to_have_text("running")
+            expect(page.locator("#members")).to_contain_text("trainer-0")
+            page.click("#stop")
+            page.click("#stop-dialog .primary")
+            run.finish()
+            expect(page.locator("#state")).to_have_text("stopped")
+    with viewer(run.out) as url, opened(browser, url) as page:
+        expect(page.locator("#banner")).to_contain_text(f"checkpoint of step {run.checkpoints[0]:,}")
+        wait_until(lambda: drawn_step(page) == run.summary["steps"], "the whole curve was drawn")
+
+
+def test_the_figures_that_a_script_logs(tmp_path, browser):
+    (script := tmp_path / "train.py").write_text(LOGGING_SCRIPT)
+    python(script, cwd=tmp_path)
+    with viewer(tmp_path / "run") as url, opened(browser, url) as page:
+        expect(page.locator("#banner")).to_have_text("It finished at step 20.")
+        wait_until(lambda: drawn_step(page) == 20, "the whole curve was drawn")
+        expect(page.locator("main")).to_contain_text(re.compile("largest input", re.IGNORECASE))
 
 
 def test_runs_side_by_side_with_a_late_plotly_and_on_a_phone(tmp_path, browser):

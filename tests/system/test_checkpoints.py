@@ -5,10 +5,8 @@ import signal
 import subprocess
 import sys
 
-import boto3
 import pytest
 import torch
-from moto.server import ThreadedMotoServer
 from safetensors.torch import load_file
 
 from paceline.checkpoint.shard_file import CheckpointReader, DamagedCheckpoint, Values, write_shard_file
@@ -119,24 +117,6 @@ def test_init_from_starts_with_the_weights_and_the_optimizer_state(reference, tm
 
     said = paceline("run", job, "out=other", "model.width=5", status=2)
     assert "mix.weight: float32[131, 37] there, float32[131, 5] here" in said
-
-
-@pytest.fixture
-def bucket(monkeypatch):
-    """moto stands in for S3, on loopback."""
-    server = ThreadedMotoServer("127.0.0.1", 0, verbose=False)
-    server.start()
-    endpoint = "http://{}:{}".format(*server.get_host_and_port())
-    keys = {"AWS_ACCESS_KEY_ID": "dummy", "AWS_SECRET_ACCESS_KEY": "dummy", "AWS_DEFAULT_REGION": "us-east-1"}
-    for name, value in {**keys, "AWS_ENDPOINT_URL": endpoint, "AWS_EC2_METADATA_DISABLED": "true"}.items():
-        monkeypatch.setenv(name, value)
-    boto3.client("s3", endpoint_url=endpoint).create_bucket(Bucket="runs")
-    import s3fs
-
-    s3fs.S3FileSystem.clear_instance_cache()
-    yield "s3://runs"
-    s3fs.S3FileSystem.clear_instance_cache()
-    server.stop()
 
 
 def test_a_file_on_s3_that_ends_too_soon_is_no_outage(bucket):
