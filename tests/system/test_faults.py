@@ -87,7 +87,7 @@ def test_nothing_outlives_a_killed_launcher_and_the_same_command_resumes(job, fa
         wait_until(lambda: not any(map(is_running, family)), "the family's end")
     assert len(family) == 7
     assert not os.path.exists(private_folder)  # noqa: PTH110
-    assert "stopped at step 20" in paceline("status", run.out)
+    assert "interrupted at step 20, and resumes from step 20" in paceline("status", run.out)
     assert "resuming from the checkpoint of step 20" in paceline("run", job)
     run.assert_equals(reference)
 
