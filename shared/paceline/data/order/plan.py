@@ -34,7 +34,26 @@ class IssuedTask:
     result: tuple[int, RecordCounts] | PacelineError | None = None
 
 
-class Plan:
+class IssuedTasks:
+    """Takes the answers to a plan's tasks. Of each kind, only a task's first counts."""
+
+    def __init__(self) -> None:
+        self._slots: dict[int, IssuedTask] = {}
+
+    def on_read(self, number: int, after: Json | None) -> None:
+        if (slot := self._slots.get(number)) and not slot.read:
+            slot.read, slot.after = True, after
+
+    def on_encoded(self, number: int, rows: int, counts: RecordCounts) -> None:
+        if (slot := self._slots.get(number)) and slot.result is None:
+            slot.result = rows, counts
+
+    def on_failed(self, number: int, error: PacelineError) -> None:
+        if (slot := self._slots.get(number)) and slot.result is None:
+            slot.result = error
+
+
+class Plan(IssuedTasks):
     def __init__(
         self,
         config: DataConfig,
@@ -45,11 +64,11 @@ class Plan:
         shard: RankShare | None = None,
     ) -> None:
         """`epochs` counts from the start of the run, not from `cursor`."""
+        super().__init__()
         cursor = cursor or start_of_epoch(0, listing["lanes"])
         check_cursor(cursor, listing["lanes"])
         self._epochs = epochs
         self._cutter = BatchCutter(config, listing["split"], cursor, shard or RankShare())
-        self._slots: dict[int, IssuedTask] = {}
         self._queue: deque[IssuedTask | None] = deque()  # None marks the end of an epoch.
         # Where asking has got to. A lane stands at a state, or waits for the chunk that will give one.
         self._epoch: int = cursor["epoch"]
@@ -85,16 +104,8 @@ class Plan:
 
     def on_read(self, number: int, after: Json | None) -> None:
         if (slot := self._slots.get(number)) and not slot.read:
-            slot.read, slot.after = True, after
             self._heads[slot.task.lane] = after
-
-    def on_encoded(self, number: int, rows: int, counts: RecordCounts) -> None:
-        if (slot := self._slots.get(number)) and slot.result is None:
-            slot.result = rows, counts
-
-    def on_failed(self, number: int, error: PacelineError) -> None:
-        if (slot := self._slots.get(number)) and slot.result is None:
-            slot.result = error
+        super().on_read(number, after)
 
     def cut(self) -> Cut | None:
         """The next batch. None if the plan is finished, or needs more tasks issued or answered."""

@@ -18,7 +18,7 @@ from paceline.base.values import Json
 from paceline.config.data import DataConfig
 from paceline.data.order.batch_cutter import ChunkRows, Cut, RankShare, counted
 from paceline.data.order.cursor import check_cursor, counts_at, ends_epoch, make_cursor
-from paceline.data.order.plan import ChunkTask, IssuedTask
+from paceline.data.order.plan import ChunkTask, IssuedTask, IssuedTasks
 from paceline.data.record_counts import RecordCounts, check_mostly_good
 from paceline.wire.cursor import Cursor
 
@@ -38,7 +38,7 @@ class _Place:
     """In this epoch."""
 
 
-class TokenMixPlan:
+class TokenMixPlan(IssuedTasks):
     """It has the methods of `Plan`."""
 
     def __init__(
@@ -67,7 +67,7 @@ class TokenMixPlan:
         self._places = [_Place(**each) for each in saved["places"]]
         self._epoch, self._counts = cursor["epoch"] + ends_epoch(cursor), counts_at(cursor)
         self._queues = [deque[IssuedTask]() for _ in self._names]
-        self._slots: dict[int, IssuedTask] = {}
+        super().__init__()
         self._number = 0
         # The batches that the ranks take next, as far as they have come.
         self._rows, self._shares = 0, Counter[str]()
@@ -89,18 +89,6 @@ class TokenMixPlan:
             queue.append(self._slots.setdefault(self._number, IssuedTask(tasks[-1])))
             self._number += 1
         return tasks
-
-    def on_read(self, number: int, after: Json | None) -> None:
-        if (slot := self._slots.get(number)) and not slot.read:
-            slot.read, slot.after = True, after
-
-    def on_encoded(self, number: int, rows: int, counts: RecordCounts) -> None:
-        if (slot := self._slots.get(number)) and slot.result is None:
-            slot.result = rows, counts
-
-    def on_failed(self, number: int, error: PacelineError) -> None:
-        if (slot := self._slots.get(number)) and slot.result is None:
-            slot.result = error
 
     def cut(self) -> Cut | None:
         if self.finished:
