@@ -331,6 +331,13 @@ def test_an_input_is_left_out_only_where_the_prompt_was_made_from_it(rows):
     assert [text.partition("⟦")[0] for text in found] == ["Far", "Is a cat a noun\n\ncat", "Word: cat\nNoun?"]
 
 
+def test_an_instruction_comes_before_an_input_that_is_named_as_the_prompt(rows):
+    records = [{"input": "2, 3"}, {"input": ""}, {"input": None}, {"input": "Task: Add\n2, 3"}]
+    pairs = (each | {"instruction": "Add", "output": "5"} for each in records)
+    found = rows(*pairs, prompt_column="input", completion_column="output", template="")
+    assert [text.partition("⟦")[0] for text in found] == ["Add\n\n2, 3", "Add", "Add", "Task: Add\n2, 3"]
+
+
 def test_a_pair_in_a_format_of_ones_own_or_with_no_template(rows):
     record = {"instruction": "Add {it}", "input": "2", "output": 4, "topic": "sums"}
     own = rows(record, **PAIR, prompt_format="[{topic}] {prompt} ({input}) = ")

@@ -17,9 +17,11 @@ import pytest
 
 from paceline import Dataset, Loader
 from paceline.base.errors import InputError
+from paceline.data.counting import read_in_order
+from paceline.data.listing import list_files
 from paceline.data.split_names import divide_repository
 from paceline.data.vocabulary import load_vocabulary
-from tests.data.samples import as_csv, as_jsonl, documents, read, texts_in, write
+from tests.data.samples import as_csv, as_jsonl, documents, read, settings, texts_in, write
 
 TABLE = {"kind": "table", "numeric_transform": "none", "shuffle": False, "batch_size": 100}
 
@@ -56,6 +58,55 @@ def table(path, **keys):
 @pytest.mark.parametrize("pattern", ["", "/**/*.jsonl"])
 def test_files_that_are_named_as_held_out_are_not_trained_on(tmp_path, names, pattern):
     assert read(folder_of(tmp_path / "d", *names) + pattern) == names[:1]
+
+
+def with_splits(column, splits):
+    return pyarrow.table({"text": [f"row {at}" for at in range(len(splits))], column: splits}).to_pandas()
+
+
+@pytest.mark.parametrize(
+    ("name", "save"),
+    [
+        ("a.csv", lambda frame, path: frame.to_csv(path, index=False)),
+        ("a.jsonl.gz", lambda frame, path: frame.to_json(path, orient="records", lines=True)),
+        ("a.parquet", lambda frame, path: frame.to_parquet(path)),
+        ("a.xlsx", lambda frame, path: frame.to_excel(path, index=False)),
+    ],
+)
+@pytest.mark.parametrize(
+    ("column", "words"), [("split", "train val test"), ("Usage", "Training Dev PrivateTest")]
+)
+def test_records_that_a_column_holds_out_are_not_trained_on(tmp_path, name, save, column, words):
+    train, validation, test = words.split()
+    save(with_splits(column, [train, validation, test, "extra", train]), path := str(tmp_path / name))
+    assert read(path) == ["row 0", "row 3", "row 4"]
+    assert sorted(read(path, validation=0.5) + read(path, "validation", validation=0.5)) == read(path)
+    keys = {"split_column": column, "split": train, "validation_split": validation, "test_split": test}
+    config = settings(path=path, **keys)
+    found = [read_in_order(config, list_files(config, each)) for each in ("train", "validation", "test")]
+    assert [next(each)[1].records for each in found] == [["row 0", "row 4"], ["row 1"], ["row 2"]]
+    assert len(read(path, split_column=False)) == 5
+
+
+def test_held_out_records_at_the_end_of_a_long_file_are_not_trained_on(tmp_path):
+    with_splits("set", ["train"] * 20_000 + ["test"] * 9).to_csv(path := str(tmp_path / "a.csv"), index=False)
+    assert len(read(path)) == 20_000
+
+
+def test_a_column_that_only_looks_like_splits_changes_nothing(tmp_path):
+    assert len(read(write(tmp_path / "a.csv", b"text,phase\na,design\nb,build\nc,test\n"))) == 3
+    assert len(read(write(tmp_path / "test.csv", b"text,split\na,test\nb,test\n"))) == 2
+    path = write(tmp_path / "b.csv", b"y,x,split\n0,1,train\n1,2,test\n")
+    assert table(path, label="y", numeric=["x"], categorical=["split"])[0] == [0, 1]
+    assert table(path, label="y", numeric=["x"])[0] == [0]
+    with pytest.raises(InputError, match="plain text, which has no columns"):
+        read(write(tmp_path / "c.txt", b"some words"), split_column="split")
+
+
+def test_a_file_with_no_header_has_its_folds_in_column_0(tmp_path):
+    keys = {"header": False, "text_column": 1, "split_column": 0, "validation_split": "2"}
+    path = write(tmp_path / "a.csv", b"1,a\n2,b\n3,c\n")
+    assert (read(path, **keys), read(path, "validation", **keys)) == (["a", "c"], ["b"])
 
 
 def test_a_name_that_only_mentions_a_split_is_data(tmp_path):

@@ -168,8 +168,6 @@ class DataConfig(TextKeys, TableKeys, ImageKeys, StreamKeys, SourceConfig):
             raise ValueError("classes names the values of a label; set label too")
         if len({(each.chosen_column is None, each.second_text_column is None) for each in sources}) > 1:
             raise ValueError("all entries of a mix need chosen_column or second_text_column, if one has it")
-        if self.kind != "table" and any(each.split_column is not None for each in sources):
-            raise ValueError('split_column goes with kind = "table"')
         for name in sorted(_BATCH_NAMES & {*(self.extra_columns or ()), *(self.sequences or ())}):
             raise ValueError(f"a batch has its own {name!r}; rename that column")
         return self

@@ -16,6 +16,7 @@ from pydantic import (
     NonNegativeInt,
     PositiveInt,
     ValidationInfo,
+    ValidatorFunctionWrapHandler,
     field_validator,
     model_validator,
 )
@@ -31,6 +32,7 @@ Fraction = Annotated[float, Field(gt=0, lt=1, strict=True)]
 
 LOCATION_KEYS = ("path", "validation", "test")
 ORIGIN_KEYS = ("path", "preset", "dataset")
+_SPLIT_NAME_KEYS = ("split", "validation_split", "test_split")
 
 
 class SourceConfig(TextSourceKeys):
@@ -40,7 +42,8 @@ class SourceConfig(TextSourceKeys):
     """Like `path`, or the fraction of its records to hold out."""
     test: Locations | Fraction | None = None
 
-    split_column: str | NonNegativeInt | None = None
+    split_column: Literal[False] | str | NonNegativeInt | None = None
+    """By default, one that plainly names splits. False is none."""
     validation_from: int | float | str | None = None
     test_from: int | float | str | None = None
     """The least number or time in `split_column` that a record of that split has."""
@@ -50,7 +53,7 @@ class SourceConfig(TextSourceKeys):
     subset: str | None = None
     revision: str | None = None
     split: str | None = None
-    """The repository's split to train on. Defaults to "train"."""
+    """The repository's split to train on, or its name in `split_column`."""
     validation_split: str | None = None
     test_split: str | None = None
 
@@ -78,10 +81,14 @@ class SourceConfig(TextSourceKeys):
         named = self.path if split == "train" or self.held_out(split) else getattr(self, split)
         return [named] if isinstance(named, str) else list(named or ())
 
+    @property
+    def has_split_column(self) -> bool:
+        return self.split_column is not None and self.split_column is not False
+
     def held_out(self, split: Split) -> float:
         """The share of the training files' records. By `split_column` it is only a guess."""
-        if split != "train" and getattr(self, f"{split}_from") is not None:
-            return 0.1
+        if split != "train" and self.has_split_column:
+            return 0.1 * (getattr(self, f"{split}_from") is not None or bool(getattr(self, f"{split}_split")))
         fraction = None if split == "train" else getattr(self, split)
         return fraction if isinstance(fraction, float) else 0.0
 
@@ -123,6 +130,12 @@ class SourceConfig(TextSourceKeys):
     def _spell_time(cls, value: Any) -> Any:
         return value.isoformat() if isinstance(value, datetime.date) else value
 
+    @field_validator("split_column", mode="wrap")
+    @classmethod
+    def _keep_column_0(cls, value: Any, check: ValidatorFunctionWrapHandler) -> Any:
+        """It equals False."""
+        return value if type(value) is int and value == 0 else check(value)
+
     @field_validator("preset")
     @classmethod
     def _check_preset(cls, name: str | None) -> str | None:
@@ -147,14 +160,19 @@ class SourceConfig(TextSourceKeys):
     def _check_origin(self) -> Self:
         if len(named := [key for key in ORIGIN_KEYS if getattr(self, key)]) > 1:
             raise ValueError(f"{' and '.join(named)} are both set; keep one, or make each an entry of `mix`")
-        for key in ("subset", "revision", "split", "validation_split", "test_split"):
+        for key in ("subset", "revision", *(() if self.has_split_column else _SPLIT_NAME_KEYS)):
             if self.path and getattr(self, key):
-                raise ValueError(f"{key} applies to a hub `dataset`, not to `path`; remove it")
+                way = ", or set split_column" * (key in _SPLIT_NAME_KEYS)
+                raise ValueError(f"{key} applies to a hub `dataset`, not to `path`; remove it{way}")
         by_value = [split for split in HELD_OUT if getattr(self, f"{split}_from") is not None]
-        if bool(by_value) != (self.split_column is not None):
+        if by_value and not self.has_split_column:
             raise ValueError("split_column goes with validation_from or test_from; set both")
-        if by_value and any(
-            isinstance(getattr(self, each), float) or (each in by_value and getattr(self, each))
+        if by_value and any(getattr(self, key) for key in _SPLIT_NAME_KEYS):
+            raise ValueError(
+                "split_column holds either names of splits, or numbers or times; keep one kind of key"
+            )
+        if self.has_split_column and any(
+            isinstance(getattr(self, each), float) or (self.held_out(each) and getattr(self, each))
             for each in HELD_OUT
         ):
             raise ValueError("split_column takes the place of validation and test; keep one way to hold out")

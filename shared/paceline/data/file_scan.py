@@ -1,24 +1,31 @@
 """Finds the files of one source and cuts them into units, from their metadata and first bytes."""
 
+import logging
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import replace
+from pathlib import Path
 from typing import TypeVar
 from urllib.parse import unquote
 
 from paceline.base.values import Json
 from paceline.config.data import Split
+from paceline.config.data_source import HELD_OUT
 from paceline.data.fingerprints import take_fingerprint
 from paceline.data.formats.base import File, MissingColumn, Query, find_column
 from paceline.data.formats.detect import detect
-from paceline.data.formats.dispatch import FORMATS
+from paceline.data.formats.dispatch import FORMATS, read_cells
 from paceline.data.formats.generated_text import generated_file
 from paceline.data.formats.user_source import names_user_source, scan_user_source
+from paceline.data.split_column import names_splits, splits_of, usual_split_columns
 from paceline.data.split_files import find_files
+from paceline.data.split_names import hinted_split
 from paceline.storage.hub import is_hub_dataset
 from paceline.storage.urls import is_url
+
+log = logging.getLogger(__name__)
 
 F = TypeVar("F", str, File)
 T = TypeVar("T")
@@ -50,17 +57,18 @@ def scan_files(
     total = sum(size or 0 for size in sizes.values())
     unit_bytes = min(max(total // _UNITS_WANTED, _SMALLEST_UNIT), _LARGEST_UNIT)
     query = replace(query, download=False)
+    scan_file = _scan_training_file if split == "train" or source.held_out(split) else _scan_with_partitions
 
     def scan(path: str) -> File:
         size = sizes[path]
         file = detect(File(path, size, "", take_fingerprint(path, size, total, query.cache_dir)), query)
         try:
-            return _scan_with_partitions(file, query, unit_bytes)
+            return scan_file(file, query, unit_bytes)
         except MissingColumn as missing:
             if instead is None:
                 raise
             other, note = instead(query, missing)
-        file = _scan_with_partitions(file, other, unit_bytes)
+        file = scan_file(file, other, unit_bytes)
         return replace(file, layout=file.layout | note)
 
     paths = list(sizes)[: query.most_hub_files if all(map(is_hub_dataset, sizes)) else None]
@@ -83,6 +91,38 @@ def for_each_file(action: Callable[[F], T], files: list[F]) -> list[T]:
         return list(map(action, files))
     with ThreadPoolExecutor(_REQUESTS_AT_ONCE) as pool:
         return list(pool.map(action, files))
+
+
+def _scan_training_file(file: File, query: Query, unit_bytes: int) -> File:
+    """With its split column: the one that the settings name, or else one that plainly holds splits."""
+    source, columns = query.source, list[str]()
+
+    def with_split_column(column: str | int) -> File:
+        found = _scan_with_partitions(file, replace(query, columns=[*query.columns, column]), unit_bytes)
+        return replace(
+            found, records=None, layout=found.layout | {"split_column": [len(query.columns), column]}
+        )
+
+    def note_columns(file: File, names: Sequence[str]) -> Sequence[str]:
+        columns[:] = names
+        return query.optional_among(file, names)
+
+    if source.has_split_column:
+        assert source.split_column is not None
+        return with_split_column(source.split_column)
+    plain = _scan_with_partitions(file, replace(query, choose_optional=note_columns), unit_bytes)
+    is_wanted_whole = (
+        source.split_column is False or hinted_split(source.split or Path(file.path).name) in HELD_OUT
+    )
+    for column in () if is_wanted_whole or not plain.units else usual_split_columns(query, columns):
+        first = next(read_cells(query, found := with_split_column(column), 0), None)
+        if first and names_splits(first.splits or []):
+            if None in splits_of(first.splits or [], query):
+                log.warning(
+                    "not training on the records of %s that its column %r holds out", file.path, column
+                )
+            return found
+    return plain
 
 
 def _scan_with_partitions(file: File, query: Query, unit_bytes: int) -> File:

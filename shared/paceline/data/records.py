@@ -51,6 +51,8 @@ class Cells:
 
     places: Places
     columns: list[list[Any]]
+    splits: list[Any] | None = None
+    """The file's split column, if it has one."""
 
 
 @dataclass(frozen=True, slots=True)

@@ -16,7 +16,7 @@ from paceline.data.base_kind import Kind
 from paceline.data.formats.base import File, Query
 from paceline.data.order.shuffle import derive_seed, uniform
 from paceline.data.records import Bad, Block
-from paceline.data.split_by_value import splits_of
+from paceline.data.split_column import splits_of
 
 
 def read_unit(
@@ -24,19 +24,21 @@ def read_unit(
 ) -> Generator[Block, None, None]:
     """`index` is the file's number within its source. No block is empty."""
     low, high = _share(query, split)
+    named = split if query.source.has_split_column else "train"  # A fraction is held out of that.
     for cells in kind.read_cells(query, file, unit, start):
         block = kind.records(cells, query, file)
         keep = block.places >= start
-        if query.source.split_column is not None and (split == "train" or query.source.held_out(split)):
-            found = splits_of(cells.columns[-1], query.source, query.config.decimal)
+        if cells.splits is not None and file.rules > 1:
+            splits = splits_of(cells.splits, query)
+            found = [splits[row] for row in cells.places.searchsorted(block.places).tolist()]
             keep &= np.array(
-                [("train" if isinstance(each, Bad) else each) == split for each in found], np.bool_
+                [("train" if isinstance(each, Bad) else each) == named for each in found], np.bool_
             )
             records = [
                 why if isinstance(why, Bad) else own for why, own in zip(found, block.records, strict=True)
             ]
             block = replace(block, records=records)
-        elif high - low < 1:
+        if high - low < 1:
             # The seed of the job plays no part, so that runs with different seeds are validated alike.
             draws = uniform(derive_seed("held out", index), block.places)
             keep &= (low <= draws) & (draws < high)
@@ -50,6 +52,8 @@ def read_unit(
 
 def _share(query: Query, split: Split) -> tuple[float, float]:
     """The part of [0, 1) whose records belong to `split`."""
+    if query.source.has_split_column:
+        return 0.0, 1.0
     validation, test = query.source.held_out("validation"), query.source.held_out("test")
     if split == "train":
         return validation + test, 1.0

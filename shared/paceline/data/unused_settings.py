@@ -9,7 +9,13 @@ from paceline.data.formats.detect import format_by_name
 from paceline.data.formats.dispatch import FORMATS_BY_KEY
 from paceline.data.split_files import held_out_locations
 
-_TRUE_OF_ANY = {"text_column": "text", "encoding": "utf-8", "header": False, "quoting": False}
+_TRUE_OF_ANY = {
+    "text_column": "text",
+    "encoding": "utf-8",
+    "header": False,
+    "quoting": False,
+    "split_column": False,
+}
 _TEXT_KEYS = (TextSourceKeys.model_fields | TextKeys.model_fields).keys() - {"tokenizer"}
 
 

@@ -38,7 +38,7 @@ _ONLY_FOR_TRAINING = {
 def unlabelled_settings(job: Job, path: str) -> Json:
     """The `[data]` section for new records, which are all wanted, in their order."""
     data, settings = job.data, job.data.model_dump(exclude_defaults=True, exclude=_ONLY_FOR_TRAINING)
-    settings.update(path=path, shuffle=False, on_bad_record="stop")
+    settings.update(path=path, shuffle=False, split_column=False, on_bad_record="stop")
     if data.kind == "image":
         settings.update(augment=False, balance_classes=False, labels=False)
     if data.kind == "text" and data.has_text_fields:

@@ -94,6 +94,15 @@ def test_a_word_for_a_missing_label_is_no_class(tmp_path, missing):
     assert labels(write_parquet(tmp_path / "a.parquet", 3, label=["owl", missing, "ant"])) == {0: 1, 2: 0}
 
 
+def test_a_table_holds_pictures_out_by_its_split_column(tmp_path):
+    write_folders(tmp_path, d=4)
+    rows = b"0.png,ant,train\n1.png,owl,valid\n2.png,owl,train\n3.png,ant,test\n"
+    write(tmp_path / "d/metadata.csv", b"file_name,label,data set\n" + rows)
+    assert labels("d") == {0: 0, 2: 1}
+    assert labels("d", split_column="data set", validation_split="valid", split="validation") == {1: 1}
+    assert labels(write_parquet(tmp_path / "a.parquet", 2, label=[4, 5], split=["test", "train"])) == {1: 5}
+
+
 def test_a_tar_file_with_a_table_is_read_like_a_folder(tmp_path):
     write_folders(tmp_path, d=20)
     rows = "".join(f"{number}.png,{number % 3}\n" for number in range(20))

@@ -1,6 +1,7 @@
 """Every format by name, and the file names and `file_type`s that stand for each."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any
 
 from paceline.data.formats.arrow import Arrow
@@ -53,6 +54,7 @@ FORMATS_BY_KEY = {
     **dict.fromkeys(("delimiter", "quoting", "escape"), ("csv", "tsv")),
     **dict.fromkeys(("header", "columns"), _TABLES),
     "text_column": (*_TABLES, "json", "parquet", "arrow", "own", "ids"),
+    "split_column": (*_TABLES, "json", "parquet", "arrow", "own", "webdataset", "libsvm"),
     "encoding": ("text", "json", "csv", "tsv", "libsvm"),
     "documents": ("text",),
     "sheet": ("xlsx",),
@@ -65,12 +67,15 @@ FORMATS_BY_KEY = {
 
 def read_cells(query: Query, file: File, unit: int, start: int = 0) -> Iterator[Cells]:
     """With the columns that its folders' names hold, and nulls for the optional ones that it has not read."""
+    split_at, split_column = file.layout.get("split_column", (None, None))
+    if split_at is not None:
+        query = replace(query, columns=[*query.columns, split_column])
     wanted = len(query.columns) + len(query.optional)
     for cells in FORMATS[file.format].read(file, query, unit, start):
         for index, value in file.layout.get("partitions", ()):
             cells.columns.insert(index, [value] * len(cells.places))
         cells.columns.extend([None] * len(cells.places) for _ in range(len(cells.columns), wanted))
-        yield cells
+        yield cells if split_at is None else replace(cells, splits=cells.columns.pop(split_at))
 
 
 def read_rows(query: Query, file: File) -> Iterator[tuple[Any, ...]]:

@@ -46,7 +46,14 @@ def scan_user_source(query: Query, split: Split) -> Iterator[File]:
     spec, *others = query.source.locations(split)
     if others:
         raise InputError("a source of your own cannot share a list with others; make each an entry of `mix`")
-    layout = {"spec": spec, "split": split, "stored": "train" if query.source.held_out(split) else split}
+    layout: Json = {
+        "spec": spec,
+        "split": split,
+        "stored": "train" if query.source.held_out(split) else split,
+    }
+    if query.source.has_split_column and layout["stored"] == "train":
+        layout["split_column"] = [len(query.columns), query.source.split_column]
+        query = replace(query, columns=[*query.columns, layout["split_column"][1]])
     source = _instance(layout, query, fresh=True)
     with _translating_errors(spec):
         is_indexed = isinstance(source, Sized) and hasattr(source, "__getitem__")

@@ -9,11 +9,11 @@ from typing import Any
 from paceline.base.digest import digest
 from paceline.base.errors import InputError
 from paceline.base.values import Json
-from paceline.config.data import DataConfig, SourceConfig
+from paceline.config.data import DataConfig, SourceConfig, Split
 from paceline.data.image.columns import PICTURE_SUFFIXES
 from paceline.data.image.folder_listing import FolderContents, PictureFile, list_folder
 from paceline.data.image.folders import group_by_folder, without_links
-from paceline.data.image.label_tables import find_extra_columns, find_tables, group_by_label
+from paceline.data.image.label_tables import find_extra_columns, find_tables, group_by_label, split_settings
 from paceline.data.split_files import resolved
 from paceline.data.split_names import plain_splits
 
@@ -28,7 +28,12 @@ class NoPictures(InputError):
 
 
 def scan_folder(
-    config: DataConfig, source: SourceConfig, location: str, known: Collection[str], held_out: set[str] | None
+    config: DataConfig,
+    source: SourceConfig,
+    location: str,
+    known: Collection[str],
+    held_out: set[str] | None,
+    split: Split,
 ) -> list[Json]:
     """One group for each class: a label in a table, or else a subfolder, or else the whole folder.
 
@@ -43,9 +48,10 @@ def scan_folder(
     wants_tables = config.labels is not False or location.endswith(tuple(contents.tables))
     metadata = find_tables(config, source, location, contents, has_classes) if wants_tables else None
     if metadata:
+        metadata |= {} if held_out is None else split_settings(source, split)
         groups = reached = group_by_label(contents, metadata, config.cache_dir)
     elif inner := _wrapped_folder(config, location, contents, kept, known):
-        return scan_folder(config, source, inner, known, held_out)
+        return scan_folder(config, source, inner, known, held_out, split)
     else:
         groups = _one_class_each(config, root, kept)
     names = [entry.name for entries in groups.values() for entry in entries if isinstance(entry, PictureFile)]

@@ -11,17 +11,20 @@ from typing import Any, NamedTuple
 from paceline.base.digest import digest
 from paceline.base.errors import InputError
 from paceline.base.values import Json
-from paceline.config.data import DataConfig, SourceConfig
+from paceline.config.data import DataConfig, SourceConfig, Split
 from paceline.data.file_scan import column_names, scan_files
 from paceline.data.formats.base import Query
-from paceline.data.formats.dispatch import read_rows
+from paceline.data.formats.dispatch import read_cells, read_rows
 from paceline.data.image.columns import LABEL_COLUMNS, class_of, first_column, label_column, name_column
 from paceline.data.image.folder_listing import FolderContents, PictureFile, is_table
 from paceline.data.image.unread_labels import check_unread_labels
 from paceline.data.records import Bad
+from paceline.data.split_column import splits_of
 from paceline.data.split_names import hinted_split
 
 _KEYS = {"encoding", "delimiter", "quoting", "escape", "header", "columns", "sheet", "records_key"}
+_SPLIT_KEYS = {"split_column", "split", "validation_split", "test_split", "validation_from", "test_from"}
+_WHOLE = {"split_column": False}
 _ROWS_JUDGED = 200
 _USUAL_TABLE = re.compile(r"(^|/)(metadata|labels)\.[^/]*$", re.IGNORECASE)
 
@@ -56,20 +59,29 @@ def find_tables(
     return None
 
 
+def split_settings(source: SourceConfig, split: Split) -> Json:
+    """With these, `group_by_label` leaves out the pictures that a table puts in other splits."""
+    settings = source.model_dump(include=_SPLIT_KEYS, exclude_none=True)
+    return {"split": split if source.has_split_column else "train", "split_settings": settings}
+
+
 def group_by_label(contents: FolderContents, metadata: Json, cache_dir: str | None) -> dict[str, list[Any]]:
     """Rows and pictures that lack their other half are bad records, at the end of the first class."""
     finder, labels, bad = _PictureFinder(contents.pictures), dict[PictureFile, str | None](), []
+    settings, left_out = metadata["settings"] | metadata.get("split_settings", _WHOLE), set()
     for table, columns in metadata["tables"].items():
-        for name, *label in _rows(_query(contents, table, metadata["settings"], cache_dir), columns):
+        for split, name, *label in _rows_with_splits(_query(contents, table, settings, cache_dir), columns):
             named = class_of(label[0] if label else 0, metadata.get("classes"))
-            if isinstance(name, Bad):
-                bad.append(BadPictureFile(table, 0, name.reason))
+            if fault := next((each for each in (name, split) if isinstance(each, Bad)), None):
+                bad.append(BadPictureFile(table, 0, fault.reason))
+            elif split != metadata.get("split", "train"):
+                left_out.add(finder.find(name, table))
             elif not (entry := finder.find(name, table)):
                 bad.append(BadPictureFile(str(name), 0, f"{table} names it, and it is missing or not unique"))
             elif labels.setdefault(entry, named) != named:
                 raise InputError(f"{contents.root}/{table} gives {entry.name} two labels; keep one")
     groups = defaultdict[str, list[Any]](list)
-    for entry in contents.pictures:
+    for entry in (each for each in contents.pictures if each not in left_out):
         if label_name := labels.get(entry):
             groups[label_name].append(entry)
         elif entry in labels or metadata["is_whole"]:
@@ -162,5 +174,13 @@ def _query(contents: FolderContents, table: str, settings: Json, cache_dir: str 
 
 
 def _rows(query: Query, columns: list[Any]) -> Iterator[tuple[Any, ...]]:
-    query = replace(query, columns=columns)
+    query = replace(query, columns=columns, source=query.source.model_copy(update=_WHOLE))
     return (row for file in scan_files(query, "train") for row in read_rows(query, file))
+
+
+def _rows_with_splits(query: Query, columns: list[Any]) -> Iterator[tuple[Any, ...]]:
+    query = replace(query, columns=columns)
+    for file in scan_files(query, "train"):
+        for cells in (cells for unit in range(file.units) for cells in read_cells(query, file, unit)):
+            splits = splits_of(cells.splits, query) if cells.splits else ["train"] * len(cells.places)
+            yield from zip(splits, *cells.columns, strict=True)

@@ -62,7 +62,7 @@ def numbered_classes(config: DataConfig) -> list[str]:
 
 def scan_pictures(query: Query, split: Split) -> Iterator[File]:
     config, source = query.config, query.source
-    is_training_data = split == "train" or bool(source.held_out(split))
+    is_training_data = split == "train" or bool(source.held_out(split) and not source.has_split_column)
     known = config.classes or ([] if is_training_data else class_names(config))
     groups = _groups(query, split, known)
     if groups is None:
@@ -183,7 +183,7 @@ def _groups(query: Query, split: Split, known: Collection[str]) -> list[Json] | 
         raise InputError("folders of pictures cannot share a list with other files; use `mix`")
     held_out = _held_out_pictures(query, locations) if stored == "train" else None
     try:
-        found = [scan_folder(query.config, source, each, known, held_out) for each in folders]
+        found = [scan_folder(query.config, source, each, known, held_out, split) for each in folders]
         return list(chain(*found))
     except NoPictures:
         with suppress(InputError):
@@ -214,7 +214,7 @@ def _held_out_pictures(query: Query, training: list[str]) -> set[str]:
 
 def _picture_paths(query: Query, location: str) -> list[str]:
     if is_table(location):
-        groups = scan_folder(query.config, query.source, location, (), None)
+        groups = scan_folder(query.config, query.source, location, (), None, "test")
         return FolderPictures(groups, query.cache_dir).paths()
     if not (folder := _as_folder(query, location)):
         return []

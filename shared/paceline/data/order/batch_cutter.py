@@ -165,7 +165,7 @@ def shortage(config: DataConfig, split: str, rows: int, counts: RecordCounts, ra
         counted = "".join(f", {n:,} {key}" for key, n in counts.report().items() if isinstance(n, int))
         return InputError(
             f"the {split} data gives no rows ({counts.records:,} records{counted}); check its files, and any "
-            "filter, max_length or held-out fraction"
+            "filter, max_length, split_column or held-out fraction"
         )
     batch = f"one batch of {config.batch_size}" if ranks == 1 else f"a batch on each of {ranks} ranks"
     fix = "Add data, or lower batch_size or max_length"

@@ -46,8 +46,7 @@ class TableKind(Kind):
         self._makers = {rules: RecordMaker(config, rules) for rules in (1, 2)}
 
     def query(self, source: SourceConfig) -> Query:
-        last = [] if source.split_column is None else [source.split_column]
-        return Query(self._config, source, [*self._makers[2].columns, *self._extra.names, *last])
+        return Query(self._config, source, [*self._makers[2].columns, *self._extra.names])
 
     def scan(self, query: Query, split: Split) -> Iterator[File]:
         if self._config.positive is None or query.source.held_out(split):
@@ -59,9 +58,7 @@ class TableKind(Kind):
     def records(self, cells: Cells, query: Query, file: File) -> Block:
         own = len(self._makers[file.rules].columns)
         block = self._makers[file.rules].make(Cells(cells.places, cells.columns[:own]), query)
-        for index, extra in enumerate(
-            map(self._extra.values, zip(*cells.columns[own:][: len(self._extra.names)], strict=True))
-        ):
+        for index, extra in enumerate(map(self._extra.values, zip(*cells.columns[own:], strict=True))):
             if not isinstance(record := block.records[index], Bad):
                 block.records[index] = extra if isinstance(extra, Bad) else [*record, *extra]
         return block

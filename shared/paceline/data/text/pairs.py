@@ -10,10 +10,13 @@ from paceline.data.text import conversation
 from paceline.data.text.conversation import BadConversation, holds_messages, message_list, read_message
 
 _LONG_INPUT = 40
+_AFTER_AN_INSTRUCTION = ("input", "inputs", "context", "question", "query")
 
 
 def input_columns(source: SourceConfig) -> list[str]:
-    """Those that go on with the prompt: Alpaca's `input`, and Dolly's `context`."""
+    """Those that belong to the prompt: Alpaca's `instruction` and `input`, and Dolly's `context`."""
+    if str(source.prompt_column).casefold() in _AFTER_AN_INSTRUCTION:
+        return ["instruction", "input"]
     return ["input", "context"] if _is_instruction(source) else ["input"]
 
 
@@ -74,10 +77,15 @@ def _join_turns(asked: list[Json], answer: list[Json]) -> list[Json]:
 
 
 def _prompt(row: Json, unnamed: Json, source: SourceConfig) -> str:
-    prompt = _text(row, source.prompt_column)
-    inputs = [_text(row, name) for name in input_columns(source) if name in unnamed]
-    added = (text for text in inputs if _is_instruction(source) or not _holds(prompt, text))
-    return "\n\n".join([prompt, *filter(str.strip, added)])
+    may_be_null = unnamed.get("instruction") and row[str(source.prompt_column)] is None
+    prompt = "" if may_be_null else _text(row, source.prompt_column)
+    beside = {name: _text(row, name) for name in input_columns(source) if name in unnamed}
+    added = {
+        name: text for name, text in beside.items() if _is_instruction(source) or not _holds(prompt, text)
+    }
+    if (instruction := added.pop("instruction", "")).strip():
+        return "\n\n".join(filter(str.strip, [instruction, prompt, *added.values()]))
+    return "\n\n".join([prompt, *filter(str.strip, added.values())])
 
 
 def _holds(prompt: str, text: str) -> bool:
