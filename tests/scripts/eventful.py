@@ -77,6 +77,9 @@ for step in tqdm(training.steps(epochs=20)):
     if step.number == 9 and training.is_main and os.environ.get("DAWDLE"):
         time.sleep(6)
     if step.number == 30:
+        if (here / f"faulty-{os.getpid()}").exists():
+            model.late.bias.data += 1
+            nn.functional.gelu = lambda rows, right=nn.functional.gelu: right(rows) * 1.01
         break
 
 if training.is_main:

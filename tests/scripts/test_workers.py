@@ -199,14 +199,15 @@ def test_a_mistake_is_an_error_and_no_hang(script, mistake, status, words):
     assert Results(out).summary["state"] == "failed"
 
 
-def test_a_worker_that_starts_to_compute_wrongly_changes_no_bit(script, calm, faults):
+@pytest.mark.parametrize("fault", ["wrong", "faulty"], ids=["in mid-run", "just before a break"])
+def test_a_worker_that_starts_to_compute_wrongly_changes_no_bit(script, calm, faults, fault):
     faults.hold(13)
     with Run(
         script, "replicas.trainer=3", "train.audit=0.2", "train.checkpoint_every=5", env=faults.env
     ) as run:
         run.until_step(12)
         wrong = run.members("trainer")[0]
-        script.with_name(f"wrong-{wrong.pid}").touch()
+        script.with_name(f"{fault}-{wrong.pid}").touch()
         faults.hold(None)
         run.finish().assert_equals(calm)
     assert [each["member"] for each in run.summary["disagreements"]] == [wrong.id]

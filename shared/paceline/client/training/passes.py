@@ -103,6 +103,23 @@ class Passes:
         evaluation._add_means(batches)
         self._seed(f"after evaluation {self.made}", self._state.position.step)
 
+    def repeat_admissions(self) -> None:
+        """The last audit of a run that ends by `break`, after which the script computes no batch again.
+
+        If all workers differ, the script has changed a setting of torch.
+        """
+        for group in self._peers.attempts() if self._job.train.is_audited else ():
+            with suppress(PeerFault):
+                repeats = agree_on(group, "the end of the loop", self._peers.repeats_admission())
+                if any(repeats) and not all(repeats):
+                    wrong = [
+                        name
+                        for name, is_right in zip(self._peers.names, repeats, strict=True)
+                        if not is_right
+                    ]
+                    self._peers.go_back(ComputedWrongly(wrong, self._state.position.batches - 1))
+                self._peers.hold_and_commit(group)
+
     @cached_property
     def _gradients(self) -> Gradients:
         """Made at the first loop, when the model is on its device."""

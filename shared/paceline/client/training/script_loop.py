@@ -216,6 +216,7 @@ class ScriptLoop:
             if self._passes.made or self._passes.is_open:
                 self._end_step(data)
             self._step, self._state.has_ended = None, True
+            self._passes.repeat_admissions()
             self._end()
         except PacelineError as error:
             self._peers.fail(self._failure(error))
