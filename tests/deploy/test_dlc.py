@@ -14,6 +14,7 @@ import tomli_w
 import paceline
 from paceline.launch.backends.dlc import STATES, Dlc
 from paceline.launch.scheduling import scheduled_run as scheduled
+from paceline.launch.service_commands import override
 from paceline.storage.folder import Folder
 from tests.deploy.dlc_server import KEY_ID, KEY_SECRET, DlcServer
 from tests.deploy.samples import (
@@ -25,6 +26,7 @@ from tests.deploy.samples import (
     split_recipe,
     write_launch,
 )
+from tests.scripts.test_workers import calm_run, copy_script
 from tests.system import harness
 
 
@@ -60,6 +62,25 @@ def program(settings, tmp_path, monkeypatch):
     return tmp_path / "own.toml"
 
 
+def pod(job, rank, port):
+    """The arguments of its process."""
+    place = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(port), "RANK": str(rank), "WORLD_SIZE": "2"}
+    variables = PROCESSOR | {"PATH": os.environ["PATH"]} | job["Envs"] | place
+    return {"env": variables, "stdout": subprocess.PIPE, "text": True}
+
+
+def run_two_pods(job):
+    """What the worker's has printed, and the head's."""
+    command, port = ["sh", "-c", job["UserCommand"]], free_port()
+    with (
+        harness.running(command, **pod(job, 1, port)) as worker,
+        harness.running(command, **pod(job, 0, port)) as head,
+    ):
+        outputs = [each.communicate(timeout=240)[0] for each in (worker, head)]
+    assert (worker.returncode, head.returncode) == (0, 0), outputs
+    return outputs
+
+
 def test_the_submitted_command_trains_the_job_once_per_rank(dlc, settings, tmp_path, reference):
     launch = {"check": True, "dlc": settings | {"pod_count": 2}}
     job = write_launch(tmp_path, launch, replicas={"params": 2})
@@ -71,20 +92,12 @@ def test_the_submitted_command_trains_the_job_once_per_rank(dlc, settings, tmp_p
     for file in (job, *code):
         file.unlink()
 
-    shared = {"PATH": os.environ["PATH"], "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port())}
-
-    def pod(rank):
-        variables = PROCESSOR | shared | dlc.job["Envs"] | {"RANK": str(rank), "WORLD_SIZE": "2"}
-        return {"env": variables, "stdout": subprocess.PIPE, "text": True}
-
-    command = ["sh", "-c", dlc.job["UserCommand"]]
-    with harness.running(command, **pod(1)) as worker, harness.running(command, **pod(0)) as head:
-        outputs = [each.communicate(timeout=240)[0] for each in (worker, head)]
-    assert (worker.returncode, head.returncode) == (0, 0), outputs
+    outputs = run_two_pods(dlc.job)
     assert "running params=1, trainer=1" in outputs[0]
     harness.Results(tmp_path / "run").assert_equals(reference)
 
-    again = subprocess.run(command, **pod(0), timeout=120)  # As if the head's pod were lost at the very end.
+    # As if the head's pod were lost at the very end.
+    again = subprocess.run(["sh", "-c", dlc.job["UserCommand"]], **pod(dlc.job, 0, free_port()), timeout=120)
     assert (again.returncode, reference.summary["weights_sha256"] in again.stdout) == (0, True)
 
     dlc.job["Status"] = "Succeeded"
@@ -98,6 +111,16 @@ def test_the_submitted_command_trains_the_job_once_per_rank(dlc, settings, tmp_p
     assert any("ready" in line for line in paceline.Run(tmp_path / "run").logs(service="trainer"))
     assert_no_secret_in(tmp_path / "run", KEY_SECRET)
     assert not any(SECRET in output or "token=" in output for output in outputs)
+
+
+def test_a_script_travels_with_its_arguments_and_gives_the_bits_of_python(dlc, settings, tmp_path):
+    (tmp_path / "alone").mkdir()
+    calm, script = calm_run(tmp_path / "alone", "workers"), copy_script(tmp_path)
+    launch = [override(f"launch.dlc.{key}", value) for key, value in (settings | {"pod_count": 2}).items()]
+    harness.paceline("run", script, *launch, "--on=dlc", "--detach", "--", "workers")
+    script.unlink()
+    assert "running trainer=2" in run_two_pods(dlc.job)[0]
+    harness.Results(tmp_path / "calm").assert_equals(calm)
 
 
 def test_a_dry_run_is_the_request_less_its_secrets(dlc, program):

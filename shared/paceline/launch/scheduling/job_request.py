@@ -13,7 +13,7 @@ from paceline.base.digest import digest
 from paceline.base.errors import InputError
 from paceline.base.url_secrets import URL_SECRETS, known_secrets
 from paceline.checkpoint.run_folder import SUBMISSIONS, RunFolder
-from paceline.config.job import AnyJob
+from paceline.config.job import AnyJob, Job
 from paceline.config.load import dump_job, load_any_job, load_launch
 from paceline.launch.backends.base import HIDDEN, JobPayload
 from paceline.launch.backends.selection import scheduler_for
@@ -92,7 +92,8 @@ class JobRequest:
         self.folder.check_usable()
         if not self.job:
             return
-        self._check_gpus(self.job)
+        if isinstance(self.job, Job):  # A script chooses its own device.
+            self._check_gpus(self.job)
         warn_of_missing_keys(self.job, self.scheduler)
         if not config.check:
             return
@@ -107,10 +108,10 @@ class JobRequest:
                     preflight.check_model(self.job)
             else:
                 out = [override("out", scratch)] if self._is_out_elsewhere else []
-                overrides = [*self._overrides, *out, "train.device=cpu"]
+                overrides = [*self._overrides, *out, *["train.device=cpu"] * isinstance(self.job, Job)]
                 preflight.check_model(preflight.load_checked_job(self._path, overrides)[0])
 
-    def _check_gpus(self, job: AnyJob) -> None:
+    def _check_gpus(self, job: Job) -> None:
         if job.train.device == "cpu" or not (fix := self.scheduler.explain_no_gpu()):
             return
         problem = f'train.device is "{job.train.device}", but a trainer would get no GPU; {fix}'
