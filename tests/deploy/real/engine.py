@@ -70,6 +70,13 @@ class Engine(Network):
                     self.start(container)
         return first.statuses[-1]
 
+    def up_alone(self, service, **variables):
+        """A service that has a profile of its name."""
+        self.services = read_project(self.folder, COMPOSE_PROFILES=service, **variables)["services"]
+        container = self.containers[f"{service}-1"] = Container(service, self.add(f"{service}-1"))
+        self.start(container)
+        return container
+
     def stop(self):
         """Redis after the others, which depend on it."""
         for is_last in (False, True):

@@ -3,10 +3,12 @@
 import json
 import os
 import subprocess
+from functools import partial
 
 import pytest
 
 from tests.deploy.real.engine import Engine, read_project
+from tests.deploy.real.served_run import call, served_run
 from tests.system.harness import Results, paceline, write_job
 
 pytestmark = pytest.mark.timeout(1500)
@@ -104,6 +106,22 @@ def test_a_mounted_job_gets_the_local_weights_through_kills_scaling_and_a_stop(e
     assert engine.up(**settings, TRAINERS=2) == 0
     assert set(engine.finish().values()) == {0}
     results.assert_equals(Results(tmp_path / "local"))
+
+
+def test_the_server_answers_callers_that_have_its_token(engine, tmp_path):
+    record, expected = served_run(tmp_path / "runs/clicks")
+    server = engine.up_alone("server", RUN="clicks", PACELINE_TOKEN="open")
+    (port,) = engine.services["server"]["ports"]
+    assert (port["host_ip"], engine.services["server"]["environment"]) == (
+        "127.0.0.1",
+        {"PACELINE_TOKEN": "open"},
+    )
+    ask = partial(call, engine.add("caller"), server.machine.address, port["target"])
+    engine.until(lambda: ask("/readyz")[0] == 200, "the server's model")
+    assert ask("/predict", record)[0] == 401
+    assert json.loads(ask("/predict", record, "open")[1]) == expected
+    engine.stop()
+    assert server.statuses == [0]
 
 
 def test_mistakes_end_every_container_once(engine, tmp_path):

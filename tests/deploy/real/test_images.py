@@ -23,7 +23,10 @@ import psutil
 import pytest
 
 from tests.bus.servers import Servers
+from tests.deploy.real.served_run import served_run
 from tests.deploy.real.tools import from_debian
+from tests.deploy.samples import free_port
+from tests.server.harness import Server
 from tests.system.harness import Results, running, wait_until, write_job
 
 pytestmark = pytest.mark.timeout(3600)
@@ -113,6 +116,21 @@ def output_of(*command):
     return result.stdout
 
 
+def on_loopback(command, port):
+    """The images share this machine's network here."""
+    return [
+        each.replace("0.0.0.0", "127.0.0.1").replace("8080", str(port)).replace("7100", "0")
+        for each in command
+    ]
+
+
+def terminate(process):
+    (init,) = [each for each in psutil.Process(process.pid).children(True) if each.name() == "tini"]
+    assert init.uids().real == 1000
+    init.send_signal(signal.SIGTERM)
+    return process.wait(60)
+
+
 def test_the_demo_trains_inside_the_full_image(buildah, folder):
     with buildah.container("paceline", f"{folder}:/runs") as inside:
         printed = output_of(*inside, *buildah.settings("paceline")["Cmd"], "train.steps=60")
@@ -125,17 +143,8 @@ def test_the_demo_trains_inside_the_full_image(buildah, folder):
 
 @pytest.mark.parametrize("service", [*LIGHT, "params", "trainer"])
 def test_an_images_own_command_turns_healthy_and_leaves_on_sigterm(buildah, folder, tmp_path, service):
-    """The images share this machine's network here, so the command gets loopback and a port of its own."""
     settings = buildah.settings(f"paceline-{service}")
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        port = str(free.getsockname()[1])
-
-    def moved(command):
-        return [
-            each.replace("0.0.0.0", "127.0.0.1").replace("8080", port).replace("7100", "0")
-            for each in command
-        ]
-
+    port = free_port()
     write_job(folder)
     with (
         Servers(tmp_path) as servers,
@@ -146,16 +155,26 @@ def test_an_images_own_command_turns_healthy_and_leaves_on_sigterm(buildah, fold
         assert "tomlkit" in installed and ("torch" in installed) == (service not in LIGHT)
         inside.insert(inside.index("run") + 1, f"--env=PACELINE_REDIS_URL={servers.url(servers.start())}")
         inside.insert(inside.index("run") + 1, "--env=PACELINE_SECRET=secret")
-        with running([*inside, *moved(settings["Cmd"])], stdout=output, stderr=output) as process:
+        with running([*inside, *on_loopback(settings["Cmd"], port)], stdout=output, stderr=output) as process:
             wait_until(lambda: "ready, in job" in log.read_text() or process.poll() is not None, "the start")
             assert process.poll() is None, log.read_text()
-            health = moved(settings["Healthcheck"]["Test"][1:])
+            health = on_loopback(settings["Healthcheck"]["Test"][1:], port)
             output_of(*inside, *health)
-            (init,) = [each for each in psutil.Process(process.pid).children(True) if each.name() == "tini"]
-            assert init.uids().real == 1000
-            init.send_signal(signal.SIGTERM)
-            assert process.wait(60) == 0, log.read_text()
+            assert terminate(process) == 0, log.read_text()
         with socket.socket() as closed:
             closed.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-            closed.bind(("127.0.0.1", int(port)))
+            closed.bind(("127.0.0.1", port))
             assert subprocess.run([*inside, *health], capture_output=True).returncode == 1
+
+
+def test_the_servers_image_answers_from_a_run_that_it_cannot_write_to(buildah, folder):
+    record, expected = served_run(folder / "job")
+    settings, port = buildah.settings("paceline-server"), free_port()
+    with (
+        buildah.container("paceline-server", f"{folder}:/runs:ro") as inside,
+        running([*inside, *on_loopback(settings["Cmd"], port)]) as process,
+    ):
+        (server := Server(process, port)).until_step(40)
+        assert server.predict([record]) == expected
+        output_of(*inside, *on_loopback(settings["Healthcheck"]["Test"][1:], port))
+        assert terminate(process) == 0

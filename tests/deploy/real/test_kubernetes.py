@@ -2,6 +2,7 @@ import json
 import os
 import subprocess
 import sys
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -9,14 +10,12 @@ import pytest
 import paceline
 from tests.deploy.real.kubernetes_cluster import Cluster, Kubelet
 from tests.deploy.real.network import Network
+from tests.deploy.real.served_run import call, served_run
 from tests.deploy.samples import AWKWARD, assert_no_secret_in, split_recipe, write_launch
 from tests.system import harness
 from tests.system.harness import Results, wait_until
 
 pytestmark = pytest.mark.timeout(900)
-
-GET = "import sys, http.client as h; c = h.HTTPConnection(*sys.argv[1:3]); c.request('GET', sys.argv[3]); "
-GET += "print(c.getresponse().status)"
 
 
 @pytest.fixture(scope="module")
@@ -74,12 +73,8 @@ def test_the_pods_train_through_a_resize_and_the_loss_of_their_head(space, write
     for pod in space.all("pods"):
         (container,), machine = pod["spec"]["containers"], kubelet.machines[pod["metadata"]["name"]]
         for probe in ("livenessProbe", "readinessProbe"):
-            address = (
-                machine.address,
-                container["ports"][0]["containerPort"],
-                container[probe]["httpGet"]["path"],
-            )
-            assert machine.run(sys.executable, "-c", GET, *address) == "200\n"
+            port, route = container["ports"][0]["containerPort"], container[probe]["httpGet"]["path"]
+            assert call(machine, machine.address, port, route)[0] == 200
 
     assert "scaled to trainer=2" in harness.paceline("scale", run.location, "trainer=2")
     assert space.call("GET", f"jobs/{run.status().id}-trainer")["spec"]["backoffLimit"] == 40
@@ -190,3 +185,23 @@ def test_the_plain_manifests_are_accepted(space):
     command = ["kubectl", "apply", "--validate=strict", "-n", space.name, "-o", "json", "-f", manifests]
     assert len(json.loads(subprocess.check_output(command))["items"]) == 7
     wait_until(lambda: len(space.all("pods")) == 6, "its pods")
+
+
+def test_the_servers_manifests_are_accepted_and_their_pod_answers(space, tmp_path):
+    manifests = Path(__file__).parents[3] / "deploy/kubernetes/server.yaml"
+    command = ["kubectl", "apply", "--validate=strict", "-n", space.name, "-o", "json", "-f", manifests]
+    deployment, service = (each["spec"] for each in json.loads(subprocess.check_output(command))["items"])
+    (container,) = deployment["template"]["spec"]["containers"]
+    assert service["selector"] == deployment["template"]["metadata"]["labels"]
+    port = {each["name"]: each["containerPort"] for each in container["ports"]}[
+        service["ports"][0]["targetPort"]
+    ]
+    record, expected = served_run(tmp_path / "data/runs/example")
+    arguments = [f"{tmp_path}{each}" if each.startswith("/data/") else each for each in container["args"]]
+    with Network(tmp_path) as network:
+        path = f"{Path(sys.executable).parent}:{os.environ['PATH']}"
+        (pod := network.add("server")).start(*arguments, env={"PATH": path, "PACELINE_TOKEN": "open"})
+        ask = partial(call, network.add("caller"), pod.address, port)
+        for probe in ("startupProbe", "livenessProbe", "readinessProbe"):
+            wait_until(lambda probe=probe: ask(container[probe]["httpGet"]["path"])[0] == 200, probe)
+        assert json.loads(ask("/predict", record, "open")[1]) == expected
