@@ -5,12 +5,12 @@ are titles, and are passed over. A quoted newline hides where records start, so 
 entered midway only at the cuts that `quotes.find_cuts` has proved.
 """
 
-import csv
 import re
-from collections import Counter, deque
+from collections import Counter
 from collections.abc import Callable, Iterator
 from dataclasses import replace
-from itertools import islice
+from itertools import chain, islice
+from operator import itemgetter
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -18,21 +18,19 @@ import numpy as np
 from paceline.base.errors import InputError
 from paceline.base.values import Json
 from paceline.data.formats.base import File, Query, find_columns
+from paceline.data.formats.csv_parser import BACKSLASH_ADVICE, CsvParser, Line, Row, rows_of_lines
 from paceline.data.formats.header import ADVICE, HEAD_ROWS, HeaderFilter, find_header
 from paceline.data.formats.quotes import find_cuts, is_well_quoted
 from paceline.data.formats.spans import cut_into_ranges, read_lines
-from paceline.data.records import NOT_UTF8, Bad, Cells
+from paceline.data.records import Bad, Cells, Places
 
-_Line = tuple[int, bytes]
-_Row = tuple[int, list[str] | Bad]
+_Lines = tuple[Places, list[bytes]]
+_HeaderTest = Callable[[list[str]], bool]
 
 _DELIMITERS = (",", "\t", ";", "|", "::")
 _RUN_BYTES = 1 << 16
 
 _COUNTER_NAME = re.compile(r"id$|(?<![a-z])(idx|index|no|nr|num|number|key|row|rank|day|step|epoch|time|t)$")
-_STAND_IN = "\x1f"
-"""For a delimiter of several characters, since the csv module takes only one."""
-_BACKSLASH_ADVICE = 'if a backslash escapes quotes here, set escape = "\\\\"'
 
 
 class Delimited:
@@ -41,7 +39,7 @@ class Delimited:
 
     def scan(self, file: File, query: Query, unit_bytes: int) -> File:
         file = replace(file, counts="byte" if file.seekable else "line")
-        head = list(islice(_lines(file, query, 0, 0), HEAD_ROWS))
+        head = list(islice(_each_line(read_lines(file, query, 0, 0)), HEAD_ROWS))
         if not any(line.strip() for _, line in head):
             return replace(file, units=0)
         layout = self._choose_layout(head, query)
@@ -62,20 +60,15 @@ class Delimited:
         return file
 
     def read(self, file: File, query: Query, unit: int, start: int) -> Iterator[Cells]:
-        layout = file.layout
-        first = max(start, layout["header_place"])
-        lines = (line for line in _lines(file, query, unit, start) if line[0] >= first)
-        parser, is_header = _CsvParser(lines, layout, query), _header_test(file)
-        run: list[_Row] = []
-        for place, row in parser.rows(file.path):
-            if place != layout["header_place"] and (isinstance(row, Bad) or not is_header(row)):
-                run.append((place, _fit(row, layout)))
-            if parser.bytes_read >= _RUN_BYTES:
-                yield _cells(run, layout["indices"])
-                run, parser.bytes_read = [], 0
-        yield _cells(run, layout["indices"])
+        layout, is_header = file.layout, _header_test(file)
+        pieces = _lines_from(read_lines(file, query, unit, start), max(start, layout["header_place"]))
+        for piece in pieces:
+            if (cells := _regular_cells(*piece, layout, query, is_header)) is None:
+                yield from _cells_row_by_row(_each_line(chain([piece], pieces)), file, query, is_header)
+                return
+            yield cells
 
-    def _choose_layout(self, head: list[_Line], query: Query) -> Json:
+    def _choose_layout(self, head: list[Line], query: Query) -> Json:
         """Of equally good guesses `max` keeps the first, which has the usual delimiter."""
         named = query.source.delimiter
         delimiters = [named] if named else dict.fromkeys((self._usual, *_DELIMITERS))
@@ -94,20 +87,59 @@ class _LayoutScore(NamedTuple):
     """Of the first rows, those that have as many fields as there are columns."""
 
 
-def _header_test(file: File) -> Callable[[list[str]], bool]:
+def _header_test(file: File) -> _HeaderTest:
     layout = file.layout
     if file.rules > 1:
         return HeaderFilter(file, layout["header_row"]).is_header
     return lambda row: layout["header"] and len(row) > 1 and row == layout["names"]
 
 
-def _lines(file: File, query: Query, unit: int, start: int) -> Iterator[_Line]:
-    for places, lines in read_lines(file, query, unit, start):
+def _lines_from(pieces: Iterator[_Lines], first: int) -> Iterator[_Lines]:
+    for places, lines in pieces:
+        if (at := int(places.searchsorted(first))) < len(lines):
+            yield places[at:], lines[at:]
+
+
+def _each_line(pieces: Iterator[_Lines]) -> Iterator[Line]:
+    for places, lines in pieces:
         yield from zip(places.tolist(), lines, strict=True)
 
 
+def _regular_cells(
+    places: Places, lines: list[bytes], layout: Json, query: Query, is_header: _HeaderTest
+) -> Cells | None:
+    """The quick way, where each line is one row of the right width."""
+    rows = rows_of_lines(lines, layout, query)
+    if rows is None or set(map(len, rows)) != {len(layout["names"])}:
+        return None
+    if places[0] == layout["header_place"]:
+        places, rows = places[1:], rows[1:]
+    if any(map(is_header, rows)) or not all(map(str.strip, map(itemgetter(0), rows))):
+        kept = [at for at, row in enumerate(rows) if any(map(str.strip, row)) and not is_header(row)]
+        places, rows = places[kept], [rows[at] for at in kept]
+    columns: list[list[Any]] = [
+        [None] * len(rows) if index is None else list(map(itemgetter(index), rows))
+        for index in layout["indices"]
+    ]
+    return Cells(places, columns)
+
+
+def _cells_row_by_row(
+    lines: Iterator[Line], file: File, query: Query, is_header: _HeaderTest
+) -> Iterator[Cells]:
+    layout, parser = file.layout, CsvParser(lines, file.layout, query)
+    run: list[Row] = []
+    for place, row in parser.rows(file.path):
+        if place != layout["header_place"] and (isinstance(row, Bad) or not is_header(row)):
+            run.append((place, _fit(row, layout)))
+        if parser.bytes_read >= _RUN_BYTES:
+            yield _cells(run, layout["indices"])
+            run, parser.bytes_read = [], 0
+    yield _cells(run, layout["indices"])
+
+
 def _guess_layout(
-    head: list[_Line], query: Query, delimiter: str, *, runs: bool = False
+    head: list[Line], query: Query, delimiter: str, *, runs: bool = False
 ) -> tuple[_LayoutScore, Json]:
     """With `runs`, any run of spaces and tabs is one delimiter."""
     source, quoting = query.source, query.source.quoting
@@ -116,7 +148,7 @@ def _guess_layout(
         quoting = not may_be_raw or is_well_quoted(b"\n".join(line for _, line in head), delimiter)
     layout: Json = {"delimiter": delimiter, "quoting": quoting, "escape": source.escape}
     layout |= {"runs": runs, "spaced": runs}
-    rows = [(at, row) for at, row in _CsvParser(iter(head), layout, query).rows() if isinstance(row, list)]
+    rows = [(at, row) for at, row in CsvParser(iter(head), layout, query).rows() if isinstance(row, list)]
     place, header = find_header(rows, query)
     body = [row for row_place, row in rows if row_place > place]
     layout["spaced"] |= len(header) > 1 and all(name.startswith(" ") for name in header[1:])
@@ -152,16 +184,16 @@ def _has_row_numbers(header: list[str], body: list[list[str]], line: bytes) -> b
     return (are_quoted or do_count) and not _COUNTER_NAME.search(header[0].lower())
 
 
-def _check_escapes(file: File, head: list[_Line], layout: Json, query: Query) -> None:
+def _check_escapes(file: File, head: list[Line], layout: Json, query: Query) -> None:
     if layout["escape"] or not layout["quoting"] or not any(b'\\"' in line for _, line in head):
         return
 
     def count_sound(layout: Json) -> int:
-        rows = _CsvParser(iter(head), layout, query).rows()
+        rows = CsvParser(iter(head), layout, query).rows()
         return sum(not isinstance(_fit(row, layout), Bad) for _, row in rows)
 
     if count_sound(layout | {"escape": "\\"}) > count_sound(layout):
-        raise InputError(f"{file.path} has rows that are malformed as they stand; {_BACKSLASH_ADVICE}")
+        raise InputError(f"{file.path} has rows that are malformed as they stand; {BACKSLASH_ADVICE}")
 
 
 def _fit(row: list[str] | Bad, layout: Json) -> list[str] | Bad:
@@ -175,7 +207,7 @@ def _fit(row: list[str] | Bad, layout: Json) -> list[str] | Bad:
     return Bad(f"the row has {len(row)} fields, not {len(names)}; {advice}")
 
 
-def _cells(rows: list[_Row], indices: list[int | None]) -> Cells:
+def _cells(rows: list[Row], indices: list[int | None]) -> Cells:
     columns: list[list[Any]] = [
         [None] * len(rows)
         if index is None
@@ -183,79 +215,3 @@ def _cells(rows: list[_Row], indices: list[int | None]) -> Cells:
         for index in indices
     ]
     return Cells(np.array([place for place, _ in rows], np.int64), columns)
-
-
-class _CsvParser:
-    """Feeds lines to the csv module. After a bad row it goes on from that row's second line."""
-
-    def __init__(self, lines: Iterator[_Line], layout: Json, query: Query) -> None:
-        self.bytes_read = 0
-        self._lines = lines
-        self._layout = layout
-        self._long = layout["delimiter"] if len(layout["delimiter"]) > 1 else None
-        self._has_runs = layout.get("runs")
-        self._limit = query.record_limit
-        self._too_large = query.too_large
-        self._again: deque[_Line] = deque()
-        self._taken: list[_Line] = []
-        self._row_bytes = 0
-        self._fault: Bad | None = None
-        self._ran_out = False
-
-    def rows(self, path: str | None = None) -> Iterator[_Row]:
-        """Rows that are not empty. Given a `path`, lines that end inside quotes are an error."""
-        csv.field_size_limit(max(csv.field_size_limit(), min(self._limit + 1, 2**31 - 1)))
-        reader = csv.reader(
-            self,
-            delimiter=_STAND_IN if self._long else self._layout["delimiter"],
-            escapechar=self._layout.get("escape"),
-            quoting=csv.QUOTE_MINIMAL if self._layout["quoting"] else csv.QUOTE_NONE,
-            skipinitialspace=self._layout["spaced"],
-            strict=True,
-        )
-        while True:
-            self._taken, self._row_bytes, self._fault = [], 0, None
-            try:
-                row = next(reader)
-            except StopIteration:
-                return
-            except csv.Error as error:
-                if self._ran_out and not self._again:
-                    if path is None:
-                        return
-                    start = self._taken[0][1][:60].decode(errors="replace")
-                    raise InputError(f"{path} is cut short, or a quote never closes in {start!r}") from None
-                self._again.extendleft(reversed(self._taken[1:]))
-                advice = "if quotes are ordinary characters here, set quoting = false"
-                advice = _BACKSLASH_ADVICE if b'\\"' in self._taken[0][1] else advice
-                yield self._taken[0][0], self._fault or Bad(f"the row is malformed ({error}); {advice}")
-                continue
-            if self._long:
-                row = [cell.replace(_STAND_IN, self._long) for cell in row]
-            if self._fault or any(map(str.strip, row)):
-                yield self._taken[0][0], self._fault or row
-
-    def __iter__(self) -> Iterator[str]:
-        return self
-
-    def __next__(self) -> str:
-        line = self._again.popleft() if self._again else next(self._lines, None)
-        if line is None:
-            self._ran_out = True
-            raise StopIteration
-        self._taken.append(line)
-        text = line[1].rstrip(b"\r") + b"\n"
-        if self._long:
-            text = text.replace(self._long.encode(), _STAND_IN.encode())
-        elif self._has_runs:
-            text = text.strip().replace(b"\t", b" ") + b"\n"
-        self.bytes_read += len(text)
-        self._row_bytes += len(text)
-        if self._row_bytes > self._limit:
-            self._fault = self._too_large
-            raise csv.Error
-        try:
-            return text.decode()
-        except UnicodeDecodeError:
-            self._fault = NOT_UTF8
-            return text.decode("latin-1")  # Only its quotes matter, for where the row ends.

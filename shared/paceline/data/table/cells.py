@@ -54,7 +54,7 @@ class RecordMaker:
             *([] if config.weight_column is None else [(config.weight_column, partial(_each, self._weight))]),
             *((column, self._numbers) for column in config.numeric),
             *((column, self._categories) for column in config.single_valued),
-            *((column, partial(_each, self._bag)) for column in config.multi_valued),
+            *((column, partial(_each_distinct, self._bag)) for column in config.multi_valued),
         ]
         self.columns = [column for column, _ in converters]
         self._converters: list[_Convert] = [partial(convert, column) for column, convert in converters]
@@ -88,10 +88,7 @@ class RecordMaker:
         numbers = None if self._positive is not None else self._clean_numbers(cells)
         if numbers is not None and not math.isnan(sum(numbers)):
             return numbers
-        if set(map(type, cells)) != {str}:
-            return _each(self._label, column, cells)
-        distinct = list(set(cells))
-        return list(map(dict(zip(distinct, _each(self._label, column, distinct), strict=True)).get, cells))
+        return _each_distinct(self._label, column, cells)
 
     def _label(self, cell: Any) -> float:
         if self._positive is not None:
@@ -206,6 +203,13 @@ def _each(convert: Callable[[Any], Any], column: str | int, cells: list[Any]) ->
         except _BadCell as error:
             converted.append(Bad(f"column {column!r} {error}"))
     return converted
+
+
+def _each_distinct(convert: Callable[[Any], Any], column: str | int, cells: list[Any]) -> list[Any]:
+    if set(map(type, cells)) != {str}:
+        return _each(convert, column, cells)
+    distinct = list(set(cells))
+    return list(map(dict(zip(distinct, _each(convert, column, distinct), strict=True)).get, cells))
 
 
 def spell_label(label: Any, decimal: str | None) -> bytes:
