@@ -32,6 +32,8 @@ SETTINGS = {"tokenizer": TOKENIZER, "max_length": 512, "batch_size": 8}
 PEER = "datasets>=5,<6"
 COMPRESSED_FILES = 8
 TEXTS_AT_ONCE = 1000
+WARM_BATCHES = 640
+"""Enough for a chunk of each lane, so that every rank has loaded its tokenizer."""
 
 
 def main():
@@ -66,11 +68,12 @@ def compare(corpus, megabytes, rounds, peer_seconds):
         mark = {"Loader, workers=2": " (mark 2)", "services": " (mark 1.3)"}.get(name, "")
         print(f"  {name:<32} {rate / 1e6:6.2f} M tokens/s  {rate / base:5.2f}x{mark}")
     alone, of_eight = (
-        median(measure("one_rank", path=corpus, ranks=ranks)["seconds"] for _ in range(rounds))
+        median(measure("each_rank", path=corpus, ranks=ranks)["seconds"] for _ in range(rounds))
         for ranks in (1, 8)
     )
     print(
-        f"Processor time for an epoch: {of_eight:.2f} s on one of 8 ranks, and {alone:.2f} s alone:", end=" "
+        f"Processor time for an epoch: {of_eight:.2f} s on the busiest of 8 ranks, and {alone:.2f} s alone:",
+        end=" ",
     )
     print(f"{of_eight / alone:.2f}x (mark 0.25)")
 
@@ -177,15 +180,32 @@ def epoch(path, workers):
     return {"rate": rate, "batches": count + 2, "memory": list(map(max, halves))}
 
 
-def one_rank(path, ranks):
+def each_rank(path, ranks):
+    """They run side by side, and now and then wait for each other, as training makes them."""
+    context = multiprocessing.get_context("fork")
+    together, seconds = context.Barrier(ranks), context.Array("d", ranks)
+
+    def run(rank):
+        with Loader(path, shard_rank=rank, num_shards=ranks, **SETTINGS) as loader:
+            for _ in range(WARM_BATCHES // ranks):
+                loader.get_batch()
+                together.wait(120)
+            start = time.process_time()
+            for step, _ in enumerate(loader):
+                if step % 16 == 0:
+                    together.wait(120)
+            together.wait(120)
+            seconds[rank] = time.process_time() - start
+
     from paceline import Loader
 
-    with Loader(path, shard_rank=0, num_shards=ranks, **SETTINGS) as loader:
-        loader.get_batch()
-        start = time.process_time()
-        for _ in loader:
-            pass
-        return {"seconds": time.process_time() - start}
+    processes = [context.Process(target=run, args=[rank]) for rank in range(ranks)]
+    for process in processes:
+        process.start()
+    for process in processes:
+        process.join()
+        assert process.exitcode == 0
+    return {"seconds": max(seconds)}
 
 
 def engine(path, processes):
@@ -205,7 +225,7 @@ def encode_all(groups, ready):
     from paceline.data.text.tokenizer_engine import load_fastokens
     from paceline.data.vocabulary import load_vocabulary
 
-    encode = load_fastokens(load_vocabulary(TOKENIZER)).encode_batch_flat
+    encode = load_fastokens(load_vocabulary(TOKENIZER)).tokenizer.encode_batch_flat
     encode(groups[0])
     ready.wait(timeout=60)
     start = time.perf_counter()

@@ -12,7 +12,7 @@ from paceline.data.chunk import Chunk
 from paceline.data.kinds import kind_of
 from paceline.data.rows import Rows
 from paceline.data.text.packing import lay_out
-from paceline.data.text.tokenizer_engine import TokenizerEngine
+from paceline.data.text.tokenizer_engine import FastTokenizer, TokenizerEngine
 from paceline.data.vocabulary import load_vocabulary
 from tests.data.samples import documents, plain, settings
 
@@ -76,6 +76,15 @@ def test_the_fast_engine_gives_the_ids_of_tokenizers_on_odd_text():
         assert vocabulary.eos_id not in ids.values
 
 
+@pytest.mark.parametrize("marked", [False, True])
+def test_texts_that_are_split_at_their_digits_beforehand_give_the_same_ids(marked):
+    vocabulary, rng = load_vocabulary("HuggingFaceTB/SmolLM2-135M-Instruct"), random.Random(0)
+    parts = [*"017 \n.a½Ⅷ٣三\U0001d7d8\U0001f600", "  ", "'s", "<|im_end|>"]
+    texts = ["".join(rng.choices(parts, k=rng.randrange(9))) for _ in range(3000)]
+    engine = TokenizerEngine(vocabulary, marked=marked)
+    assert engine._fast.needs_split_digits and engine._agrees(texts)
+
+
 def test_a_chunk_on_which_the_fast_engine_disagrees_goes_to_tokenizers(caplog):
     class Wrong:
         def encode_batch_flat(self, texts, split_special_tokens):
@@ -83,7 +92,7 @@ def test_a_chunk_on_which_the_fast_engine_disagrees_goes_to_tokenizers(caplog):
 
     vocabulary = load_vocabulary(GPT2)
     engine = TokenizerEngine(vocabulary, fast=False)
-    engine._fast = Wrong()
+    engine._fast = FastTokenizer(Wrong(), False)
     assert engine.encode(["two words"]).values.tolist() == vocabulary.encode("two words")
     assert "fastokens failed its check" in caplog.text
 

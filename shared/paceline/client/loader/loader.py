@@ -15,6 +15,7 @@ from paceline.base.errors import InputError
 from paceline.base.url_secrets import add_secrets, known_secrets
 from paceline.base.values import Json
 from paceline.client.loader.frameworks import Framework, calling_framework
+from paceline.client.loader.shared_chunks import Slot, chunk_maker
 from paceline.client.loader.state import check_contents, describe_contents, pack_state, unpack_state
 from paceline.client.loader.worker_pool import run_in_workers
 from paceline.config.data import DataConfig, Split
@@ -25,7 +26,7 @@ from paceline.data.order.batch_cutter import RankShare
 from paceline.data.order.cursor import counts_at, ends_epoch, start_of_epoch
 from paceline.data.order.lanes import Lanes
 from paceline.data.order.plans import make_plan
-from paceline.data.pipeline import Stream, run_inline
+from paceline.data.pipeline import Stream, run_maker
 from paceline.data.reading_rules import check_rules
 from paceline.data.record_counts import RecordCounts
 from paceline.data.rows import Rows
@@ -286,17 +287,17 @@ class Loader(IterableDataset[Tensors]):
         plan = make_plan(
             self.config, self._listing, self._cursor, shard=shard, batches_per_step=self._batches_per_step
         )
-        arguments = self.config, self.seed, self._listing, plan
+        data = self.config, self.seed, self._listing
         # Only a picture is sure to be one row. Other records must be encoded to find a rank's rows.
         if shard.ranks > 1 and self.config.kind == "image":
             from paceline.data.image.rank_pipeline import run_for_rank
 
-            lanes = Lanes(self.config, self.seed, self._listing)
+            lanes = Lanes(*data)
             threads = 0 if self.config.transform else self._workers  # It draws from the global generators.
             return run_for_rank(self.config, lanes, plan, threads, self._prefetch, self._skipped)
         if self._workers:
-            return run_in_workers(*arguments, self._workers, self._prefetch)
-        return run_inline(*arguments)
+            return run_in_workers(*data, plan, self._workers, self._prefetch, shard)
+        return run_maker(chunk_maker(*data, Slot(*shard) if shard.ranks > 1 else None), plan)
 
     def _peek(self) -> tuple[Cursor, Rows]:
         if self._stream is None:

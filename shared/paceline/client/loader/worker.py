@@ -1,7 +1,7 @@
 """A Loader's worker process. It answers requests on one socket, and ends when that closes.
 
 The first request holds the settings. After it, `{"task": ...}` reads a chunk and `{"chunk": ...}` encodes
-one. A worker that is told to encode what it reads answers twice, so that the lane can go on meanwhile.
+one. A worker that is told to encode what it reads answers both.
 """
 
 import gc
@@ -15,30 +15,28 @@ import msgpack
 
 from paceline.base.errors import JobError, PacelineError
 from paceline.base.values import Json
+from paceline.client.loader.shared_chunks import Slot, chunk_maker
 from paceline.config.data import DataConfig
-from paceline.data.base_kind import Encoder
 from paceline.data.chunk import Chunk
-from paceline.data.kinds import kind_of
-from paceline.data.order.lanes import open_lanes
+from paceline.data.order.plan import ChunkTask
 from paceline.data.pipeline import encode_chunk
 
 
 class _ChunkWorker:
     def __init__(self, settings: Json) -> None:
-        self._config = DataConfig.parse(settings["config"])
-        self._lanes = open_lanes(self._config, settings["seed"], settings["listing"])
-        self._encoder: Encoder | None = None
+        config, slot = DataConfig.parse(settings["config"]), settings["slot"] and Slot(*settings["slot"])
+        self._maker = chunk_maker(config, settings["seed"], settings["listing"], slot)
 
     def answer(self, request: Json) -> Iterator[Json]:
-        if "task" in request:
-            chunk, after = self._lanes.read(*request["task"])
-            yield {"after": after, "chunk": None if request["encode"] else chunk.pack()}
-            if not request["encode"]:
-                return
+        if "chunk" in request:
+            rows, counts = encode_chunk(self._maker.encoder, Chunk.unpack(request["chunk"]))
+        elif request["encode"]:
+            rows, _, counts, after = self._maker.make(ChunkTask(0, *request["task"]))
+            yield {"after": after, "chunk": None}
         else:
-            chunk = Chunk.unpack(request["chunk"])
-        self._encoder = self._encoder or kind_of(self._config).encoder()
-        rows, counts = encode_chunk(self._encoder, chunk)
+            chunk, after = self._maker.lanes.read(*request["task"])
+            yield {"after": after, "chunk": chunk.pack()}
+            return
         yield {"rows": rows.pack(), "tally": counts.to_json()}
 
 

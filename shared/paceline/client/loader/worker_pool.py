@@ -18,7 +18,9 @@ import msgpack
 
 from paceline.base.errors import JobError, error_for
 from paceline.base.values import Json
+from paceline.client.loader.shared_chunks import Slot
 from paceline.config.data import DataConfig
+from paceline.data.order.batch_cutter import RankShare
 from paceline.data.order.plan import ChunkTask
 from paceline.data.order.plans import AnyPlan
 from paceline.data.pipeline import Stream, gather_rows
@@ -34,12 +36,12 @@ _PATIENCE = 60.0
 
 
 def run_in_workers(
-    config: DataConfig, seed: int, listing: Json, plan: AnyPlan, workers: int, prefetch: int
+    config: DataConfig, seed: int, listing: Json, plan: AnyPlan, workers: int, prefetch: int, shard: RankShare
 ) -> Stream:
     settings = {"config": config.model_dump(mode="json", exclude_none=True), "seed": seed, "listing": listing}
     pool = _WorkerPool(plan, listing["lanes"], workers, workers * prefetch)
     try:
-        pool.start(settings)
+        pool.start(settings, shard)
         while item := pool.next():
             yield item
     finally:
@@ -59,7 +61,7 @@ class _WorkerPool:
         self._chunks: dict[int, Rows] = {}
         self._closed = False
 
-    def start(self, settings: Json) -> None:
+    def start(self, settings: Json, shard: RankShare) -> None:
         environment = {**os.environ, **_ONE_THREAD, "PYTHONPATH": os.pathsep.join(filter(None, sys.path))}
         for index in range(self._workers):
             ours, theirs = socket.socketpair()
@@ -74,7 +76,11 @@ class _WorkerPool:
                     start_new_session=True,
                 )
             self._processes.append(process)
-            arguments = (index, Connection(ours.detach()), settings)
+            is_shared = shard.ranks > 1 and self._encode_where_read
+            slot = (
+                Slot(shard.rank * self._workers + index, shard.ranks * self._workers) if is_shared else None
+            )
+            arguments = (index, Connection(ours.detach()), settings | {"slot": slot})
             threading.Thread(target=self._serve, args=arguments, name="paceline-loader", daemon=True).start()
 
     def next(self) -> tuple[Cursor, Rows] | None:

@@ -5,6 +5,7 @@ the data has responses, `targets`, which says of each id whether it gets a label
 """
 
 from collections.abc import Sequence
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -26,7 +27,7 @@ class TextEncoder:
         self._config = config
         self._vocabulary = load_vocabulary(config.tokenizer)
         self._dtype = np.uint16 if self._vocabulary.size <= 1 << 16 else np.uint32
-        self._engine = TokenizerEngine(self._vocabulary, fast=config.tokenizer_engine == "auto")
+        self._is_fast = config.tokenizer_engine == "auto"
         sources = [*config.sources("train"), *config.sources("validation"), *config.sources("test")]
         self._has_responses = any(source.has_responses for source in sources)
         self._chat = self._plain_chats = None
@@ -36,9 +37,14 @@ class TextEncoder:
             from paceline.data.text.plain_chats import PlainChats
 
             self._chat = Chat(self._vocabulary)
-            self._plain_chats = PlainChats(
-                self._vocabulary, self._chat, fast=self._engine.name == "fastokens"
-            )
+            self._plain_chats = PlainChats(self._vocabulary, self._chat, fast=self._is_fast)
+        else:
+            _ = self._engine
+
+    @cached_property
+    def _engine(self) -> TokenizerEngine:
+        """It takes a second to load, and conversations have their own."""
+        return TokenizerEngine(self._vocabulary, fast=self._is_fast)
 
     def encode(self, chunk: Chunk) -> tuple[Rows, RecordCounts]:
         config = self._config
@@ -101,8 +107,8 @@ class TextEncoder:
     def _tokenize_one_by_one(self, chunk: Chunk) -> tuple[Ragged, Array | None, Sequence[int], RecordCounts]:
         """With each document's record. A conversation that does not fit in a row is left out and counted."""
         texts = [text for record in chunk.records for text in _plain_texts(record)]
-        encoded = self._engine.encode(texts, chunk.seed)
-        parts = iter(np.split(encoded.values, encoded.offsets[1:-1]))
+        encoded = self._engine.encode(texts, chunk.seed) if texts else None
+        parts = iter(np.split(encoded.values, encoded.offsets[1:-1]) if encoded is not None else ())
         kept: list[tuple[Array, Array]] = [(np.zeros(0, self._dtype), np.zeros(0, np.bool_))]
         refused: dict[int, str] = {}
         overlong, owners = 0, []

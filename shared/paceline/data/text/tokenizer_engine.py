@@ -10,13 +10,14 @@ import os
 import re
 from collections.abc import Iterator
 from itertools import chain
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import orjson
 
 from paceline.data.order.shuffle import scramble
 from paceline.data.rows import Ragged
+from paceline.data.text.digit_splitting import split_at_digits, without_digit_splitting
 from paceline.data.vocabulary import Vocabulary
 
 log = logging.getLogger(__name__)
@@ -36,13 +37,18 @@ PROBE = [
 ]
 
 
+class FastTokenizer(NamedTuple):
+    tokenizer: Any
+    needs_split_digits: bool
+
+
 class TokenizerEngine:
     def __init__(self, vocabulary: Vocabulary, *, fast: bool = True, marked: bool = False) -> None:
         """With `marked`, the special tokens that a text spells out become their ids."""
         self._reference = vocabulary.marked_tokenizer if marked else vocabulary.text_tokenizer
         self._is_marked = marked
         self._is_bytes = vocabulary.name == "bytes"
-        self._fast: Any = None
+        self._fast: FastTokenizer | None = None
         self._warned = False
         cut = _BETWEEN_WORDS.sub("\0 ", PROBE[0]).split("\0")
         self._can_cut = list(chain.from_iterable(map(vocabulary.encode, cut))) == vocabulary.encode(PROBE[0])
@@ -81,11 +87,15 @@ class TokenizerEngine:
         return fast is not None and [fast[i : i + 1].values.tolist() for i in range(len(texts))] == expected
 
     def _encode_fast(self, texts: list[str]) -> Ragged | None:
+        assert self._fast
+        pieces, firsts = split_at_digits(texts) if self._fast.needs_split_digits else (texts, slice(None))
         try:
-            ids, offsets = self._fast.encode_batch_flat(texts, split_special_tokens=not self._is_marked)
+            ids, offsets = self._fast.tokenizer.encode_batch_flat(
+                pieces, split_special_tokens=not self._is_marked
+            )
         except (ValueError, RuntimeError):
             return None
-        return Ragged(np.frombuffer(ids, "<u4"), np.frombuffer(offsets, "<u8").astype(np.int64))
+        return Ragged(np.frombuffer(ids, "<u4"), np.frombuffer(offsets, "<u8").astype(np.int64)[firsts])
 
     def _encode_reference(self, texts: list[str]) -> Ragged:
         """The library needs some hundred bytes for each character, so long texts go in parts."""
@@ -113,7 +123,7 @@ class TokenizerEngine:
         yield owners, parts
 
 
-def load_fastokens(vocabulary: Vocabulary, *, marked: bool = False) -> Any:
+def load_fastokens(vocabulary: Vocabulary, *, marked: bool = False) -> FastTokenizer | None:
     """Its tokenizer for this vocabulary, as yet unchecked, or None if it refuses that."""
     # More threads gain little, spin while they wait, and do not survive the fork of a DataLoader's worker.
     os.environ.setdefault("FASTOKENS_BPE_THREADS", "1")
@@ -123,8 +133,11 @@ def load_fastokens(vocabulary: Vocabulary, *, marked: bool = False) -> Any:
     spec: Any = {**orjson.loads(vocabulary.text_tokenizer.to_str()), "post_processor": None}
     if not marked and all(token["special"] for token in spec["added_tokens"]):
         spec["added_tokens"] = []  # They stay text anyway, and looking for them takes a tenth of the time.
+    quicker = without_digit_splitting(spec)
     try:
-        return fastokens.Tokenizer.from_json_str(orjson.dumps(spec).decode())
+        return FastTokenizer(
+            fastokens.Tokenizer.from_json_str(orjson.dumps(quicker or spec).decode()), bool(quicker)
+        )
     except (ValueError, RuntimeError) as error:
         log.info("fastokens does not load %s (%s), so tokenizers is used", vocabulary.name, error)
         return None
