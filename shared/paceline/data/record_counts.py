@@ -122,8 +122,8 @@ def check_mostly_good(counts: RecordCounts, split: str, config: DataConfig) -> N
             f"most of the {split} records are bad ({counts.skipped:,} of {counts.records:,}), so the "
             f"files or the settings are wrong. The first is in {describe_fault(counts.faults[0])}"
         )
-    is_assumed = config.max_bad_share is None and not all(each.encoding for each in config.sources("train"))
-    if is_assumed and (count := counts.counts.get(_OTHER_ENCODING, 0)) >= _MANY:
+    is_suspect = config.max_bad_share is None and (count := counts.counts.get(_OTHER_ENCODING, 0)) >= _MANY
+    if is_suspect and not all(each.encoding for each in config.sources("train")):
         raise InputError(
             f"{count:,} {split} records are not UTF-8, and those around them are plain ASCII. Set the "
             'encoding that they were saved in, such as encoding = "cp1252". If they are only damaged, set '
