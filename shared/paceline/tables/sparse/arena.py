@@ -15,18 +15,20 @@ import psutil
 _LEAST = 1 << 24
 _SPILL_BYTES = 1 << 20
 _MAP_FIXED, _MAP_NORESERVE = 0x10, 0x4000 if sys.platform == "linux" else 0
+_FLAGS = mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS | _MAP_NORESERVE
+"""Reserved, two arenas side by side would count as more than the machine has, and a fork would fail."""
 
 
 class Arena:
     in_memory = sys.maxsize
     """Where the part that lies on disk begins."""
 
-    def __init__(self, size: int = 0, flags: int = 0) -> None:
+    def __init__(self, size: int = 0) -> None:
         """By default as large as the machine's memory, or as the system allows."""
         size = (size or psutil.virtual_memory().total) // _LEAST * _LEAST
         while True:
             try:
-                self._memory = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS | flags)
+                self._memory = mmap.mmap(-1, size, flags=_FLAGS)
                 break
             except OSError:
                 if size <= _LEAST:
@@ -47,9 +49,7 @@ class SpillingArena(Arena):
     """Its end is a temporary file, which the system caches only as far as it has memory to spare."""
 
     def __init__(self) -> None:
-        super().__init__(
-            psutil.virtual_memory().total + shutil.disk_usage(tempfile.gettempdir()).total, _MAP_NORESERVE
-        )
+        super().__init__(psutil.virtual_memory().total + shutil.disk_usage(tempfile.gettempdir()).total)
         self._file, self._used, self._allocated = tempfile.TemporaryFile(), 0, 0  # noqa: SIM115
         weakref.finalize(self, self._file.close)
 

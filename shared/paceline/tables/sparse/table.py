@@ -2,7 +2,7 @@
 
 Its rules:
 - What happens to a key depends only on the calls that named keys of its partition. So the number of shards
-  changes nothing, `max_bytes` aside.
+  changes nothing, except under `max_bytes`, and for random admission and rounding with no `draw`.
 - A key is counted by the shows that are pushed for it. Until its admission it reads as zeros, and its
   gradients are dropped.
 - A call that is refused has changed nothing.
