@@ -1,8 +1,9 @@
 """Keeps a standalone shard's tables and its folder in step, for its next process and its copies."""
 
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 
-from paceline.base.errors import JobError, PacelineError
+from paceline.base.errors import JobError
+from paceline.transport.call_runner import Answers
 from paceline.transport.payloads import Allocator, Reply, private_buffer
 from paceline.wire.codec import encode
 from paceline.wire.messages import table_calls as calls
@@ -12,7 +13,6 @@ from paceline_params.standalone.shard import StandaloneShard
 from paceline_params.standalone.shutdown_state import ShutdownFolder, StoppedShard
 
 _LEAST_JOURNAL_BYTES = 256 << 20
-Answers = dict[str, tuple[int, str]]
 
 
 class DurableShard:
@@ -34,6 +34,12 @@ class DurableShard:
             return False
         return self._journal.size > 2 * max((each.offset for each in self.written.file.extents), default=0)
 
+    def needs_rewrite_after(self, call: Call) -> bool:
+        """The journal has neither a load, nor which save the tables have grown from."""
+        is_loaded = isinstance(call, calls.SwapTables) and call.commit
+        is_saved = isinstance(call, calls.EndSave) and call.committed and call.mode != "delta"
+        return self.keeps_journal and (is_loaded or is_saved or self.is_journal_long)
+
     def catch_up(self, stopped: StoppedShard) -> None:
         """With what another process has written."""
         if stopped != self.written:
@@ -41,7 +47,8 @@ class DurableShard:
             self.folder.load(stopped, self.shard)
             self._use(stopped)
         for call, payload in self._journal.new_entries() if self._journal else ():
-            with suppress(PacelineError):  # It was refused the first time too.
+            # Only a table that can be created is in the journal. Any other call that fails did so before.
+            with nullcontext() if isinstance(call, calls.CreateTable) else suppress(Exception):
                 self._note(call, self.shard.serve(call, payload, private_buffer))
 
     def begin(self) -> None:
@@ -57,6 +64,8 @@ class DurableShard:
     def serve(self, call: Call, payload: memoryview, allocate: Allocator) -> Reply:
         if not (self._journal and changes_tables(call)):
             return self.shard.serve(call, payload, allocate)
+        if isinstance(call, calls.CreateTable):
+            self.shard.entry_for(call.definition)
         try:
             self._journal.append(call, payload)
         except OSError as error:

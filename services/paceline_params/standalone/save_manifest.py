@@ -87,6 +87,8 @@ def check_replaceable(call: SaveCall) -> SaveManifest | None:
 
 def commit(call: SaveCall, manifest: SaveManifest) -> None:
     _check_names(manifest, call.folder)
+    if (found := find_manifest(call.folder)) and found.save == call.save:
+        return  # The last process of this shard has committed it, and died before it answered.
     folder, old = open_folder(call.folder), check_replaceable(call)
     for file in manifest.files:
         if not folder.exists(file.name):

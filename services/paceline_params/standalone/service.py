@@ -121,8 +121,7 @@ class StandaloneService:
                 return DONE
         async with self._lock:
             reply = await self._thread.run_timed(self._durable.serve, call, payload, allocate)
-            is_replaced = isinstance(call, calls.SwapTables) and call.commit
-            if self._durable.keeps_journal and (is_replaced or self._durable.is_journal_long):
+            if self._durable.needs_rewrite_after(call):
                 await self._run_io(self._durable.write, self._durable.answers)
         if isinstance(call, calls.StageTables):
             asyncio.get_running_loop().call_later(_STAGED_SECONDS, self._shard.staged.pop, call.change, None)

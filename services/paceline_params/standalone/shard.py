@@ -127,7 +127,7 @@ class StandaloneShard:
             case calls.ListTables():
                 return calls.TablesListed(tables={name: _listing(each) for name, each in self.tables.items()})
             case calls.CreateTable():
-                self._create(call.definition)
+                self.tables[call.definition.name] = self.entry_for(call.definition)
             case calls.AdvanceStep():
                 self.global_step = max(self.global_step, call.at_least) + call.by
                 return calls.Counted(count=self.global_step)
@@ -167,16 +167,18 @@ class StandaloneShard:
         assert definition.dense
         return DensePart(definition.name, definition.dense, self.slot)
 
-    def _create(self, definition: TableDefinition) -> None:
+    def entry_for(self, definition: TableDefinition) -> TableEntry:
+        """The table of that name, or a new one that the shard does not hold yet."""
         if definition.sparse and definition.sparse.init_from:
             raise InputError("init_from is for a job's tables; here, use push_sparse_param or load")
         if not (entry := self.tables.get(definition.name)):
-            self.tables[definition.name] = TableEntry(definition, self._new_part(definition), used=False)
-        elif entry.definition != definition:
+            return TableEntry(definition, self._new_part(definition), used=False)
+        if entry.definition != definition:
             raise InputError(
                 f"table {definition.name!r} exists with other settings "
                 f"({_difference(entry.definition, definition)}); give the same ones, or another name"
             )
+        return entry
 
     def _write(self, call: calls.WriteSave) -> calls.SaveWritten:
         if (old := manifests.check_replaceable(call)) and not call.overwrite:

@@ -13,6 +13,7 @@ from paceline.base.values import FrozenModel
 from paceline.checkpoint.json_file import Document
 from paceline.checkpoint.shard_file import write_shard_file
 from paceline.storage.folder import open_folder
+from paceline.transport.call_runner import Answers
 from paceline.wire.messages.model import ShardFile, Stored
 from paceline.wire.messages.shards import ShardSlot
 from paceline.wire.messages.table_calls import TableDefinition
@@ -41,7 +42,7 @@ class StoppedShard(Document):
     tables: dict[str, StoppedTable]
     accessors: dict[str, Accessor]
     file: ShardFile
-    answers: dict[str, tuple[int, str]]
+    answers: Answers
     """By caller, its last call's serial and encoded answer in hex, which the client may not have got."""
     journal: str | None = None
     """The file of the calls since."""
@@ -58,7 +59,7 @@ class ShutdownFolder:
         self,
         member: str,
         shard: StandaloneShard,
-        answers: dict[str, tuple[int, str]],
+        answers: Answers,
         *,
         has_journal: bool = False,
     ) -> StoppedShard:

@@ -18,6 +18,9 @@ from paceline.wire.messages.parameters import Declined
 
 log = logging.getLogger(__name__)
 
+Answers = dict[str, tuple[int, str]]
+"""By caller, the serial of a call and its encoded answer."""
+
 _FORGOTTEN = Failed(cause="the shard no longer has the answer to this call, and will not repeat it")
 
 
@@ -50,7 +53,7 @@ class CallRunner:
             await asyncio.wait([work], timeout=request.patience)
         return work.result() if work.done() else (Working(), NO_PAYLOAD)
 
-    def last_answers(self) -> dict[str, tuple[int, str]]:
+    def last_answers(self) -> Answers:
         """For the shard's next process. An answer with a payload is to a read, which can be run again."""
         return {
             caller: (serial, encode(work.result()[0]).hex())
@@ -58,7 +61,7 @@ class CallRunner:
             if work.done() and not work.cancelled() and not work.result()[1]
         }
 
-    def restore_answers(self, answers: dict[str, tuple[int, str]]) -> None:
+    def restore_answers(self, answers: Answers) -> None:
         for caller, (serial, answer) in answers.items():
             self.log.add(caller, serial, _done((decode(bytes.fromhex(answer)), NO_PAYLOAD)), time.monotonic())
 

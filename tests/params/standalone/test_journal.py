@@ -2,13 +2,17 @@
 
 import os
 import signal
+from pathlib import Path
 
 import numpy as np
 import pytest
 
-from paceline import LocalCluster, ParamClient, TableLost
+from paceline import JobError, LocalCluster, ParamClient, TableLost
 from paceline.client.params.url import url_of
+from paceline.wire.messages.table_calls import SaveCall
+from paceline_params.standalone.save_manifest import commit, read_manifest
 from tests.system.harness import wait_until
+from tests.tables.sparse import rules
 
 KEYS, ONES = np.arange(50), np.ones((50, 2), np.float32)
 
@@ -36,6 +40,38 @@ def test_no_push_is_lost_or_repeated(access, start_service, tmp_path, copies):
         client.stop_servers().result()
     assert serving.wait() == 0
     assert [each.name for each in tmp_path.iterdir()] == ["saved"]
+
+
+def test_a_restart_outlasts_a_rules_error_remembers_its_save_and_needs_the_rule(
+    access, start_service, tmp_path
+):
+    def start(*rule):
+        return start_service("params", "--shard=0", "--shards=1", f"--saves={tmp_path}", *rule)
+
+    rule, saved = f"{Path(rules.__file__)}:Momentum", tmp_path / "saved"
+    serving = start(f"--rule={rule}")
+    with ParamClient(url_of(access), connect_timeout=100) as client:
+        client.create_sparse_table("rows", dim=2, optimizer="sum", init="zeros").result()
+        client.save(saved).result()
+        client.create_sparse_table("failing", dim=2, optimizer=rule, options={"fail": True}).result()
+        with pytest.raises(JobError, match="the rule gave up"):
+            client.push_sparse_gradient("failing", KEYS, ONES).result()
+        client.push_sparse_gradient("rows", KEYS, ONES).result()
+        serving.kill()
+        serving.wait()
+        assert start().wait() == 2
+        start(f"--rule={rule}")
+        assert client.pull_sparse("rows", KEYS).result().tolist() == ONES.tolist()
+        client.save(saved).result()
+
+
+def test_a_commit_that_is_repeated_keeps_its_save(tmp_path):
+    with LocalCluster(params=1) as cluster, ParamClient(cluster.url) as client:
+        client.create_sparse_table("rows", dim=2).result()
+        client.save(tmp_path).result()
+    manifest, before = read_manifest(str(tmp_path)), set(tmp_path.iterdir())
+    commit(SaveCall(folder=str(tmp_path), save=manifest.save, mode="checkpoint", tables=("rows",)), manifest)
+    assert set(tmp_path.iterdir()) == before
 
 
 def test_a_lost_table_does_not_fail_stat_and_save_of_the_others(tmp_path):
