@@ -336,6 +336,10 @@ def test_an_instruction_comes_before_an_input_that_is_named_as_the_prompt(rows):
     pairs = (each | {"instruction": "Add", "output": "5"} for each in records)
     found = rows(*pairs, prompt_column="input", completion_column="output", template="")
     assert [text.partition("⟦")[0] for text in found] == ["Add\n\n2, 3", "Add", "Add", "Task: Add\n2, 3"]
+    whole = {"instruction": "Answer this: Why?", "question": "Why?", "output": "So"}
+    assert (
+        rows(whole, prompt_column="question", completion_column="output", template="")[0].count("Why?") == 1
+    )
 
 
 def test_a_pair_in_a_format_of_ones_own_or_with_no_template(rows):

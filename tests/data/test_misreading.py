@@ -8,6 +8,7 @@ import tarfile
 import zipfile
 
 import datasets
+import fsspec
 import numpy as np
 import openpyxl
 import pyarrow
@@ -101,6 +102,46 @@ def test_a_column_that_only_looks_like_splits_changes_nothing(tmp_path):
     assert table(path, label="y", numeric=["x"])[0] == [0]
     with pytest.raises(InputError, match="plain text, which has no columns"):
         read(write(tmp_path / "c.txt", b"some words"), split_column="split")
+
+
+@pytest.mark.parametrize(
+    ("name", "data"),
+    [
+        ("train_val_split.csv", b"text,split\na,train\nb,val\n"),
+        ("long.csv", b"text,split\n" + b"a" * 400_000 + b",train\nb,test\n"),
+        ("blank.csv", b"text,split\n" + b"a,\n" * 5000 + b"b,test\n"),
+        ("sparse.jsonl", b'{"text": "a"}\n{"text": "b", "split": "test"}\n'),
+        ("suffixes.csv", b"text,split\na,train_sft\nb,test_sft\n"),
+    ],
+    ids=lambda each: each if isinstance(each, str) else "",
+)
+def test_a_split_column_is_found_however_it_begins(tmp_path, name, data):
+    assert {text[0] for text in read(write(tmp_path / name, data))} == {"a"}
+
+
+def test_a_split_column_that_holds_nothing_out_is_refused(tmp_path):
+    path = write(tmp_path / "a.csv", b"text,time,subset\na,1,dev_forums\nb,2,news\n")
+    assert read(path) == ["a", "b"]
+    with pytest.raises(InputError, match="Say what to hold out"):
+        read(path, split_column="time")
+    mix, keys = [{"path": path}, {"preset": "dummy"}], {"split_column": "time", "validation_split": "2"}
+    with pytest.raises(InputError, match="would hold nothing out"):
+        read(mix=mix, **keys)
+    assert read(split="validation", mix=[mix[0], mix[1] | {"split_column": False}], **keys)[0] == "b"
+    assert read(split="validation", mix=[mix[0] | keys], validation=0.5) == ["b"]
+
+
+def test_a_partition_may_be_the_split_column(tmp_path):
+    path, keys = folder_of(tmp_path, "split=train/0.jsonl", "split=val/0.jsonl"), {"validation_split": "val"}
+    found = [read(path, each, split_column="split", **keys) for each in ("train", "validation")]
+    assert found == [["split=train/0.jsonl"], ["split=val/0.jsonl"]]
+
+
+@pytest.mark.parametrize("pattern", ["**/*.jsonl", "*", "**", ".old/*"])
+def test_a_glob_at_a_url_finds_what_it_does_on_a_disk(tmp_path, pattern):
+    folder = folder_of(tmp_path / "d", "a.jsonl", "._a.jsonl", ".old/a.jsonl", "more/b.jsonl")
+    fsspec.filesystem("memory").put(folder, f"/{tmp_path.name}", recursive=True)
+    assert read(f"memory://{tmp_path.name}/{pattern}") == read(f"{folder}/{pattern}")
 
 
 def test_a_file_with_no_header_has_its_folds_in_column_0(tmp_path):

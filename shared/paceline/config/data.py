@@ -9,7 +9,15 @@ from paceline.base.digest import digest
 from paceline.base.values import Json
 from paceline.config.data_image import ImageKeys
 from paceline.config.data_presets import PRESETS, preset_name
-from paceline.config.data_source import LOCATION_KEYS, ORIGIN_KEYS, MixEntry, SourceConfig, Split
+from paceline.config.data_source import (
+    HELD_OUT,
+    LOCATION_KEYS,
+    ORIGIN_KEYS,
+    SPLIT_KEYS,
+    MixEntry,
+    SourceConfig,
+    Split,
+)
 from paceline.config.data_stream import StreamKeys
 from paceline.config.data_table import TableKeys
 from paceline.config.data_text import COLUMN_KEYS, TextKeys
@@ -200,13 +208,14 @@ class DataConfig(TextKeys, TableKeys, ImageKeys, StreamKeys, SourceConfig):
             "preset",
             "dataset",
             "max_samples",
-            "split_column",
             *("path", "follow") * bool(self.stream),
         ):
             if getattr(self, key):
                 raise ValueError(
                     f"{key} does not go with {'stream' if self.stream else 'follow'}; remove one"
                 )
+        if self.has_split_column:
+            raise ValueError("split_column does not go with endless data; remove it")
         if self.follow and not isinstance(self.path, str):
             raise ValueError("follow needs one folder or one Source in path")
         if self.held_out("validation") or self.held_out("test"):
@@ -233,6 +242,13 @@ class DataConfig(TextKeys, TableKeys, ImageKeys, StreamKeys, SourceConfig):
 def _inherit(entry: MixEntry, shared: Json) -> MixEntry:
     chooses_columns = any(getattr(entry, key) is not None for key in COLUMN_KEYS)
     keys = shared.keys() - (COLUMN_KEYS if chooses_columns else ())
+    if entry.split_column is not None:  # It has its own way of holding out.
+        keys -= {
+            *SPLIT_KEYS,
+            *(key for key in HELD_OUT if entry.has_split_column and isinstance(shared.get(key), float)),
+        }
+    elif any(isinstance(getattr(entry, key), float) for key in HELD_OUT) and "split_column" in shared:
+        keys -= {*SPLIT_KEYS}
     inherited = {key: shared[key] for key in keys if getattr(entry, key) is None}
     return entry.model_copy(update=inherited)
 

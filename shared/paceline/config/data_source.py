@@ -33,6 +33,7 @@ Fraction = Annotated[float, Field(gt=0, lt=1, strict=True)]
 LOCATION_KEYS = ("path", "validation", "test")
 ORIGIN_KEYS = ("path", "preset", "dataset")
 _SPLIT_NAME_KEYS = ("split", "validation_split", "test_split")
+SPLIT_KEYS = ("split_column", *_SPLIT_NAME_KEYS, "validation_from", "test_from")
 
 
 class SourceConfig(TextSourceKeys):
@@ -85,6 +86,15 @@ class SourceConfig(TextSourceKeys):
     def has_split_column(self) -> bool:
         return self.split_column is not None and self.split_column is not False
 
+    @property
+    def splits_by_name(self) -> bool:
+        """Whether `split_column` holds the names of splits, and not numbers or times."""
+        return self.has_split_column and self.validation_from is None and self.test_from is None
+
+    def stored_split(self, split: Split) -> Split:
+        """The split in whose files its records lie."""
+        return "train" if self.held_out(split) else split
+
     def held_out(self, split: Split) -> float:
         """The share of the training files' records. By `split_column` it is only a guess."""
         if split != "train" and self.has_split_column:
@@ -133,7 +143,7 @@ class SourceConfig(TextSourceKeys):
     @field_validator("split_column", mode="wrap")
     @classmethod
     def _keep_column_0(cls, value: Any, check: ValidatorFunctionWrapHandler) -> Any:
-        """It equals False."""
+        """`Literal[False]` would take it, since it equals False."""
         return value if type(value) is int and value == 0 else check(value)
 
     @field_validator("preset")
@@ -167,7 +177,7 @@ class SourceConfig(TextSourceKeys):
         by_value = [split for split in HELD_OUT if getattr(self, f"{split}_from") is not None]
         if by_value and not self.has_split_column:
             raise ValueError("split_column goes with validation_from or test_from; set both")
-        if by_value and any(getattr(self, key) for key in _SPLIT_NAME_KEYS):
+        if by_value and (self.validation_split or self.test_split or (self.split and self.path)):
             raise ValueError(
                 "split_column holds either names of splits, or numbers or times; keep one kind of key"
             )

@@ -6,13 +6,15 @@ from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import replace
+from itertools import chain
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, TypeVar
 from urllib.parse import unquote
 
+from paceline.base.errors import InputError
 from paceline.base.values import Json
 from paceline.config.data import Split
-from paceline.config.data_source import HELD_OUT
+from paceline.config.data_source import SPLIT_KEYS
 from paceline.data.fingerprints import take_fingerprint
 from paceline.data.formats.base import File, MissingColumn, Query, find_column
 from paceline.data.formats.detect import detect
@@ -21,7 +23,7 @@ from paceline.data.formats.generated_text import generated_file
 from paceline.data.formats.user_source import names_user_source, scan_user_source
 from paceline.data.split_column import names_splits, splits_of, usual_split_columns
 from paceline.data.split_files import find_files
-from paceline.data.split_names import hinted_split
+from paceline.data.split_names import is_named_as_held_out
 from paceline.storage.hub import is_hub_dataset
 from paceline.storage.urls import is_url
 
@@ -48,7 +50,7 @@ def scan_files(
     """
     source = query.source
     if source.preset == "dummy" and not source.locations(split):
-        yield generated_file("train" if source.held_out(split) else split)
+        yield generated_file(source.stored_split(split))
         return
     if names_user_source(source, split):
         yield from scan_user_source(query, split)
@@ -57,7 +59,7 @@ def scan_files(
     total = sum(size or 0 for size in sizes.values())
     unit_bytes = min(max(total // _UNITS_WANTED, _SMALLEST_UNIT), _LARGEST_UNIT)
     query = replace(query, download=False)
-    scan_file = _scan_training_file if split == "train" or source.held_out(split) else _scan_with_partitions
+    scan_file = _scan_training_file if source.stored_split(split) == "train" else _scan_with_partitions
 
     def scan(path: str) -> File:
         size = sizes[path]
@@ -109,20 +111,32 @@ def _scan_training_file(file: File, query: Query, unit_bytes: int) -> File:
 
     if source.has_split_column:
         assert source.split_column is not None
-        return with_split_column(source.split_column)
+        found = with_split_column(source.split_column)
+        is_alone = not any(getattr(source, key) is not None for key in SPLIT_KEYS[1:])
+        if is_alone and not names_splits(source.split_column, _some_splits(query, found)):
+            raise InputError(
+                f"the split_column of {file.path} holds no names such as train and test. Say what to hold "
+                "out, in validation_split or validation_from."
+            )
+        return found
     plain = _scan_with_partitions(file, replace(query, choose_optional=note_columns), unit_bytes)
-    is_wanted_whole = (
-        source.split_column is False or hinted_split(source.split or Path(file.path).name) in HELD_OUT
-    )
-    for column in () if is_wanted_whole or not plain.units else usual_split_columns(query, columns):
-        first = next(read_cells(query, found := with_split_column(column), 0), None)
-        if first and names_splits(first.splits or []):
-            if None in splits_of(first.splits or [], query):
-                log.warning(
-                    "not training on the records of %s that its column %r holds out", file.path, column
-                )
+    if source.split_column is False or is_named_as_held_out(source.split or Path(file.path).name):
+        return plain
+    for column in usual_split_columns(query, columns):
+        if names_splits(column, splits := _some_splits(query, found := with_split_column(column))):
+            level = logging.WARNING if None in splits_of(splits, query) else logging.INFO
+            log.log(level, "not training on any record of %s that its column %r holds out", file.path, column)
             return found
     return plain
+
+
+def _some_splits(query: Query, file: File) -> list[Any]:
+    """From the start of its first unit, and of its last, since it may be sorted by them."""
+    units = {0, 0 if is_url(file.path) else file.units - 1} if file.units else ()
+    firsts = (
+        next((each.splits for each in read_cells(query, file, unit) if each.splits), []) for unit in units
+    )
+    return list(chain.from_iterable(firsts))
 
 
 def _scan_with_partitions(file: File, query: Query, unit_bytes: int) -> File:

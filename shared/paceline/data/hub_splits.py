@@ -20,7 +20,7 @@ _METADATA = re.compile(
 
 def hub_files(source: SourceConfig, split: Split) -> Sizes:
     if split == "train" or source.held_out(split):
-        name = "train" if source.has_split_column else source.split or "train"
+        name = "train" if source.splits_by_name else source.split or "train"
     else:
         name = getattr(source, f"{split}_split") or split
     preset = PRESETS[source.preset] if source.preset else None

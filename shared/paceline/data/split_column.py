@@ -11,8 +11,8 @@ from typing import Any
 from paceline.base.errors import InputError
 from paceline.config.data_source import HELD_OUT, SourceConfig, Split
 from paceline.data.formats.base import Query, find_column
-from paceline.data.records import Bad
-from paceline.data.split_names import hinted_split
+from paceline.data.records import Bad, is_null
+from paceline.data.split_names import hinted_split, is_split_name
 
 _USUAL_NAME = re.compile(
     r"(data(set)?[-_ ]?)?(split|set|subset|partition|usage|fold|phase)([-_ ]?(name|type))?"
@@ -31,9 +31,13 @@ def usual_split_columns(query: Query, names: Sequence[str]) -> list[str]:
     ]
 
 
-def names_splits(cells: list[Any]) -> bool:
-    words = [cell for cell in cells if isinstance(cell, str) and cell.strip()]
-    return 2 * sum(_split_named(word) is not None for word in words) > len(words)
+def names_splits(column: str | int, cells: list[Any]) -> bool:
+    """Blank cells say nothing against it. A column that is not called a split may be of topics."""
+    words = [
+        str(cell) for cell in cells if not (is_null(cell) or isinstance(cell, Bad)) and str(cell).strip()
+    ]
+    is_name = _split_named if "split" in str(column).lower() else is_split_name
+    return 2 * sum(bool(is_name(word)) for word in words) >= len(words)
 
 
 def splits_of(cells: list[Any], query: Query) -> list[Split | Bad | None]:

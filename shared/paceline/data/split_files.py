@@ -39,7 +39,7 @@ _LOCAL_SCHEME = re.compile("^(file|local)://")
 
 def find_files(query: Query, split: Split) -> Sizes:
     source = query.source
-    stored: Split = "train" if source.held_out(split) else split
+    stored: Split = source.stored_split(split)
     if not (locations := source.locations(split)):
         if source.preset or source.dataset:
             return hub_files(source, split)
@@ -96,7 +96,12 @@ def _data_files(query: Query, location: str, split: Split) -> Sizes:
         found = _without(found, _held_out_files(query, [location])) or found
     known = {path: found[path] for path in found if not is_folder or _is_known(path, query)}
     known = known or found
-    if len(chosen := _of_split(known, location, split, query, is_folder=is_folder)) < len(known):
+    is_by_column = query.source.has_split_column and all(
+        f"/{query.source.split_column}=" in path for path in known
+    )
+    if not is_by_column and len(
+        chosen := _of_split(known, location, split, query, is_folder=is_folder)
+    ) < len(known):
         found = chosen
     return _of_usual_types(found, query, location) if is_folder else found
 

@@ -70,6 +70,16 @@ def hinted_split(path: str) -> Split | None:
     return next((split for split, words in _HINTS.items() if words.search(spelt)), None)
 
 
+def is_named_as_held_out(name: str) -> bool:
+    """train_val.csv is not."""
+    return hinted_split(name) is not None and not _HINTS["train"].search(_in_words(name))
+
+
+def is_split_name(value: str) -> bool:
+    """Whether it says nothing else, as "val" and "PublicTest" do, and "dev_forums" does not."""
+    return _plain_split(re.sub("^(public|private)[-_ ]?", "", value.strip().lower())) is not None
+
+
 def _mentioned_split(name: str) -> Split | None:
     return next((split for split, words in _MENTIONS.items() if words.search(name)), None)
 

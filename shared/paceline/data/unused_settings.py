@@ -34,6 +34,20 @@ def check_settings_used(config: DataConfig, sources: list[list[File]]) -> None:
     _check(config, [file for files in sources for file in files], held_out)
     for entry, files in zip(config.mix or (), sources, strict=False):
         _check(entry, files, held_out)
+    for source, files in zip(config.sources("train"), sources, strict=True):
+        for file in filter(_lacks_splits, files) if source.has_split_column else ():
+            raise InputError(
+                f"split_column would hold nothing out of {file.path}, which has no columns to read. "
+                "Remove it, or in a mix set split_column = false for that entry."
+            )
+
+
+def _lacks_splits(file: File) -> bool:
+    if groups := file.layout.get("shelves"):
+        return not all("metadata" in group for group in groups)
+    return bool(file.units) and (
+        file.format in ("text", "ids", "webdataset") or "split_column" not in file.layout
+    )
 
 
 def _check(settings: SourceConfig, files: list[File], further_formats: set[str]) -> None:

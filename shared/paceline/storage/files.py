@@ -235,12 +235,19 @@ def _walk(root: Path) -> Iterator[Path]:
 def _expand_fsspec(location: str) -> Sizes:
     with classify_fsspec_errors(location):
         filesystem, path = locate(location)
-        entries = (filesystem.glob if re.search(r"[*?\[]", path) else filesystem.find)(path, detail=True)
+        if pattern := re.search(r"[*?\[]", path):
+            root, entries = path[: pattern.start()].rpartition("/")[0], filesystem.glob(path, detail=True)
+            folders = [name for name, entry in entries.items() if entry["type"] == "directory"]
+            for folder in () if path.endswith(("**", "**/*")) else folders:
+                entries |= filesystem.find(folder, detail=True)
+        else:
+            root, entries = path, filesystem.find(path, detail=True)
+        is_hidden_named = "/." in path[len(root) :]
     server = re.match(r"[^/]+://HIDDEN\d*@[^/]+", location)  # The file system's own names leave it out.
     return {
         server[0] + name if server else filesystem.unstrip_protocol(name): entry["size"]
         for name, entry in entries.items()
         if entry["type"] == "file"
         and not name.endswith("/")
-        and (name == path or "/." not in name[len(path) :])
+        and (is_hidden_named or "/." not in name[len(root) :])
     }

@@ -99,8 +99,11 @@ def test_a_table_holds_pictures_out_by_its_split_column(tmp_path):
     rows = b"0.png,ant,train\n1.png,owl,valid\n2.png,owl,train\n3.png,ant,test\n"
     write(tmp_path / "d/metadata.csv", b"file_name,label,data set\n" + rows)
     assert labels("d") == {0: 0, 2: 1}
+    assert labels("d", labels=False) == {0: 0, 2: 0}
     assert labels("d", split_column="data set", validation_split="valid", split="validation") == {1: 1}
     assert labels(write_parquet(tmp_path / "a.parquet", 2, label=[4, 5], split=["test", "train"])) == {1: 5}
+    write(tmp_path / "d/metadata.csv", b"file_name,split\n0.png,train\n1.png,test\n2.png,test\n3.png,train\n")
+    assert labels("d", labels=False) == {0: 0, 3: 0}
 
 
 def test_a_tar_file_with_a_table_is_read_like_a_folder(tmp_path):

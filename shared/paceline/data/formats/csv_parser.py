@@ -20,8 +20,8 @@ BACKSLASH_ADVICE = 'if a backslash escapes quotes here, set escape = "\\\\"'
 def rows_of_lines(lines: list[bytes], layout: Json, query: Query) -> list[list[str]] | None:
     """A row for each line, all at once. None if these lines need a `CsvParser`."""
     text = b"\n".join(lines)
-    is_too_long = len(text) >= query.record_limit and max(map(len, lines)) >= query.record_limit
-    if is_too_long or layout.get("escape") or layout.get("runs") or len(layout["delimiter"]) > 1:
+    has_long_line = len(text) >= query.record_limit and max(map(len, lines)) >= query.record_limit
+    if has_long_line or layout.get("escape") or layout.get("runs") or len(layout["delimiter"]) > 1:
         return None
     try:
         rows = list(_reader(text.decode().split("\n"), layout, query.record_limit))

@@ -54,7 +54,6 @@ FORMATS_BY_KEY = {
     **dict.fromkeys(("delimiter", "quoting", "escape"), ("csv", "tsv")),
     **dict.fromkeys(("header", "columns"), _TABLES),
     "text_column": (*_TABLES, "json", "parquet", "arrow", "own", "ids"),
-    "split_column": (*_TABLES, "json", "parquet", "arrow", "own", "webdataset", "libsvm"),
     "encoding": ("text", "json", "csv", "tsv", "libsvm"),
     "documents": ("text",),
     "sheet": ("xlsx",),

@@ -117,11 +117,12 @@ def _find_keys(file: File, query: Query) -> list[_Key] | None:
     """The wanted keys as this file spells them, or None if its records are bare strings."""
     keys: dict[str, _Key] = {}
     types: set[type] = set()
-    values = (value for _, run in _read_values(file, query, 0, 0) for value in run)
-    for value in islice(values, _RECORDS_SCANNED):
-        types.add(type(value))
-        keys |= _keys_in(value, query)
-        if keys and query.fits(list(keys)):
+    left = _RECORDS_SCANNED
+    for _, run in _read_values(file, query, 0, 0):
+        for value in run[:left]:
+            types.add(type(value))
+            keys |= _keys_in(value, query)
+        if (left := left - len(run)) <= 0 or (keys and query.fits(list(keys))):
             break
     if not types and query.source.records_key:
         raise InputError(f"{file.path} has no list of records under {query.source.records_key!r}")

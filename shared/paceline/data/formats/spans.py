@@ -1,6 +1,6 @@
 """Reads a text file, however it was saved, as spans of UTF-8 that hold whole records.
 
-An seekable file is cut into byte ranges, each moved up to the next boundary between records. The same
+A seekable file is cut into byte ranges, each moved up to the next boundary between records. The same
 rule moves a range's end and the next one's start, so the units tile the file. Any other file is one unit.
 
 A shuffle keeps hundreds of units open, so no stage holds on to what it has handed over: the next read then

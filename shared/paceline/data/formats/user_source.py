@@ -49,7 +49,7 @@ def scan_user_source(query: Query, split: Split) -> Iterator[File]:
     layout: Json = {
         "spec": spec,
         "split": split,
-        "stored": "train" if query.source.held_out(split) else split,
+        "stored": query.source.stored_split(split),
     }
     if query.source.has_split_column and layout["stored"] == "train":
         layout["split_column"] = [len(query.columns), query.source.split_column]

@@ -13,7 +13,13 @@ from paceline.config.data import DataConfig, SourceConfig, Split
 from paceline.data.image.columns import PICTURE_SUFFIXES
 from paceline.data.image.folder_listing import FolderContents, PictureFile, list_folder
 from paceline.data.image.folders import group_by_folder, without_links
-from paceline.data.image.label_tables import find_extra_columns, find_tables, group_by_label, split_settings
+from paceline.data.image.label_tables import (
+    find_extra_columns,
+    find_tables,
+    group_by_label,
+    split_settings,
+    tables_of_splits,
+)
 from paceline.data.split_files import resolved
 from paceline.data.split_names import plain_splits
 
@@ -47,6 +53,8 @@ def scan_folder(
     has_classes = len(kept.keys() - {""}) > 1
     wants_tables = config.labels is not False or location.endswith(tuple(contents.tables))
     metadata = find_tables(config, source, location, contents, has_classes) if wants_tables else None
+    if not metadata and held_out is not None and (config.labels is False or not has_classes):
+        metadata = tables_of_splits(config, source, contents)
     if metadata:
         metadata |= {} if held_out is None else split_settings(source, split)
         groups = reached = group_by_label(contents, metadata, config.cache_dir)

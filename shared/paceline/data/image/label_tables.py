@@ -12,6 +12,7 @@ from paceline.base.digest import digest
 from paceline.base.errors import InputError
 from paceline.base.values import Json
 from paceline.config.data import DataConfig, SourceConfig, Split
+from paceline.config.data_source import SPLIT_KEYS
 from paceline.data.file_scan import column_names, scan_files
 from paceline.data.formats.base import Query
 from paceline.data.formats.dispatch import read_cells, read_rows
@@ -19,11 +20,10 @@ from paceline.data.image.columns import LABEL_COLUMNS, class_of, first_column, l
 from paceline.data.image.folder_listing import FolderContents, PictureFile, is_table
 from paceline.data.image.unread_labels import check_unread_labels
 from paceline.data.records import Bad
-from paceline.data.split_column import splits_of
+from paceline.data.split_column import splits_of, usual_split_columns
 from paceline.data.split_names import hinted_split
 
 _KEYS = {"encoding", "delimiter", "quoting", "escape", "header", "columns", "sheet", "records_key"}
-_SPLIT_KEYS = {"split_column", "split", "validation_split", "test_split", "validation_from", "test_from"}
 _WHOLE = {"split_column": False}
 _ROWS_JUDGED = 200
 _USUAL_TABLE = re.compile(r"(^|/)(metadata|labels)\.[^/]*$", re.IGNORECASE)
@@ -59,9 +59,21 @@ def find_tables(
     return None
 
 
+def tables_of_splits(config: DataConfig, source: SourceConfig, contents: FolderContents) -> Json | None:
+    """As `find_tables`, for a table that gives no labels and still says which pictures are held out."""
+    settings, found = source.model_dump(include=_KEYS, exclude_none=True), {}
+    for name in (name for name in contents.tables if _USUAL_TABLE.search(name)):
+        query = _query(contents, name, settings, config.cache_dir)
+        if source.has_split_column or usual_split_columns(query, column_names(query, "train")):
+            found[name] = _find_columns(config, contents, name, settings, True)[:1]
+    tables = {name: columns for name, columns in found.items() if columns}
+    is_used = tables and source.split_column is not False
+    return {"tables": tables, "settings": settings, "is_whole": True, "classes": None} if is_used else None
+
+
 def split_settings(source: SourceConfig, split: Split) -> Json:
     """With these, `group_by_label` leaves out the pictures that a table puts in other splits."""
-    settings = source.model_dump(include=_SPLIT_KEYS, exclude_none=True)
+    settings = source.model_dump(include={*SPLIT_KEYS}, exclude_none=True)
     return {"split": split if source.has_split_column else "train", "split_settings": settings}
 
 

@@ -167,7 +167,7 @@ def _format_of(source: SourceConfig, split: Split) -> str:
 def _groups(query: Query, split: Split, known: Collection[str]) -> list[Json] | None:
     """None if the pictures lie in containers."""
     source, locations = query.source, list(dict.fromkeys(query.source.locations(split)))
-    stored: Split = "train" if source.held_out(split) else split
+    stored: Split = source.stored_split(split)
     if not locations and source.preset:
         raise InputError("the presets hold no pictures; name them in `path` or `dataset`")
     if not locations and not source.dataset:

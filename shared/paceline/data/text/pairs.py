@@ -84,7 +84,9 @@ def _prompt(row: Json, unnamed: Json, source: SourceConfig) -> str:
         name: text for name, text in beside.items() if _is_instruction(source) or not _holds(prompt, text)
     }
     if (instruction := added.pop("instruction", "")).strip():
-        return "\n\n".join(filter(str.strip, [instruction, prompt, *added.values()]))
+        return "\n\n".join(
+            filter(str.strip, [instruction, "" if _holds(instruction, prompt) else prompt, *added.values()])
+        )
     return "\n\n".join([prompt, *filter(str.strip, added.values())])
 
 
