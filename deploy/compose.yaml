@@ -9,6 +9,7 @@ x-container: &container
     PACELINE_REDIS_URL: redis://:${REDIS_PASSWORD:?make up writes it into deploy/.env}@redis:6379
     PACELINE_SECRET: ${PACELINE_SECRET:?make up writes it into deploy/.env}
     PACELINE_STATE: /state
+    PYTHONHASHSEED: "0" # A recipe that iterates over a set must do so alike in every trainer.
   volumes:
     - ${JOB_FOLDER:-no-job}:/job:ro
     - runs:/runs

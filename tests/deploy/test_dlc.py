@@ -117,6 +117,9 @@ def test_a_script_travels_with_its_arguments_and_gives_the_bits_of_python(dlc, s
     (tmp_path / "alone").mkdir()
     calm, script = calm_run(tmp_path / "alone", "workers"), copy_script(tmp_path)
     launch = [override(f"launch.dlc.{key}", value) for key, value in (settings | {"pod_count": 2}).items()]
+    assert "replicas.trainer=4" in harness.paceline(
+        "run", script, *launch, f"out={tmp_path}/a", "--on=dlc", status=2
+    )
     harness.paceline("run", script, *launch, "--on=dlc", "--detach", "--", "workers")
     script.unlink()
     assert "running trainer=2" in run_two_pods(dlc.job)[0]

@@ -5,6 +5,7 @@ import runpy
 import subprocess
 import sys
 from dataclasses import replace
+from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
@@ -13,7 +14,7 @@ import yaml
 import paceline
 from paceline.checkpoint.run_folder import Summary
 from paceline.config.launch import LaunchConfig
-from paceline.config.load import load_job
+from paceline.config.load import load_any_job, load_job
 from paceline.config.train import TrainConfig
 from paceline.launch.backends import slurm
 from paceline.launch.backends.base import SchedulerReport
@@ -49,6 +50,16 @@ def test_the_code_that_a_job_imports_travels_byte_for_byte(tmp_path):
     assert there.model.recipe_file.read_bytes() == files["job/recipes.py"].encode()
     assert there.rule_files == [f"{tmp_path}/there{tmp_path}/rules/sign.py:Sign"]
     assert there.fingerprint() == loaded.fingerprint()
+
+
+def test_a_script_finds_the_files_that_travel_with_it(tmp_path):
+    (tmp_path / "train.py").touch()
+    (tmp_path / "rates.yaml").write_text("lr: 1")
+    (tmp_path / "job.toml").write_text('script = "train.py"\nlaunch.files = ["rates.yaml"]')
+    bundle = JobBundle.of(load_any_job(tmp_path / "job.toml"))
+    assert bundle.unpack(tmp_path / "here").working_folder == str(tmp_path)
+    (tmp_path / "rates.yaml").unlink()
+    assert Path(bundle.unpack(tmp_path / "there").working_folder, "rates.yaml").read_text() == "lr: 1"
 
 
 def test_bundles_that_cannot_travel(job):

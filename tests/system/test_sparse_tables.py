@@ -126,6 +126,15 @@ def test_the_hash_covers_the_tables_and_any_checkpoint_exports_them(tmp_path, ye
     assert b"".join((tmp_path / name).read_bytes() for name in files) == content
 
 
+def test_tables_are_exported_from_the_step_of_the_model(tmp_path):
+    best = ["train.validate_every=5", "train.keep_best=loss", "train.best_is=highest", "train.steps=20"]
+    paceline("run", write_job(tmp_path), *best)
+    assert Results(run := tmp_path / "run").summary["best_step"] < 20
+    assert rows_of(paceline("export", run, "--tables").strip()) == rows_of(
+        run / "model/tables/features.safetensors"
+    )
+
+
 def test_the_daily_routine(tmp_path, yesterday):
     job = write_job(tmp_path)
     write_clicks(tmp_path / "today.csv", 1000, 2, first_user=10**6)

@@ -10,9 +10,11 @@ from paceline.base.terminal import echo
 from paceline.checkpoint.run_folder import JOB, RunFolder
 from paceline.config.job import AnyJob, Job
 from paceline.config.load import dump_job, load_any_job
+from paceline.config.locations import file_of
 from paceline.config.lr_schedule import STABLE_SHARE
 from paceline.config.resolve import check_length, check_skipped, resolve, result_settings
 from paceline.launch.rerun import PastRun, at_step, copy_run
+from paceline.launch.service_commands import override
 from paceline.storage.urls import anchor
 from paceline_launcher.commands.run_local import run_job
 
@@ -46,7 +48,7 @@ def fork(run: str, /, *overrides: str, step: int, out: str) -> int:
 def _overridden(past: PastRun, overrides: Sequence[str], step: int) -> AnyJob:
     with scratch_folder() as scratch:
         (scratch / JOB).write_text(dump_job(_with_open_ends(past.job, overrides)), encoding="utf-8")
-        job = load_any_job(scratch / JOB, overrides)
+        job = load_any_job(scratch / JOB, list(map(_with_code_anchored, overrides)))
     old, new = result_settings(past.job), result_settings(job)
     for key in sorted(key for key in {*old, *new} if old.get(key) != new.get(key)):
         section, _, first_step = key.rpartition(".")
@@ -55,6 +57,13 @@ def _overridden(past: PastRun, overrides: Sequence[str], step: int) -> AnyJob:
         if key.endswith(".name") or not key.startswith(("optimizer.", "arguments")):
             raise InputError(f"a fork cannot change {key}, since it goes on with the run's data and state")
     return resolve(_with_decay_start(job, past, step)) if isinstance(job, Job) else job
+
+
+def _with_code_anchored(setting: str) -> str:
+    """A file such as that of optimizer.schedule=rates.py:fall is found from the current folder."""
+    key, _, value = setting.partition("=")
+    value = value.strip("\"' ")
+    return setting if file_of(value) == value else override(key.strip(), anchor(value, Path()))
 
 
 def _with_open_ends(job: AnyJob, overrides: Sequence[str]) -> AnyJob:

@@ -7,6 +7,7 @@ import getpass
 import math
 import os
 import sys
+from dataclasses import replace
 from typing import Annotated
 
 from cyclopts import Parameter, validators
@@ -16,9 +17,9 @@ from paceline.base.errors import InputError, suggest
 from paceline.checkpoint.launch_record import newest_launch
 from paceline.checkpoint.run_folder import RunFolder
 from paceline.checkpoint.start_refusals import finished_already
-from paceline.config.job import AnyJob
+from paceline.config.job import AnyJob, ScriptJob
 from paceline.config.launch import SERVICES
-from paceline.config.machine import cores, gpus
+from paceline.config.machine import DEFAULT_THREADS, cores, gpus
 from paceline.launch.backends.base import HIDDEN
 from paceline.launch.backends.calls import as_input_error
 from paceline.launch.nodes.job_bundle import BUNDLE, JobBundle
@@ -108,7 +109,8 @@ def _run_scheduled_head(settings: NodeSettings, bundle: JobBundle, nodes: int, h
         if not (job.train.threads or folder.checkpoints.committed()):
             # The cores that this machine shows say nothing of those that a trainer was given.
             threads = max(math.floor(job.launch.trainer.cpus or 1), 1)
-            job = job.model_copy(update={"train": job.train.model_copy(update={"threads": threads})})
+            job = _with_default_threads(job, threads)
+            bundle = replace(bundle, job=job) if isinstance(job, ScriptJob) else bundle
     counts, here = replicas_across(job, nodes), settings.share(job)
     job = job.model_copy(update={"replicas": job.replicas.with_processes(counts)})
     elsewhere = {service: count - here.get(service, 0) for service, count in counts.items()}
@@ -117,6 +119,13 @@ def _run_scheduled_head(settings: NodeSettings, bundle: JobBundle, nodes: int, h
     joining = JoinSettings(info, info.listen, bundle, settings.secret, None, elsewhere, http or info.listen)
     summary, signal = run_head(job, folder, joining)
     return report_ending(summary, folder, signal)
+
+
+def _with_default_threads(job: AnyJob, threads: int) -> AnyJob:
+    if isinstance(job, ScriptJob):  # It may have `threads` of its own.
+        env = job.launch.env | {DEFAULT_THREADS: str(threads)}
+        return job.model_copy(update={"launch": job.launch.model_copy(update={"env": env})})
+    return job.model_copy(update={"train": job.train.model_copy(update={"threads": threads})})
 
 
 def trainers_here(job: AnyJob) -> int:

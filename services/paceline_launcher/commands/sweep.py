@@ -14,6 +14,8 @@ from paceline.base.errors import InputError, PacelineError
 from paceline.base.terminal import echo, printable
 from paceline.checkpoint.run_folder import RunFolder, Summary
 from paceline.config.load import load_any_job
+from paceline.launch.run import Run
+from paceline.launch.scheduling.job_request import JobRequest
 from paceline.launch.service_commands import override
 from paceline.model.metrics import spell_figure
 from paceline_launcher.commands.run import run
@@ -43,8 +45,9 @@ def sweep(job: Path, /, *settings: str, on: str = "local") -> int:
     for number, (choice, out) in enumerate(folders.items(), 1):
         echo(f"run {number} of {len(folders)}: {out}", flush=True)
         try:
-            status = run(job, *overrides[choice], override("out", out), on=on) or status
-            summaries[choice] = RunFolder(out).read_summary() or Summary(state="stopped")
+            own = [*overrides[choice], override("out", out)]
+            status = run(job, *own, on=on) or status
+            summaries[choice] = RunFolder(out).read_summary() or _ending(job, own, on)
         except PacelineError as error:
             echo(f"error: {error}", file=sys.stderr)
             summaries[choice], status = Summary(state="failed"), error.exit_status
@@ -52,6 +55,14 @@ def sweep(job: Path, /, *settings: str, on: str = "local") -> int:
             break
     _print_table(list(axes), summaries)
     return status
+
+
+def _ending(job: Path, overrides: list[str], on: str) -> Summary:
+    """Of a run with no summary here, as when only the cluster has its folder."""
+    has_succeeded = (
+        on != "local" and Run(JobRequest(job, overrides, on).folder.location).status().state == "succeeded"
+    )
+    return Summary(state="succeeded" if has_succeeded else "stopped")
 
 
 def _split(text: str) -> list[str]:

@@ -20,11 +20,14 @@ from paceline.base.terminal import echo
 from paceline.checkpoint.json_file import Document
 from paceline.checkpoint.run_folder import Summary
 from paceline.config.grace_period import GRACE_SECONDS
+from paceline.config.load import names_script
 from paceline.dashboard.overview import read_overview
 from paceline.launch.service_commands import ERROR_FILE_FLAG
 from paceline.launch.supervision.restart_policy import ProcessSlot, RestartPolicy
 from paceline.launch.supervision.supervisor import SupervisedProcess, Supervisor, on_stop_signals
 from paceline_launcher.compose.state import POLL_SECONDS, ComposeState
+
+_NOT_FOR_SCRIPTS = ("paceline-loader", "paceline-tokenizer", "paceline-params")
 
 
 class ExitCounts(Document):
@@ -35,6 +38,9 @@ class ExitCounts(Document):
 
 
 def supervise(*command: str, state: ComposeState) -> int:
+    if command[0] in _NOT_FOR_SCRIPTS and names_script(state.job_file):
+        echo(f"a script needs no {command[0]}")
+        return 0
     error_file = state.path / f"{socket.gethostname()}.error"
     command = (*command, f"{ERROR_FILE_FLAG}={error_file}")
     with state.busy(), state.place_among(Path(command[0]).name) as place:

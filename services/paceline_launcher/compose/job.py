@@ -11,7 +11,7 @@ from paceline.base.terminal import echo
 from paceline.base.url_secrets import known_secrets
 from paceline.checkpoint.run_folder import JOB, RunFolder
 from paceline.checkpoint.start_refusals import FINISHED, finished_already
-from paceline.config.job import AnyJob
+from paceline.config.job import AnyJob, Job
 from paceline.config.load import dump_job, load_any_job, load_out
 from paceline.config.section import spell
 from paceline.launch.backends.calls import as_input_error
@@ -25,7 +25,7 @@ from paceline_launcher.nodes.launch_recorder import wait_for_lease
 
 def prepare(path: Path, /, *, runs: Path, shards: int, settings: str = "", state: ComposeState) -> None:
     try:
-        overrides = [*shlex.split(settings), f"replicas.params={shards}"]
+        overrides = shlex.split(settings)
     except ValueError as error:
         raise InputError(f"SET is a list of KEY=VALUE, quoted as for a shell: {error}") from None
     if not state.is_idle():  # Compose runs this again at every `up`, also at one that only scales.
@@ -37,7 +37,12 @@ def prepare(path: Path, /, *, runs: Path, shards: int, settings: str = "", state
         raise InputError(
             f"SHARDS counts containers, so make it a multiple of replicas.copies={job.replicas.copies}"
         )
-    job = job.model_copy(update={"replicas": job.replicas.with_processes({"params": shards})})
+    if isinstance(job, Job):
+        job = job.model_copy(update={"replicas": job.replicas.with_processes({"params": shards})})
+    if job.launch.env:
+        raise InputError(
+            "under Compose, the variables of launch.env belong in deploy/job.env; move them there"
+        )
     with as_input_error(job.out):
         wait_for_lease(folder := RunFolder(job.out))
         job = check_job(job, folder)
@@ -46,6 +51,8 @@ def prepare(path: Path, /, *, runs: Path, shards: int, settings: str = "", state
             state.end(summary)
         else:
             folder.reopen()
+            if not folder.checkpoints.committed():
+                folder.unpin()
     text = dump_job(job)
     for name, url in known_secrets().items():  # The other containers get nothing from this one's environment.
         text = text.replace(spell(name), spell(url))

@@ -8,6 +8,9 @@ from functools import cache
 from paceline.base.errors import InputError
 from paceline.config.train import Device
 
+DEFAULT_THREADS = "PACELINE_DEFAULT_THREADS"
+"""The variable by which a scheduled job tells a script how many cores its worker was given."""
+
 
 def cores() -> int:
     """How many cores this process may use."""

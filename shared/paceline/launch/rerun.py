@@ -28,7 +28,7 @@ from paceline.launch.supervision.subcommand import run_subcommand
 from paceline.service.resume import follow_moves
 from paceline.storage.urls import anchor
 
-_JUDGING = {"keep_best", "best_is", "patience"}
+_BEST_STEP_KEYS = {"keep_best", "best_is", "patience"}
 """A rerun validates too little for these."""
 
 
@@ -98,7 +98,9 @@ def made_again(run: PastRun, start: CheckpointId | None, step: int) -> Iterator[
         )
     echo(f"making steps {start.step + 1 if start else 1} to {step} again", file=sys.stderr, flush=True)
     with scratch_folder() as scratch:
-        train = run.job.train.model_copy(update=dict.fromkeys(_JUDGING & run.job.train.model_fields_set))
+        train = run.job.train.model_copy(
+            update=dict.fromkeys(_BEST_STEP_KEYS & run.job.train.model_fields_set)
+        )
         job = run.job.model_copy(update={"train": train, "watch": WatchConfig()})
         copy_run(run, run.folder, start, target := RunFolder(str(scratch / "run")), job)
         settings = []

@@ -1,5 +1,6 @@
 """Pins a script's run to its code, its arguments and its data, and holds every worker and launch to them."""
 
+import os
 import sys
 from contextlib import suppress
 from pathlib import Path
@@ -11,7 +12,7 @@ from paceline.checkpoint.run_folder import Pins, RunFolder
 from paceline.checkpoint.shard_file import DamagedCheckpoint
 from paceline.config.job import ScriptJob
 from paceline.config.locations import PINNED_CODE
-from paceline.config.machine import cores
+from paceline.config.machine import DEFAULT_THREADS, cores
 from paceline.config.resolve import check_skipped, digest_sources, read_sources, refuse_changes
 from paceline.config.tensor_spec import TensorSpec
 from paceline.storage.folder import inside
@@ -63,6 +64,7 @@ def resolve_script(job: ScriptJob, folder: RunFolder) -> ScriptJob:
     threads = (
         job.train.threads
         or (before and before.train.threads)
+        or int(os.environ.get(DEFAULT_THREADS, 0))
         or max(cores() // job.train.batches_per_step, 1)
     )
     kept = before.train.model_dump(include={"skip_batches", "deterministic"}) if before else {}

@@ -9,6 +9,7 @@ import pytest
 
 from tests.deploy.real.engine import Engine, read_project
 from tests.deploy.real.served_run import call, served_run
+from tests.scripts.test_workers import calm_run
 from tests.system.harness import Results, paceline, write_job
 
 pytestmark = pytest.mark.timeout(1500)
@@ -106,6 +107,14 @@ def test_a_mounted_job_gets_the_local_weights_through_kills_scaling_and_a_stop(e
     assert engine.up(**settings, TRAINERS=2) == 0
     assert set(engine.finish().values()) == {0}
     results.assert_equals(Results(tmp_path / "local"))
+
+
+def test_a_script_gives_the_bits_of_python(engine, tmp_path):
+    (folder := tmp_path / "job").mkdir()
+    calm = calm_run(folder)
+    assert engine.up(**mounted(folder / "eventful.py"), TRAINERS=2) == 0
+    assert set(engine.finish().values()) == {0}
+    Results(tmp_path / "runs/eventful").assert_equals(calm)
 
 
 def test_the_server_answers_callers_that_have_its_token(engine, tmp_path):

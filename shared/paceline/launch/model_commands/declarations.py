@@ -8,7 +8,7 @@ from cyclopts import Parameter, validators
 from paceline.service.command import Overwrite
 
 Count = Annotated[int, Parameter(validator=validators.Number(gte=1))]
-Step = Annotated[
+StepOption = Annotated[
     int | None,
     Parameter(help="A kept checkpoint's step. By default the best, under train.keep_best, or the newest."),
 ]
@@ -28,7 +28,7 @@ def model_commands(execute: Callable[..., int]) -> list[Callable[..., int]]:
         length: Count = 256,
         temperature: Annotated[float, Parameter(validator=validators.Number(gte=0))] = 0.8,
         seed: Annotated[int, Parameter(validator=validators.Number(gte=0, lt=2**63))] = 0,
-        step: Step = None,
+        step: StepOption = None,
         to: str | None = None,
         overwrite: Overwrite = False,
         device: Device = None,
@@ -50,7 +50,7 @@ def model_commands(execute: Callable[..., int]) -> list[Callable[..., int]]:
         /,
         *,
         split: Literal["train", "validation", "test"] | None = None,
-        step: Step = None,
+        step: StepOption = None,
         batches: Count | None = None,
         device: Device = None,
         json: bool = False,
@@ -71,7 +71,7 @@ def model_commands(execute: Callable[..., int]) -> list[Callable[..., int]]:
         /,
         *,
         to: str | None = None,
-        step: Step = None,
+        step: StepOption = None,
         tables: bool = False,
         values: bool = False,
         since: str | None = None,

@@ -8,8 +8,10 @@ import orjson
 from paceline.base.digest import digest
 from paceline.base.errors import InputError
 from paceline.base.terminal import echo
+from paceline.checkpoint.best_step import BestStep
 from paceline.checkpoint.reading import reading_checkpoint
 from paceline.checkpoint.run_folder import RunFolder, open_run
+from paceline.config.job import Job
 from paceline.service.resume import resume
 from paceline.storage.folder import open_folder
 from paceline.storage.outputs import Contents, explain_write_errors, first_conflict, sha256_of, write_files
@@ -27,7 +29,7 @@ def export_tables(
     values: bool = False,
 ) -> None:
     run = open_run(location)
-    with reading_checkpoint(run, step) as (manifest, stored):
+    with reading_checkpoint(run, _best_step(run) if step is None else step) as (manifest, stored):
         if not stored.accessors:
             raise InputError(f"the model of {location} has no sparse table")
         files, base = _deltas(stored, since) if since else (_whole(stored), "")
@@ -41,6 +43,11 @@ def export_tables(
             write_files(folder, files, overwrite=overwrite)
     for name in files:
         echo(folder.url(name))
+
+
+def _best_step(run: RunFolder) -> int | None:
+    """That of the run's model/, under `train.keep_best`."""
+    return BestStep.of(run, job.train).step if isinstance(job := run.read_any_job(), Job) else None
 
 
 def _whole(stored: Stored) -> dict[str, Contents]:
@@ -67,7 +74,7 @@ def _values(run: RunFolder, stored: Stored) -> dict[str, Contents]:
 def _deltas(later: Stored, location: str) -> tuple[dict[str, Contents], str]:
     """With a name for their base. Each has the SHA-256 of the whole files that it leads from and to."""
     run = open_run(location)
-    manifest, earlier = run.checkpoints.open(run.choose_checkpoint(None))
+    manifest, earlier = run.checkpoints.open(run.choose_checkpoint(_best_step(run)))
     files: dict[str, Contents] = {}
     bases = []
     for name, accessor in later.accessors.items():

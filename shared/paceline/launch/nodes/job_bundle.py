@@ -41,6 +41,8 @@ class JobBundle:
             if not file.is_file():
                 raise InputError(f"{key}: there is no file {file}")
             paths |= _with_imports(file)
+        if isinstance(job, ScriptJob) and "." in (job.module or ""):
+            paths |= set((job.code_folder / str(job.module).partition(".")[0]).glob("**/*.py"))
         for pattern in job.launch.files:
             paths |= _matching(pattern)
         return cls(job, {str(path): _read_text(path) for path in sorted(paths)})
@@ -75,7 +77,10 @@ class JobBundle:
             path.parent.mkdir(parents=True, exist_ok=True)
             path.write_bytes(text.encode())
         if isinstance(self.job, ScriptJob):
-            return self.job.model_copy(update={"script": f"{folder}{self.job.script}"})
+            moved = {"script": f"{folder}{self.job.script}"}
+            if not all(Path(name).exists() for name in self.files if not name.endswith(".py")):
+                moved["working_folder"] = f"{folder}{self.job.working_folder}"  # Where it finds launch.files.
+            return self.job.model_copy(update=moved)
         code = {"model.recipe": self.job.model.recipe_file, **self.job.code_beside_recipe}
         values = self.job.model_dump(exclude_unset=True, exclude_none=True)
         return Job.parse(with_locations(values, lambda key, at: f"{folder}{at}" if code.get(key) else at))

@@ -13,7 +13,7 @@ from paceline.base.digest import digest
 from paceline.base.errors import InputError
 from paceline.base.url_secrets import URL_SECRETS, known_secrets
 from paceline.checkpoint.run_folder import SUBMISSIONS, RunFolder
-from paceline.config.job import AnyJob, Job
+from paceline.config.job import AnyJob, Job, ScriptJob
 from paceline.config.load import dump_job, load_any_job, load_launch
 from paceline.launch.backends.base import HIDDEN, JobPayload
 from paceline.launch.backends.selection import scheduler_for
@@ -123,6 +123,12 @@ class JobRequest:
         if job.replicas.trainer == 0:
             raise InputError(
                 f"replicas.trainer is 0, but on {self.scheduler.NAME} none would come from elsewhere"
+            )
+        if isinstance(job, ScriptJob) and not (
+            job.replicas.trainer or "batches_per_step" in job.train.model_fields_set
+        ):
+            raise InputError(
+                f"say how many workers the script gets on {self.scheduler.NAME}, as in replicas.trainer=4"
             )
         trainers = job.replicas.trainer or self.scheduler.count_trainers(job)
         return job.model_copy(update={"replicas": job.replicas.model_copy(update={"trainer": trainers})})

@@ -35,10 +35,16 @@ def locations_of(job: AnyJob) -> list[PathUse]:
         ("data.tokenizer", job.data.tokenizer, ["loader", "tokenizer", "trainer"], False),
         ("data.cache_dir", job.data.cache_dir, ["loader"], True),
     ]
+    named += [
+        (f"tables.{name}.init_from", each.get("init_from"), ["params"], False)
+        for name, each in job.tables.items()
+    ]
+    finds_classes = job.model.recipe == "classify" and not job.data.classes
     for split in get_args(Split):
+        readers = ["loader", *(["trainer"] if finds_classes and split == "train" else [])]
         for source in job.data.sources(split):
             key = "data.path" if split == "train" else f"data.{split}"
-            named += [(key, _root(location), ["loader"], False) for location in source.locations(split)]
+            named += [(key, _root(location), readers, False) for location in source.locations(split)]
     return [
         PathUse(key, path, service, writes)
         for key, path, services, writes in named

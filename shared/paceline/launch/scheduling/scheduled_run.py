@@ -125,7 +125,7 @@ class ScheduledRun:
         if not (self.submission.ending or self.submission.id):
             if self.submission.is_submitting and self.submission.is_live():
                 return SchedulerReport("pending", "it is being submitted")
-            self._retry_until_found_id()
+            self._find_id()
             if not self.submission.id and self._may_yet_arrive():
                 return SchedulerReport("pending", "its submission was cut short, and may yet arrive")
             if not (self.submission.id or self.submission.launch(self._folder)):
@@ -134,7 +134,7 @@ class ScheduledRun:
             return report
         return SchedulerReport(self.submission.ending or "failed", self.submission.reason)
 
-    def _retry_until_found_id(self) -> None:
+    def _find_id(self) -> None:
         tries = 1 if self._may_yet_arrive() else TRIES
         if found := retry_until_found(lambda: self._scheduler.find(self.submission), tries):
             self._update(id=found, is_submitting=False)

@@ -36,7 +36,7 @@ class SupervisedProcess:
     log: Path | None = None
     """None if it writes to this process's output, as in a container."""
     error_file: Path | None = None
-    code_folder: str = ""
+    unpack_folder: str = ""
     """Where the user's code was unpacked. Errors leave it out, so that they show the user's own paths."""
     is_retired: bool = False
 
@@ -47,7 +47,7 @@ class SupervisedProcess:
 
     def reported_error(self) -> PacelineError | None:
         error = self.error_file and read_error_file(self.error_file)
-        return error_for(error.exit_status, str(error).replace(self.code_folder, "")) if error else None
+        return error_for(error.exit_status, str(error).replace(self.unpack_folder, "")) if error else None
 
     def explain_exit(self) -> str:
         how = describe_exit(self.process.returncode)
