@@ -92,13 +92,15 @@ class GenerationRunner:
             self._history.count_break(str(reason))
             raise
 
+    @property
+    def _position(self) -> Position:
+        return self._training.steps.position if self._training else self._state.position or Position()
+
     async def is_newest(self) -> bool:
         return await self._disk.run(self._disk.folder.generations.newest) <= self.generation
 
     def summary(self, state: Ending, position: Position | None = None) -> Summary:
-        position = position or (
-            self._training.steps.position if self._training else self._state.position or Position()
-        )
+        position = position or self._position
         steps = self._training.steps if self._training else None
         results: Json = {split: steps and steps.results.get(split) for split in HELD_OUT}
         if steps and (best := steps.best.line):
@@ -160,7 +162,7 @@ class GenerationRunner:
 
     async def _shut_out(self, wrong: ComputedWrongly) -> str:
         """The record comes first. Whichever coordinator reads it next goes back."""
-        position = self._training.steps.position if self._training else self._state.position or Position()
+        position = self._position
         hosts = {beat.member: beat.host for beat in self._members.membership.known()}
         place = {"batch": wrong.batch, "step": position.step + 1, "generation": self.generation}
         found = [

@@ -179,7 +179,11 @@ class TrainingLoop:
             if steps.is_finished or steps.is_halted:
                 return
             if steps.is_paused:
-                raise Regroup("the group is changing its members")
+                raise Regroup(
+                    "the group is changing its members"
+                    if self._plan.ranks
+                    else "the shards are changing their copies"
+                )
             self._advanced.set()
             self._advanced = asyncio.Event()
             self._warn_if_stalled(now)

@@ -19,7 +19,7 @@ from paceline.model.restored_model import RestoredModel, restore, restore_export
 from paceline.model.trained_run import TrainedRun
 from paceline.tables.sparse.row_changes import RowChanges, read_changes
 from paceline.wire.messages.model import Stored
-from paceline_server.versions import Version, route
+from paceline_server.versions import Version, plan_update
 
 log = logging.getLogger(__name__)
 
@@ -85,7 +85,7 @@ class Follower:
         waits = time.monotonic() - self._news_at < _DELTA_PATIENCE * (self._trained.job.delta_seconds or 0)
         manifests = {delta: manifest for delta, (manifest, _) in self._deltas.items()}
         is_best = bool(self._trained.job.train.keep_best)
-        found = route(
+        found = plan_update(
             served.version if served else None, self._checkpoint, {} if is_best else manifests, waits=waits
         )
         if found.refused and found.refused != self._last_refused:

@@ -17,7 +17,7 @@ class Version(NamedTuple):
     digest: str
 
 
-class Route(NamedTuple):
+class UpdatePlan(NamedTuple):
     checkpoint: Version | None
     """What to load first, in place of what is served."""
     deltas: list[CheckpointId]
@@ -25,22 +25,22 @@ class Route(NamedTuple):
     """A newer delta, whose base is not to be had."""
 
 
-def route(
+def plan_update(
     served: Version | None,
     checkpoint: Version | None,
     deltas: Mapping[CheckpointId, DeltaManifest],
     *,
     waits: bool,
-) -> Route:
+) -> UpdatePlan:
     """`waits` says that a delta is likely to come, which would spare loading the newest `checkpoint`."""
     if served and (chain := _chain(served, deltas)):
-        return Route(None, chain)
+        return UpdatePlan(None, chain)
     newer = [each for each in deltas if not served or in_time(each) > in_time(served.id)]
     if checkpoint and not (served and (checkpoint.digest == served.digest or (waits and not newer))):
         chain = _chain(checkpoint, deltas)
         if not served or in_time([checkpoint.id, *chain][-1]) > in_time(served.id):
-            return Route(checkpoint, chain)
-    return Route(None, [], min(newer, key=in_time) if served and newer else None)
+            return UpdatePlan(checkpoint, chain)
+    return UpdatePlan(None, [], min(newer, key=in_time) if served and newer else None)
 
 
 def _chain(start: Version, deltas: Mapping[CheckpointId, DeltaManifest]) -> list[CheckpointId]:

@@ -22,7 +22,7 @@ from paceline.base.errors import InputError
 from paceline_server.batching import Batcher
 
 _MOST_BYTES = 8 << 20
-_MOST_RECORDS = 4096
+_MOST_REQUEST_RECORDS = 4096
 _MOST_WAITING = 10_000
 _FORM = 'send {"records": [{COLUMN: VALUE, …}, …]}'
 _NOT_READY = "the run has no checkpoint yet"
@@ -87,7 +87,7 @@ class Routes:
             raise InputError(f"the body is not JSON ({error}); {_FORM}") from None
         if not (isinstance(body, dict) and isinstance(records := body.get("records"), list) and records):
             raise InputError(f"the body has no list of records; {_FORM}")
-        if len(records) > _MOST_RECORDS:
+        if len(records) > _MOST_REQUEST_RECORDS:
             return _too_large()
         answer = await self._batcher.predict(
             list(map(_with_picture, records)) if self.takes_pictures else records
@@ -110,7 +110,9 @@ class Routes:
 
 
 def _too_large() -> tuple[int, Any]:
-    return 413, {"error": f"a request holds at most {_MOST_RECORDS:,} records and {_MOST_BYTES >> 20} MiB"}
+    return 413, {
+        "error": f"a request holds at most {_MOST_REQUEST_RECORDS:,} records and {_MOST_BYTES >> 20} MiB"
+    }
 
 
 def _names_loopback(host: str) -> bool:

@@ -43,11 +43,11 @@ def train_vocabulary(
     return int(tokenizer.get_vocab_size())
 
 
-def _sample_texts(config: DataConfig, seed: int, characters: int) -> Iterator[str]:
+def _sample_texts(config: DataConfig, seed: int, size: int) -> Iterator[str]:
     listing = list_files(config, "train")
     with closing(open_lanes(config, seed, listing)) as lanes:
         for chunk, _ in lanes.first_epoch():
             for text in (text for record in chunk.records for text in texts_of(record)):
                 yield text
-                if (characters := characters - len(text)) <= 0:
+                if (size := size - len(text.encode())) <= 0:
                     return

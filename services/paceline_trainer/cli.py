@@ -24,7 +24,7 @@ ErrorFile = Annotated[Path | None, Parameter(name=ERROR_FILE_FLAG, show=False)]
 
 @app.command(name="serve")
 def serve_command(job: Path, /, *, options: ServeOptions | None = None) -> None:
-    """Join a job as a trainer. It reads only `seed`, `[data]`, `[model]` and `[tables]`."""
+    """Join a job as a trainer. The coordinator tells it the optimizer and the length."""
     if names_script(job) and isinstance(script_job := load_any_job(job), ScriptJob):
         from paceline_trainer.script.runner import serve_script
 

@@ -31,7 +31,7 @@ class MutationCheck:
         self._seconds = 0.0
 
     def watch(self, parameters: Iterable[torch.Tensor]) -> None:
-        flat = (each.detach().reshape(-1) for each in parameters)
+        flat = (each.detach().permute(each.dim_order()).reshape(-1) for each in parameters)
         self._parts = deque(part for each in flat for part in each.split(_PART_ELEMENTS))
 
     @contextmanager

@@ -32,25 +32,25 @@ from paceline_trainer.recipe_thread import RecipeThread
 
 log = logging.getLogger(__name__)
 
-Order = Deal | Initialize | Export | Join
+WorkOrder = Deal | Initialize | Export | Join
 
 
 async def main(service: Service, job: TrainerJob, on_disk: bool) -> None:
     faulthandler.enable()
     keep_freed_memory()
-    modes = TrainerSelector(service, job, await RecipeThread.build(job, on_disk))
-    trainer = TrainerService(service, modes)
+    selector = TrainerSelector(service, job, await RecipeThread.build(job, on_disk))
+    trainer = TrainerService(service, selector)
     service.ready()
     await trainer.run()
 
 
 class TrainerService:
-    def __init__(self, service: Service, modes: TrainerSelector) -> None:
+    def __init__(self, service: Service, selector: TrainerSelector) -> None:
         self._service = service
-        self._modes = modes
-        self._admission = Admission(service, modes.known_bits)
+        self._selector = selector
+        self._admission = Admission(service, selector.known_bits)
         self._admitting: asyncio.Task[None] | None = None
-        self._order: Order | None = None
+        self._order: WorkOrder | None = None
         self._answer: Message | None = None
         self._work: list[asyncio.Task[None]] = []
         self._following: list[asyncio.Task[None]] = []
@@ -69,9 +69,9 @@ class TrainerService:
         async for delivery in self._service.inbox():
             match delivery.message:
                 case Describe():
-                    await self._service.bus.reply(delivery, self._modes.description)
+                    await self._service.bus.reply(delivery, self._selector.description)
                 case AskSources():
-                    await self._service.bus.reply(delivery, Sources(files=self._modes.sources))
+                    await self._service.bus.reply(delivery, Sources(files=self._selector.sources))
                 case Admit() as admit:
                     if not self._admitting or self._admitting.done():
                         self._admitting = self._start(self._admit(delivery, admit))
@@ -81,8 +81,8 @@ class TrainerService:
                     await self._muster(delivery, muster)
                 case shards.Dismiss() if self._service.leaving.is_set():
                     return
-                case shards.Order() as order if self._modes.rank:
-                    self._modes.rank.hear(order)
+                case shards.Order() as order if self._selector.rank:
+                    self._selector.rank.hear(order)
                 case Deal() | Initialize() | Export() | Join() as order:
                     await self._take(delivery, order)
                 case _:
@@ -90,7 +90,7 @@ class TrainerService:
 
     async def _admit(self, delivery: Envelope, order: Admit) -> None:
         """In the background. A repeat that comes meanwhile is dropped."""
-        self._modes.check(order.plan)
+        self._selector.check(order.plan)
         try:
             await self._service.bus.reply(delivery, await self._admission.answer(order))
         except PacelineError as error:
@@ -100,7 +100,7 @@ class TrainerService:
         """In the background, since the batch in hand may take long. A repeat must not break the new group."""
 
         async def answer() -> None:
-            held = await self._modes.rank.muster() if self._modes.rank else Mustered()
+            held = await self._selector.rank.muster() if self._selector.rank else Mustered()
             self._mustered = order.generation, held.model_copy(update=_place_under_torchrun())
             await self._service.bus.reply(delivery, self._mustered[1])
 
@@ -112,14 +112,14 @@ class TrainerService:
             self._mustered, self._order = (order.generation, None), None
             self._work = [self._start(answer())]
 
-    async def _take(self, delivery: Envelope, order: Order) -> None:
+    async def _take(self, delivery: Envelope, order: WorkOrder) -> None:
         if order == self._order:
             if self._answer:
                 await self._send(delivery, self._answer)
-        elif self._has_joined and not self._modes.description.identity.fits(order.plan.model):
+        elif self._has_joined and not self._selector.description.identity.fits(order.plan.model):
             self._service.bus.refuse(f"{type(order).__name__} is for another model")
         elif self._is_new_order(order):
-            self._modes.check(order.plan)
+            self._selector.check(order.plan)
             self._has_joined = True
             if isinstance(order, Join):  # A cancelled task that is kept would keep the old replica.
                 self._work, self._following = [*self._work, *self._following], []
@@ -127,7 +127,7 @@ class TrainerService:
             self._order, self._answer = order, None
             self._work = [self._start(self._carry_out(delivery, order))]
 
-    def _is_new_order(self, order: Order) -> bool:
+    def _is_new_order(self, order: WorkOrder) -> bool:
         if not self._service.admit(order.plan.generation):
             return False
         if isinstance(order, Deal | Join):
@@ -145,7 +145,7 @@ class TrainerService:
         task.add_done_callback(note_crash)
         return task
 
-    async def _carry_out(self, delivery: Envelope, order: Order) -> None:
+    async def _carry_out(self, delivery: Envelope, order: WorkOrder) -> None:
         self._answer = await (self._compute(order) if isinstance(order, Deal) else self._serve(order))
         if self._answer:
             await self._send(delivery, self._answer)
@@ -159,7 +159,7 @@ class TrainerService:
             "serial": deal.serial,
         }
         try:
-            trainer = await self._modes.trainer(deal.plan)
+            trainer = await self._selector.trainer(deal.plan)
             outcome = await trainer.compute(deal)
         except WrongSecret:
             raise  # It is this trainer's mistake, and must not end the job.
@@ -177,8 +177,8 @@ class TrainerService:
             if isinstance(order, Join):
                 return await self._join(order)
             if isinstance(order, Export):
-                return await (await self._modes.trainer(order.plan)).export(order)
-            await self._modes.initialize(order)
+                return await (await self._selector.trainer(order.plan)).export(order)
+            await self._selector.initialize(order)
             return Initialized()
         except WrongSecret:
             raise
@@ -190,7 +190,7 @@ class TrainerService:
 
     async def _join(self, order: Join) -> Joined:
         try:
-            rank = await self._modes.join(order)
+            rank = await self._selector.join(order)
         except DamagedCheckpoint as damage:
             return Joined(damage=str(damage))
         except OSError as error:

@@ -9,7 +9,7 @@ from paceline.tables.sparse.keys import Floats, Keys
 
 T = TypeVar("T")
 
-Pull = Callable[[str, Keys, bool, Floats], Coroutine[Any, Any, None]]
+RowPuller = Callable[[str, Keys, bool, Floats], Coroutine[Any, Any, None]]
 
 
 class Abandoned(BaseException):
@@ -17,7 +17,7 @@ class Abandoned(BaseException):
 
 
 class SparseReads:
-    def __init__(self, pull: Pull) -> None:
+    def __init__(self, pull: RowPuller) -> None:
         self._pull = pull
         self._loop = asyncio.get_running_loop()
         self._turn = asyncio.Lock()

@@ -118,6 +118,33 @@ def test_the_gradient_is_the_weighted_mean_and_passes_add_up_until_it_is_cleared
         assert model[1].weight.grad is None and step.means == {"rows": 22 / 8}
 
 
+@pytest.mark.parametrize("clears_within", [False, True])
+def test_an_embeddings_gradient_is_cleared_like_any_other(tmp_path, clears_within):
+    with paceline.LocalCluster() as cluster, paceline.ParamClient(cluster.url) as client:
+        client.create_sparse_table("rows", dim=1, optimizer="sgd", lr=1, init="zeros").result()
+        model = nn.ModuleDict({"rows": paceline.Embedding(client, "rows"), "dense": nn.Linear(1, 1)})
+        sparse = paceline.EmbeddingOptimizer(model)
+        for step in training_of(tmp_path, DataLoader(torch.full([3], 7)), model, sparse=sparse).steps(1):
+            for _ in range(2):
+                for keys in step:
+                    if clears_within:
+                        model.zero_grad()
+                    model.rows(keys).sum().backward()
+            sparse.step()
+        assert model.eval().rows(torch.tensor([7])).item() == pytest.approx(-1 if clears_within else -2)
+
+
+def test_other_names_for_arrays_and_list_items_get_the_saved_values(tmp_path):
+    for length in (2, 3):
+        training = training_of(tmp_path)
+        counts, nested = training.state["counts"], training.state["nested"] = np.zeros(2), [torch.zeros(())]
+        item = nested[0]
+        for _ in training.steps(length):
+            counts += 1
+            item += 1
+    assert (counts.tolist(), item) == ([3, 3], 3)
+
+
 def test_a_compiled_model_is_exported_under_its_own_names(tmp_path):
     model = torch.compile(nn.Linear(4, 1), backend="eager")
     for step in training_of(tmp_path, model=model).steps(2):

@@ -22,7 +22,7 @@ from safetensors.numpy import load_file
 
 import paceline as api
 from paceline.checkpoint.store import CheckpointId
-from paceline_server.versions import Route, Version, route
+from paceline_server.versions import UpdatePlan, Version, plan_update
 from tests.server.harness import rows_of, send, serving
 from tests.system.conftest import shared_run
 from tests.system.harness import Results, Run, paceline
@@ -183,11 +183,15 @@ def test_routes():
         }
 
     one, two, three, four, redone = version(1), version(2), version(3), version(4), version(2, generation=2)
-    assert route(None, one, deltas((two, one), (four, two, three)), waits=False) == Route(
+    assert plan_update(None, one, deltas((two, one), (four, two, three)), waits=False) == UpdatePlan(
         one, [two.id, four.id]
     )
-    assert route(two, three, deltas((four, two, three)), waits=False) == Route(None, [four.id])
-    assert route(two, three, {}, waits=True) == Route(None, [])
-    assert route(two, three, {}, waits=False) == Route(three, [])
-    assert route(two, one, deltas((two, one), (four, three)), waits=False) == Route(None, [], refused=four.id)
-    assert route(four, one, deltas((two, one), (redone, one)), waits=True) == Route(one, [redone.id])
+    assert plan_update(two, three, deltas((four, two, three)), waits=False) == UpdatePlan(None, [four.id])
+    assert plan_update(two, three, {}, waits=True) == UpdatePlan(None, [])
+    assert plan_update(two, three, {}, waits=False) == UpdatePlan(three, [])
+    assert plan_update(two, one, deltas((two, one), (four, three)), waits=False) == UpdatePlan(
+        None, [], refused=four.id
+    )
+    assert plan_update(four, one, deltas((two, one), (redone, one)), waits=True) == UpdatePlan(
+        one, [redone.id]
+    )

@@ -35,3 +35,10 @@ def test_new_weights_between_batches_break_nothing(check, parameters):
         for each in parameters:
             each.data += 1
     assert parameters[1] == 12
+
+
+def test_a_write_is_noticed_in_any_memory_format():
+    weight = torch.nn.Conv2d(2, 3, 2).to(memory_format=torch.channels_last).weight
+    (check := MutationCheck()).watch([weight])
+    with pytest.raises(InputError, match="changes parameters in place"), check.checking(wholly=True):
+        weight.data.add_(1)

@@ -11,12 +11,23 @@ from paceline.wire.array import Array
 from paceline.wire.codec import decode, encode, message_types
 from paceline.wire.messages.data import Encoded
 from paceline.wire.messages.shards import Folded
-from paceline.wire.tensors import bytes_of, to_array, to_tensor
+from paceline.wire.tensors import bytes_of, dtype_name
 
 DTYPES = sorted(
     {value for value in vars(torch).values() if isinstance(value, torch.dtype) and ".q" not in str(value)},
     key=str,
 )
+
+
+def to_array(tensor):
+    return Array(dtype=dtype_name(tensor.dtype), shape=tuple(tensor.shape), data=bytes_of(tensor))
+
+
+def to_tensor(array):
+    tensor = torch.empty(array.shape, dtype=getattr(torch, array.dtype))
+    if tensor.numel():
+        bytes_of(tensor)[:] = array.data
+    return tensor
 
 
 def carried(array):

@@ -75,4 +75,4 @@ def _new_name() -> str:
 
 
 def _tag(name: str) -> str:
-    return name.replace("_", "/", 1) if name.startswith("validation_") else f"train/{name}"
+    return name.replace("_", "/", 1) if name.startswith(("validation_", "test_")) else f"train/{name}"

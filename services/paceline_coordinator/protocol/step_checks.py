@@ -10,7 +10,7 @@ from typing import NamedTuple
 from paceline.base.errors import BadBatch, JobError
 from paceline.base.values import Json
 from paceline.bus.membership import Membership
-from paceline.collective.audit import Audit, SpikeDetector, Vote, choose_batches, way_past
+from paceline.collective.audit import Audit, SpikeDetector, Vote, choose_batches, skip_advice
 from paceline.wire.messages.data import BatchRef
 from paceline.wire.messages.shards import Position
 from paceline.wire.messages.training import Done, Figures, JobPlan, Task
@@ -127,7 +127,7 @@ class StepChecks:
         for number, what in sorted(self._bad.items()):
             place = f"batch {number - self._position.batches} of step {step}"
             raise NotFinite(
-                f"{what} in {place}. {NOT_FINITE} {way_past([number], step, self._train.skip_batches)}",
+                f"{what} in {place}. {NOT_FINITE} {skip_advice([number], step, self._train.skip_batches)}",
                 number,
             )
         if self._norm is not None and not math.isfinite(self._norm):

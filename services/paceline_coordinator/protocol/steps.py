@@ -28,7 +28,7 @@ from paceline.base.errors import BadBatch, JobError, PacelineError, error_for
 from paceline.base.values import Json
 from paceline.bus.membership import Membership
 from paceline.checkpoint.best_step import BestStep
-from paceline.collective.audit import way_past
+from paceline.collective.audit import skip_advice
 from paceline.config.data import Split
 from paceline.data.held_out_parts import HeldOutPart
 from paceline.model.metrics import Combined
@@ -189,7 +189,7 @@ class Steps:
     def _hear_trainer(self, answer: Answer, task: Task) -> None:
         match answer:
             case Raised(error=error) if task.kind == "train" and error.exit_status == JobError.exit_status:
-                way = way_past(list(task.numbers), task.step + 1, self._train.skip_batches)
+                way = skip_advice(list(task.numbers), task.step + 1, self._train.skip_batches)
                 raise BadBatch(f"in {task}, {error.cause}\n{way}", task.number)
             case Raised(error=error):
                 raise error_for(error.exit_status, f"in {task}, {error.cause}")

@@ -9,7 +9,7 @@ from typing import NamedTuple
 from paceline.base.errors import BadBatch, JobError
 from paceline.base.values import Json
 from paceline.bus.membership import Membership
-from paceline.collective.audit import way_past
+from paceline.collective.audit import skip_advice
 from paceline.config.train import TrainConfig
 from paceline.data.feed.batch_info import BatchInfo
 from paceline.model.metrics import combine
@@ -92,7 +92,7 @@ class UpdatePolicy(ABC):
     def check_losses(self, task: Task, done: Done) -> None:
         for number, batch in zip(task.numbers, done.figures, strict=False):
             if not math.isfinite(loss := batch.values["loss"]):
-                way = way_past([number], task.step + 1, self._train.skip_batches)
+                way = skip_advice([number], task.step + 1, self._train.skip_batches)
                 raise BadBatch(f"the loss is {loss} in {task}. {NOT_FINITE} {way}", number)
 
     def check(self, membership: Membership, now: float) -> None:  # noqa: B027

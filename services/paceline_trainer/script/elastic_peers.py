@@ -18,7 +18,7 @@ from paceline.base.values import Json
 from paceline.bus.keys import EVENTS_KEPT
 from paceline.checkpoint.run_folder import RunFolder, Summary
 from paceline.checkpoint.shard_file import CheckpointReader, DamagedCheckpoint
-from paceline.client.training.peers import BoundaryRequest, Healable, Peers
+from paceline.client.training.peers import BoundaryRequest, Peers, RestorableState
 from paceline.collective.audit import ComputedWrongly
 from paceline.collective.group import Group
 from paceline.collective.state_transfer import PeerReader
@@ -50,7 +50,7 @@ class ElasticPeers(Peers):
         """Until the first group stands, it is 0 in the worker that has started first."""
         self.lines: deque[tuple[Json, int | None]] = deque(maxlen=EVENTS_KEPT)
         self._job, self._on_change, self._changed = job, on_change, threading.Condition()
-        self._state: Healable | None = None
+        self._state: RestorableState | None = None
         self._slot: ShardSlot | None = None
         """None while its state is not the run's."""
         self._exchanges, self._holds_result, self._has_first_values = 0, False, True
@@ -98,7 +98,7 @@ class ElasticPeers(Peers):
     def settle(self, declared: ScriptJob) -> ScriptJob:
         return overridden(declared, self._job)
 
-    def join(self, folder: RunFolder, script: ScriptDescribed, state: Healable) -> None:
+    def join(self, folder: RunFolder, script: ScriptDescribed, state: RestorableState) -> None:
         self.script, self._state = script, state
         self.wait_between_steps()
 

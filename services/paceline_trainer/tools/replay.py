@@ -1,11 +1,8 @@
 """Computes one step's batches in this process, from the checkpoint before that step."""
 
-import math
 from collections.abc import Iterator
 from functools import cache
 from typing import Any
-
-import torch
 
 from paceline.base.errors import InputError
 from paceline.base.values import Json
@@ -17,16 +14,17 @@ from paceline.data.kinds import kind_of
 from paceline.data.listing import check_unchanged
 from paceline.data.order.plans import make_plan
 from paceline.data.provenance import traced_batches
+from paceline.model.metrics import finite_or_none
 from paceline.model.replica import Replica
 from paceline.model.sparse_tables import ReadRows
 from paceline.model.trained_run import TrainedRun
 from paceline.model.warm_start import warm_start
 from paceline.tables.sparse.export_file import read_table_file
-from paceline.tables.sparse.gradients import summed
 from paceline.tables.sparse.keys import Floats, Keys
 from paceline.wire.messages.model import Stored
 from paceline.wire.messages.shards import Position
 from paceline.wire.messages.training import Task
+from paceline_trainer.gradient_norm import gradient_norm
 
 
 def replay_step(trained: TrainedRun, saved: RunFolder, step: int) -> list[Json]:
@@ -71,15 +69,11 @@ def _compute(trained: TrainedRun, position: Position, stored: Stored | None) -> 
         replica.begin(Task(kind="train", step=position.step, index=0, number=number), 0, read)
         figures = replica.learn(list(map(collate, rows.in_parts(train.micro_batch_size))))
         dense = [each.grad.to_dense() for each in replica.model.parameters() if each.grad is not None]
-        sparse = [
-            torch.from_numpy(summed(each).values) for each in replica.recipe.tables.gradients().values()
-        ]
-        values = figures.values | {"gradient_norm": float(torch.nn.utils.get_total_norm(dense + sparse))}
-        finite = {name: value if math.isfinite(value) else None for name, value in values.items()}
+        norm = gradient_norm(dense, replica.recipe.tables.gradients())
         yield {
             "number": number,
             "weight": 0 if number in skipped else figures.weight,
-            **finite,
+            **finite_or_none(figures.values | {"gradient_norm": norm}),
             "records": records,
         }
 

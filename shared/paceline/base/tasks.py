@@ -30,7 +30,7 @@ async def together(*coroutines: Coroutine[Any, Any, T]) -> list[T]:
 
 
 @asynccontextmanager
-async def at_most(seconds: float) -> AsyncIterator[None]:
+async def at_most(seconds: float | None) -> AsyncIterator[None]:
     """Give up on the block after this long, and go on."""
     with suppress(TimeoutError):
         async with asyncio.timeout(seconds):

@@ -8,9 +8,9 @@ import asyncio
 import logging
 from collections import OrderedDict
 from collections.abc import Awaitable, Callable
-from contextlib import suppress
 from typing import TypeVar
 
+from paceline.base.tasks import at_most
 from paceline.bus import keys
 from paceline.bus.bus import Bus, Envelope
 from paceline.wire.messages.members import Heartbeat, Left
@@ -85,9 +85,8 @@ class Membership:
 
     async def changed(self, timeout: float | None = None) -> None:
         """Wait until a member joins, leaves, falls silent or says something new, or for `timeout` seconds."""
-        with suppress(TimeoutError):
-            async with asyncio.timeout(timeout):
-                await self._change.wait()
+        async with at_most(timeout):
+            await self._change.wait()
 
     async def wait_for(
         self,

@@ -1,4 +1,4 @@
-"""FairLock one sender's bytes into messages in the inbox. It does no I/O.
+"""Turns one sender's bytes into messages in the inbox. It does no I/O.
 
 The rules:
 - A message is checked against the limits, and has its room in the inbox, before it gets memory.

@@ -10,7 +10,7 @@ from torch import distributed
 
 from paceline.base.errors import InputError, JobError
 from paceline.model.embedding import TableModule
-from paceline.model.pending_gradient import Pending
+from paceline.model.pending_gradient import PendingGradient
 from paceline.model.sparse_tables import JobTables
 from paceline.tables.sparse.gradients import RowGradients
 
@@ -42,7 +42,7 @@ class EmbeddingOptimizer(torch.optim.Optimizer):
         if not found:
             raise InputError("EmbeddingOptimizer needs modules that are or hold a paceline.Embedding")
         self._group = group
-        self._tables: dict[tuple[Any, str], list[Pending]] = {}
+        self._tables: dict[tuple[Any, str], list[PendingGradient]] = {}
         rates = {}
         for module in found:
             if isinstance(module.source, JobTables) or module.pending is None:
@@ -78,7 +78,7 @@ class EmbeddingOptimizer(torch.optim.Optimizer):
             self._push([self._take(pendings) for pendings in self._tables.values()])
         return loss
 
-    def _take(self, pendings: list[Pending]) -> RowGradients | None:
+    def _take(self, pendings: list[PendingGradient]) -> RowGradients | None:
         for pending in (each for each in pendings if each.is_in_another_optimizer):
             if hasattr(self, "found_inf"):
                 raise InputError(

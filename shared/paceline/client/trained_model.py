@@ -11,7 +11,6 @@ import torch
 from paceline.base.errors import InputError
 from paceline.base.random_state import keeping_random_state
 from paceline.config.train import Device
-from paceline.data.records import Bad
 from paceline.model.prediction import Prediction, Predictor
 from paceline.model.restored_model import RestoredModel, restore_export, restoring
 from paceline.model.trained_run import as_trained, open_run_or_export
@@ -30,8 +29,6 @@ class TrainedModel:
     def predict(self, records: Sequence[Mapping[str, Any]]) -> list[Prediction]:
         """What `paceline predict` prints for these records, each a dict by column."""
         read = self._predictor.read(records) if len(records) else []
-        for index, bad in ((index, each) for index, each in enumerate(read) if isinstance(each, Bad)):
-            raise InputError(f"record {index}: {bad.reason}")
         with _leaving_torch_as_it_was():
             torch.set_num_threads(self._restored.job.train.threads or 1)
             return self._predictor.predict(read) if read else []

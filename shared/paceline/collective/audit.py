@@ -41,7 +41,7 @@ class ComputedWrongly(Exception):
         self.trainers, self.batch = tuple(trainers), batch
 
 
-def way_past(numbers: list[int], step: int, skipped: list[int], run: str = "RUN") -> str:
+def skip_advice(numbers: list[int], step: int, skipped: list[int], run: str = "RUN") -> str:
     named = f"batch {numbers[0]}" if len(numbers) == 1 else f"one of the batches {numbers}"
     setting = ",".join(map(str, sorted({*skipped, *numbers})))
     return (

@@ -9,7 +9,7 @@ import queue
 import threading
 import time
 from collections.abc import Callable, Mapping
-from concurrent.futures import FIRST_COMPLETED, Future, wait
+from concurrent.futures import FIRST_COMPLETED, Future, InvalidStateError, wait
 from datetime import timedelta
 from typing import Any, TypeVar
 
@@ -62,13 +62,15 @@ class Group:
 
     def close(self) -> None:
         """From any thread, at once."""
-        if not self._closed.done():
+        try:
             self._closed.set_result(None)
-            if isinstance(self._store, BusStore):
-                self._store.is_closed = True
-            self._calls.put(None)
-            if self._nccl:
-                threading.Thread(target=self._nccl.abort, name="abort", daemon=True).start()
+        except InvalidStateError:
+            return
+        if isinstance(self._store, BusStore):
+            self._store.is_closed = True
+        self._calls.put(None)
+        if self._nccl:
+            threading.Thread(target=self._nccl.abort, name="abort", daemon=True).start()
 
     def wait_closed(self, seconds: float) -> None:
         """A process aborts if Python ends while gloo is closing."""

@@ -42,8 +42,9 @@ class RunView:
         folder, overview = self.folder, self._live() or self._stored_overview()
         has_ended, launch = overview.state not in ("pending", "running"), live_launch(folder)
         shown = overview.model_dump(exclude={"dashboard", "is_watched"})
-        for stage in shown["stages"] if launch else ():
-            stage["wanted"] = launch.replicas.get(stage["service"]) if launch else None
+        if launch:
+            for stage in shown["stages"]:
+                stage["wanted"] = launch.replicas.get(stage["service"])
         deltas = folder.deltas.listed() if overview.records is not None or not has_ended else []
         is_resumable = has_ended and overview.state != "succeeded" and folder.files.exists(JOB)
         return shown | {

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from torch.nn import functional
 
 from paceline.base.errors import InputError
-from paceline.model.pending_gradient import Pending
+from paceline.model.pending_gradient import PendingGradient
 from paceline.model.sparse_tables import JobTables
 from paceline.tables.sparse.gradients import RowGradients
 from paceline.tables.sparse.keys import Keys
@@ -33,12 +33,12 @@ class TableModule(torch.nn.Module):
         """`source` is a `ParamClient` in your own loop, and the recipe's `self.tables` in a job."""
         super().__init__()
         self.source, self.name = source, name
-        self.pending: Pending | None = None
+        self.pending: PendingGradient | None = None
         if isinstance(source, JobTables):
             self.config = source.config(name)
         else:
             self.config = source.table(name).result().sparse
-            self.pending = Pending()
+            self.pending = PendingGradient()
             self.handle = self.pending.handle
         self.embedding_dim = self.config.dim
         self._is_frozen = False
@@ -56,7 +56,7 @@ class TableModule(torch.nn.Module):
         """The copy reads and trains the same table."""
         memo[id(self.source)] = self.source
         if self.pending:
-            memo[id(self.pending)] = fresh = Pending()
+            memo[id(self.pending)] = fresh = PendingGradient()
             memo[id(self.handle)] = fresh.handle.requires_grad_(self.handle.requires_grad)
             fresh.handle.data = torch.zeros_like(self.handle)
         memo[id(self)] = twin = type(self).__new__(type(self))

@@ -131,3 +131,7 @@ def _macro_f1(rows: NDArray[np.float32]) -> float:
     classes, counts = np.unique(rows, return_counts=True)
     right = np.bincount(classes.searchsorted(rows[0, rows[0] == rows[1]]), minlength=len(classes))
     return exact_sum((2 * right / counts).tolist()) / len(classes)
+
+
+def finite_or_none(means: dict[str, float]) -> dict[str, float | None]:
+    return {name: value if math.isfinite(value) else None for name, value in means.items()}

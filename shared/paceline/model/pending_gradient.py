@@ -20,7 +20,7 @@ _PROBE = 2.0**-50
 """Too small to count in a norm, and large enough for float32 to scale exactly."""
 
 
-class Pending:
+class PendingGradient:
     def __init__(self) -> None:
         self.handle = torch.nn.Parameter(torch.zeros(2, dtype=torch.float32))
         self.handle.register_hook(self._after_backward)

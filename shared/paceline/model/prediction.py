@@ -17,6 +17,7 @@ from xxhash import xxh3_64_intdigest
 from paceline.base.errors import InputError
 from paceline.base.values import Json
 from paceline.config.data import DataConfig
+from paceline.config.data_source import SPLIT_KEYS
 from paceline.config.job import Job
 from paceline.data.chunk import Chunk
 from paceline.data.given_records import block_of, stand_in_file
@@ -28,10 +29,10 @@ from paceline.model.restored_model import RestoredModel
 Prediction = float | list[float] | str
 _BLOCK_ROWS, _TABLE_BATCH = 64, 16384
 _ONLY_FOR_TRAINING = {
-    *("validation", "test", "preset", "dataset", "subset", "revision", "split", "validation_split"),
-    *("test_split", "mix", "max_samples", "min_length", "drop_last", "label", "positive", "negative"),
-    *("mix_by", "weights_from_step", "classes", "further_labels", "weight_column", "split_column"),
-    *("validation_from", "test_from", "stream", "stream_url", "stream_start", "stream_delay", "follow"),
+    *("validation", "test", "preset", "dataset", "subset", "revision", *SPLIT_KEYS),
+    *("mix", "max_samples", "min_length", "drop_last", "label", "positive", "negative"),
+    *("mix_by", "weights_from_step", "classes", "further_labels", "weight_column"),
+    *("stream", "stream_url", "stream_start", "stream_delay", "follow"),
 }
 
 
@@ -58,10 +59,13 @@ class Predictor:
         self._file = stand_in_file("records", self._query)
 
     def read(self, records: Sequence[Any]) -> list[Any]:
-        """Each as the encoder takes it, or a Bad."""
+        """Each as the encoder takes it."""
         block = block_of(self._kind, self._query, self._file, records, 0)
         kept = dict(zip(block.places.tolist(), block.records, strict=True))
-        return [kept.get(place) or Bad("it is empty") for place in range(len(records))]
+        for place in range(len(records)):
+            if isinstance(record := kept.get(place) or Bad("it is empty"), Bad):
+                raise InputError(f"record {place}: {record.reason}")
+        return block.records
 
     def predict(self, good: list[Any]) -> list[Prediction]:
         """For records from `read`."""

@@ -1,8 +1,6 @@
-"""Tensors to and from arrays on the wire. It stands apart because it needs torch."""
+"""A tensor's bytes, and the name of its dtype. It stands apart because it needs torch."""
 
 import torch
-
-from paceline.wire.array import Array
 
 
 def dtype_name(dtype: torch.dtype) -> str:
@@ -17,14 +15,3 @@ def bytes_of(tensor: torch.Tensor) -> memoryview:
     if plain.element_size() == 1:
         plain = plain.view(torch.uint8)  # torch cannot copy its sub-byte dtypes as they are.
     return plain.contiguous().as_strided((plain.numel(),), (1,)).view(torch.uint8).numpy().data
-
-
-def to_array(tensor: torch.Tensor) -> Array:
-    return Array(dtype=dtype_name(tensor.dtype), shape=tuple(tensor.shape), data=bytes_of(tensor))
-
-
-def to_tensor(array: Array) -> torch.Tensor:
-    tensor = torch.empty(array.shape, dtype=getattr(torch, array.dtype))
-    if tensor.numel():
-        bytes_of(tensor)[:] = array.data
-    return tensor

@@ -54,11 +54,11 @@ class Dataset(torch.utils.data.Dataset[Tensors]):
         self.config = DataConfig.parse({"path": path, **data, **fixed}).anchored(Path.cwd())
         self.seed, self.epoch = seed, 0
         self._kind = kind_of(self.config)
-        self._pages = RecordIndex(self.config, list_files(self.config, split))
+        self._records = RecordIndex(self.config, list_files(self.config, split))
         self._encoder: Encoder | None = None
 
     def __len__(self) -> int:
-        return len(self._pages)
+        return len(self._records)
 
     def __getitem__(self, index: int) -> Tensors:
         index = operator.index(index)
@@ -66,7 +66,7 @@ class Dataset(torch.utils.data.Dataset[Tensors]):
             raise IndexError(f"there is no record {index}; the Dataset has {len(self):,}")
         index %= len(self)
         self._encoder = self._encoder or self._kind.encoder()
-        chunk = Chunk([self._pages[index]], derive_seed(self.seed, "item", self.epoch, index))
+        chunk = Chunk([self._records[index]], derive_seed(self.seed, "item", self.epoch, index))
         rows, counts = self._encoder.encode(chunk)
         if counts.faults or not len(rows):
             reason = counts.faults[0]["reason"] if counts.faults else "it is longer than max_length"
@@ -85,7 +85,7 @@ class Dataset(torch.utils.data.Dataset[Tensors]):
 
     def report(self) -> Json:
         """What the data holds: `records`, `skipped_records` and `bad_records`."""
-        return self._pages.counts.full_report()
+        return self._records.counts.full_report()
 
     def __getstate__(self) -> Json:
         return {**vars(self), "_encoder": None, "_urls": known_secrets()}

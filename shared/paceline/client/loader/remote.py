@@ -1,4 +1,4 @@
-"""`Loader.connect`: a guest's feed, on an event loop in a thread of its own, one group of batches ahead."""
+"""`Loader.connect`: a guest's feed, on an event loop in a thread of its own, some batches ahead."""
 
 import asyncio
 import threading

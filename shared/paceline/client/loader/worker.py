@@ -1,7 +1,7 @@
 """A Loader's worker process. It answers requests on one socket, and ends when that closes.
 
 The first request holds the settings. After it, `{"task": ...}` reads a chunk and `{"chunk": ...}` encodes
-one. A worker that is told to encode what it reads answers both.
+one. A worker that is told to encode what it reads answers twice: with the lane's state, then the rows.
 """
 
 import gc

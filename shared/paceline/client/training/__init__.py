@@ -1,1 +1,1 @@
-"""`Training`: the promise for a script that has its own loop."""
+"""`paceline.Training`: a user's own script, with the same weights through any fault."""

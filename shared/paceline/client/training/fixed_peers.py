@@ -26,7 +26,7 @@ from paceline.checkpoint.launch_record import live_launch
 from paceline.checkpoint.run_folder import SUMMARY, Generation, RunFolder, Summary
 from paceline.checkpoint.shard_file import CheckpointReader, DamagedCheckpoint
 from paceline.checkpoint.start_refusals import already_running
-from paceline.client.training.peers import BoundaryRequest, Healable, Peers
+from paceline.client.training.peers import BoundaryRequest, Peers, RestorableState
 from paceline.collective.audit import ComputedWrongly
 from paceline.collective.group import Group
 from paceline.collective.network_interface import choose_interface
@@ -63,7 +63,7 @@ class FixedPeers(Peers):
     def settle(self, declared: ScriptJob) -> ScriptJob:
         return declared
 
-    def join(self, folder: RunFolder, script: ScriptDescribed, state: Healable) -> None:
+    def join(self, folder: RunFolder, script: ScriptDescribed, state: RestorableState) -> None:
         self._folder, self._state, self._group = folder, state, self._connect(state)
         self.names = [f"worker {rank}" for rank in range(self._size)]
         checks = self._admit(folder, ScriptJob.parse(script.job))
@@ -166,7 +166,7 @@ class FixedPeers(Peers):
             raise JobError(f"this process does not compute the run's bits: {problem}. {match}. {ACCEPT}")
         return checks
 
-    def _connect(self, state: Healable) -> Group:
+    def _connect(self, state: RestorableState) -> Group:
         store = None
         if self._size > 1:
             choose_interface(ServeOptions())

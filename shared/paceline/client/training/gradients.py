@@ -65,8 +65,9 @@ class Gradients:
         self._earlier_rows = state.tables.take_gradients()
         _copy(self._starting_buffers, self._buffers())
         self._are_buffers_used = False
+        has_earlier = self._earlier or any(self._earlier_rows)
         watched = {
-            name: each for name, each in state.objects.items() if self._earlier and hasattr(each, "zero_grad")
+            name: each for name, each in state.objects.items() if has_earlier and hasattr(each, "zero_grad")
         }
         for name, each in watched.items():
             vars(each)["zero_grad"] = partial(self._note_clearing, name, each.zero_grad)
@@ -159,9 +160,11 @@ class Gradients:
 
     @torch.no_grad()
     def end_pass(self, batches: Sequence[BatchGradient], weights: Sequence[float]) -> None:
-        for name in {name for batch in batches for name in batch.cleared}:
-            for parameter in _parameters_of(self._state.objects[name]):
-                self._earlier.pop(parameter, None)
+        cleared_by = {name for batch in batches for name in batch.cleared}
+        cleared = {each for name in cleared_by for each in _parameters_of(self._state.objects[name])}
+        self._earlier = {each: gradient for each, gradient in self._earlier.items() if each not in cleared}
+        tables = zip(self._state.tables.pendings, self._earlier_rows, strict=True)
+        earlier_rows = [None if pending.handle in cleared else rows for pending, rows in tables]
         for name, parameter in self._trained.items():
             mean, earlier = self._fold.mean[name], self._earlier.pop(parameter, None)
             if name in self._fold.unused:
@@ -176,7 +179,7 @@ class Gradients:
             for batch, weight in zip(batches, weights, strict=True)
             if weight
         ]
-        self._state.tables.put_gradients([(self._earlier_rows, 1.0), *shares])
+        self._state.tables.put_gradients([(earlier_rows, 1.0), *shares])
 
     @contextmanager
     def keeping_buffers(self) -> Iterator[None]:

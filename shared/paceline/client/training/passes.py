@@ -17,11 +17,12 @@ from paceline.client.training.gradients import BatchGradient, Gradients
 from paceline.client.training.peers import Peers, agree_on
 from paceline.client.training.script_mistakes import LOOP_LEFT_EARLY
 from paceline.client.training.script_state import ScriptState
-from paceline.client.training.step import BatchLog, BatchLoop, LoggedBatch, finite_or_none
+from paceline.client.training.step import BatchLog, BatchLoop, LoggedBatch
 from paceline.collective.audit import Audit, ComputedWrongly, SpikeDetector, Vote, choose_batches
 from paceline.collective.group import Group
 from paceline.config.job import ScriptJob
 from paceline.model.determinism import batch_seed, seed_everything
+from paceline.model.metrics import finite_or_none
 from paceline.service.spans import span
 
 

@@ -36,7 +36,7 @@ class BoundaryRequest(enum.IntEnum):
     STOP = enum.auto()
 
 
-class Healable(Protocol):
+class RestorableState(Protocol):
     position: Position
 
     @property
@@ -85,7 +85,7 @@ class Peers(ABC):
         """The script's own settings, with those of whatever has started it."""
 
     @abstractmethod
-    def join(self, folder: RunFolder, script: ScriptDescribed, state: Healable) -> None:
+    def join(self, folder: RunFolder, script: ScriptDescribed, state: RestorableState) -> None:
         """Pin the run, and bring `state` to where it stands."""
 
     @abstractmethod

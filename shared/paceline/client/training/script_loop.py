@@ -25,11 +25,12 @@ from paceline.client.training.script_mistakes import (
     watching_optimizers,
 )
 from paceline.client.training.script_state import ScriptState
-from paceline.client.training.step import BatchLoop, Step, finite_or_none
-from paceline.collective.audit import way_past
+from paceline.client.training.step import BatchLoop, Step
+from paceline.collective.audit import skip_advice
 from paceline.collective.group import Group
 from paceline.config.job import ScriptJob
 from paceline.model.determinism import use_deterministic_kernels
+from paceline.model.metrics import finite_or_none
 from paceline.service.script_pins import describe_script, with_length
 
 
@@ -150,7 +151,7 @@ class ScriptLoop:
             return
         gradients = (each.grad for group in optimizer.param_groups for each in group["params"])
         if not all(each is None or each.isfinite().all() for each in gradients):
-            way = way_past(bad, step, self._job.train.skip_batches, self._folder.location)
+            way = skip_advice(bad, step, self._job.train.skip_batches, self._folder.location)
             raise BadBatch(f"the gradient is not finite in step {step}. {way}", bad[0])
 
     def _end_step(self, data: StepData) -> None:

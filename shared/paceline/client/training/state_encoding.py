@@ -27,7 +27,7 @@ def encode(value: Any, path: str, keep: Callable[[str, torch.Tensor], str]) -> A
         return ["int", hex(value)]
     if isinstance(value, torch.Tensor) and value.layout == torch.strided:
         return ["tensor", keep(path, value), value.is_cpu]
-    if isinstance(value, np.ndarray | np.generic) and not value.dtype.hasobject:
+    if isinstance(value, np.ndarray | np.generic) and not (value.dtype.hasobject or value.dtype.names):
         return ["numpy", value.dtype.str, value.shape, value.tobytes(), kind is np.ndarray]
     if kind in (torch.dtype, torch.device):
         return [kind.__name__, dtype_name(value)]

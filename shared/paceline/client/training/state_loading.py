@@ -3,6 +3,7 @@
 from collections import deque
 from typing import Any
 
+import numpy as np
 import torch
 
 from paceline.base.values import Json
@@ -32,6 +33,14 @@ def refill(own: Any, saved: Any) -> Any:
         entries = {key: refill(own.get(key), value) for key, value in saved.items()}
         own.clear()
         own.update(entries)
+    elif isinstance(own, list) and len(saved) == len(own) == len(set(map(id, own))):
+        own[:] = map(refill, own, saved)
+    elif (
+        isinstance(own, np.ndarray)
+        and (own.shape, own.dtype) == (saved.shape, saved.dtype)
+        and own.flags.writeable
+    ):
+        own[...] = saved
     elif isinstance(own, list | deque | set):
         own.clear()
         (own.update if isinstance(own, set) else own.extend)(saved)

@@ -94,7 +94,3 @@ class Step(BatchLoop):
 
 class Evaluation(BatchLoop):
     """Iterating gives this worker's batches, with no gradients and with the modules in eval mode."""
-
-
-def finite_or_none(means: dict[str, float]) -> dict[str, float | None]:
-    return {name: value if math.isfinite(value) else None for name, value in means.items()}

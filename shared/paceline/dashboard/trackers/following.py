@@ -78,7 +78,10 @@ class TrackerFeed:
         if not (job := folder.read_any_job()):
             return None
         while not (identity := folder.read(TrackerIdentity, _IDENTITY)):  # Another tracker may come first.
-            folder.files.create(_IDENTITY, TrackerIdentity(id=secrets.token_hex(8)).dump())
+            if not folder.files.create(_IDENTITY, TrackerIdentity(id=secrets.token_hex(8)).dump()):
+                time.sleep(1)
+                if folder.files.read(_IDENTITY) == b"":  # Its writer was killed.
+                    folder.files.remove(_IDENTITY)
         settings = orjson.loads(redact(orjson.dumps(result_settings(job)).decode()))
         portable = {key: each for key, each in settings.items() if "/" not in str(each)}
         return TrackedRun(

@@ -13,7 +13,7 @@ Shape = tuple[Annotated[int, Field(ge=0, lt=2**63)], ...]
 
 
 class StartTls(Message):
-    """The first words of a listener that uses TLS, a shard's too. `Challenge` follows, within TLS."""
+    """The first message of a listener that uses TLS, a shard's too. `Challenge` follows, within TLS."""
 
     member: str
 
@@ -58,11 +58,11 @@ class ReceiverAlive(Message):
 
 
 class CloseChannel(Message):
-    """A sender's last words. The answer is `ChannelClosed`."""
+    """A sender's last message. The answer is `ChannelClosed`."""
 
 
 class ChannelClosed(Message):
-    """A receiver's last words, which it also says unasked when it closes or refuses a frame."""
+    """A receiver's last message, which it also says unasked when it closes or refuses a frame."""
 
     parcels: NonNegativeInt
     """How many of this sender's have entered the queue."""

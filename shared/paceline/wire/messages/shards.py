@@ -58,7 +58,7 @@ class Position(FrozenModel):
     @property
     def version(self) -> str:
         """Unlike the step, it tells apart two histories that a rollback has parted."""
-        return digest(self.step, self.batches, self.seconds)[:16]
+        return digest(self.step, self.batches, self.seconds)
 
     @property
     def progress(self) -> tuple[int, int]:
@@ -103,7 +103,7 @@ class Fence(Order):
 
 
 class Load(Order):
-    """Take a seat, with a checkpoint's values or with zeros. The answer is `ShardState` or `Damaged`."""
+    """Become a shard, with a checkpoint's values or with zeros. The answer is `ShardState` or `Damaged`."""
 
     seat: ShardSlot = Field(default_factory=ShardSlot)
     tensors: tuple[TensorSpec, ...]

@@ -17,7 +17,7 @@ BarrierKind = Literal["send", "receive", "leave"]
 Finite = Annotated[float, Field(allow_inf_nan=False)]
 Factor = Annotated[float, Field(ge=0, allow_inf_nan=False)]
 Token = Annotated[str, Field(pattern=r"^[0-9a-f]{1,32}$")]
-Steps = Annotated[int, Field(ge=0, lt=2**62)]
+StepCount = Annotated[int, Field(ge=0, lt=2**62)]
 
 
 class TableDefinition(FrozenModel):
@@ -191,14 +191,14 @@ class SwapTables(Call):
 
     change: Token
     commit: bool
-    global_step: Steps | None = None
+    global_step: StepCount | None = None
 
 
 class AdvanceStep(Call):
     """Raise the global step to `at_least`, and then by `by`. The answer is `Counted`."""
 
-    at_least: Steps = 0
-    by: Steps = 0
+    at_least: StepCount = 0
+    by: StepCount = 0
 
 
 class Arrive(TableCall):
