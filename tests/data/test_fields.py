@@ -77,6 +77,8 @@ def test_texts_share_their_prompt_up_to_the_word_at_which_they_part(read):
     assert [bytes(row[(row >= 0) & (row < 256)].tolist()) for row in labels] == [b" blue", b" black"]
     with pytest.raises(InputError, match="no common prompt"):
         read([{"chosen": "yes", "rejected": "no"}], **SIDES)
+    with pytest.raises(InputError, match="'question' may be its prompt"):
+        read([{"question": "2+2?", "chosen": "It is 4", "rejected": "It is 5"}], **SIDES)
 
 
 @pytest.mark.parametrize("kind", [{}, {"kind": "table", "numeric": ["x"]}], ids=["text", "table"])

@@ -15,6 +15,7 @@ import pyarrow
 import pyarrow.feather
 import pyarrow.parquet
 import pytest
+from tokenizers import Tokenizer
 
 from paceline import Dataset, Loader
 from paceline.base.errors import InputError
@@ -418,6 +419,22 @@ def test_files_of_token_ids(tmp_path, name, dtype):
     keys = {"tokenizer": tmp_path / "tokenizer", "max_length": 16}
     assert ids_in(Loader(tmp_path / name, shuffle=False, packing="concat", **keys)) == ids.tolist()
     assert sorted(texts_in(Loader(tmp_path / name, **keys))) == ["one"] * 900 + ["two and more"] * 900
+
+
+def test_a_file_that_holds_fewer_ids_than_its_header_says_is_refused(tmp_path):
+    data = np.array([20240520, 1, 1000, *[0] * 253], "<i4").tobytes() + np.ones(400, "<u2").tobytes()
+    with pytest.raises(InputError, match="cut short"):
+        read(write(tmp_path / "a.bin", data))
+
+
+def test_the_end_token_may_be_named_only_in_the_map_of_special_tokens(tmp_path):
+    (tokenizer := Tokenizer.from_str(load_vocabulary("bytes").tokenizer.to_str())).add_special_tokens(
+        ["<stop>"]
+    )
+    tokenizer.save(str(tmp_path / "tokenizer.json"))
+    write(tmp_path / "tokenizer_config.json", b'{"model_max_length": 512}')
+    write(tmp_path / "special_tokens_map.json", b'{"eos_token": "<stop>"}')
+    assert load_vocabulary(str(tmp_path)).eos_id == tokenizer.token_to_id("<stop>")
 
 
 def test_a_column_of_ids_keeps_its_mask_and_labels(tmp_path):

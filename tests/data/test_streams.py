@@ -81,6 +81,7 @@ def test_a_folder_is_followed(tmp_path):
     loader = resumed(loader, **settings)
     assert numbers(loader, 2) == list(range(8, 16))
     arrive("0.csv", [99])
+    (tmp_path / "2.csv").unlink()
     with pytest.raises(JobError, match=r"1 files .* sort before 5\.csv"):
         numbers(loader, 1)
 

@@ -2,9 +2,9 @@
 
 GRACE_SECONDS = 330
 """From SIGTERM to SIGKILL."""
-_FAREWELL_SECONDS = 30
+_SHUTDOWN_SECONDS = 30
 
 
 def checkpoint_seconds(grace_seconds: float) -> float:
     """The rest is for the summary, and for dismissing the other nodes."""
-    return max(grace_seconds - _FAREWELL_SECONDS, 0.9 * grace_seconds)
+    return max(grace_seconds - _SHUTDOWN_SECONDS, 0.9 * grace_seconds)

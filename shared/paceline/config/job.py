@@ -15,7 +15,7 @@ from paceline.config.launch import LaunchConfig
 from paceline.config.machine import cores, gpus
 from paceline.config.optimizer import ARGUMENTS, OptimizerConfig
 from paceline.config.section import Section
-from paceline.config.table import LIMITS, TableName, TableSettings, is_rule_file
+from paceline.config.table import LIMITS, TableName, TableSettings
 from paceline.config.train import ScriptTrainConfig, TrainConfig
 from paceline.config.watch_section import WatchConfig
 from paceline.storage.urls import anchor
@@ -102,7 +102,7 @@ class TablesJob(Section):
     @property
     def rule_files(self) -> list[str]:
         """The users' rules that its tables name."""
-        return [rule for each in self.tables.values() if is_rule_file(rule := each.get("optimizer", ""))]
+        return [rule for each in self.tables.values() if names_code(rule := each.get("optimizer", ""))]
 
 
 class TrainerJob(TablesJob, DataJob):

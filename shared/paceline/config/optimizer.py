@@ -120,6 +120,8 @@ class OptimizerConfig(Section):
         for layer in layers:
             if (name := str(layer.get("name", "")).lower()) not in ("", arguments.get("name", self.name)):
                 arguments = {"name": name} | ({"lr": arguments["lr"]} if "lr" in arguments else {})
+            elif name == self.name == "muon":  # Saying it again must not change the size of the update.
+                arguments = {"adjust_lr_fn": "match_rms_adamw"} | arguments
             arguments |= {key: value for key, value in layer.items() if key != "name"}
         if self.name == "muon" and not any("name" in layer for layer in layers):
             arguments = _muon_or_adamw(arguments, tensor)

@@ -31,7 +31,13 @@ def resolve(job: Job, started_as: Job | None = None, default_optimizer: Json | N
     threads = job.train.threads or before.train.threads or max(cores() // job.train.batches_per_step, 1)
     job = job.model_copy(update={"train": job.train.model_copy(update={"threads": threads})})
     if job.optimizer and job.optimizer.lacks_length:
-        job = job.model_copy(update={"optimizer": job.optimizer.model_copy(update=_decay_end(job, before))})
+        job = job.model_copy(
+            update={"optimizer": job.optimizer.model_copy(update=(end := _decay_end(job, before)))}
+        )
+        if job.optimizer and (job.optimizer.decay_start or 0) >= (end.get("decay_steps") or math.inf):
+            raise InputError(
+                "optimizer.decay_start must come before the run ends; lower it, or raise train.steps"
+            )
     if started_as:
         refuse_changes(
             started_as if job.optimizer else started_as.model_copy(update={"optimizer": None}), job

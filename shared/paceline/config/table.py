@@ -7,6 +7,7 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import AfterValidator, Field, NonNegativeFloat, PositiveInt, field_validator, model_validator
 
 from paceline.base.errors import suggest
+from paceline.base.user_code import names_code
 from paceline.config.section import Section
 from paceline.storage.urls import anchor
 
@@ -78,7 +79,7 @@ class TableConfig(Section):
     def _check_optimizer(cls, name: str) -> str:
         if name.lower() in RULE_SETTINGS:
             return name.lower()
-        if not is_rule_file(name):
+        if not names_code(name):
             choice = suggest(name, RULE_SETTINGS)
             raise ValueError(f'unknown optimizer {name!r}. {choice} Name your own as "my_file.py:MyRule".')
         return name
@@ -123,14 +124,9 @@ def foreign_to(optimizer: str) -> set[str]:
     return {"options"}.union(*RULE_SETTINGS.values()) - RULE_SETTINGS.get(optimizer, {"options"})
 
 
-def is_rule_file(optimizer: str) -> bool:
-    file, _, name = optimizer.rpartition(":")
-    return file.endswith(".py") and name.isidentifier()
-
-
 def anchor_rule(settings: dict[str, Any], folder: Path) -> dict[str, Any]:
     """A table's settings, with its files found from `folder`."""
     if isinstance(file := settings.get("init_from"), str):
         settings = {**settings, "init_from": anchor(file, folder)}
     rule = str(settings.get("optimizer"))
-    return {**settings, "optimizer": anchor(rule, folder)} if is_rule_file(rule) else settings
+    return {**settings, "optimizer": anchor(rule, folder)} if names_code(rule) else settings

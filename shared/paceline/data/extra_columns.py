@@ -81,7 +81,7 @@ class ExtraColumns:
             return Bad(f"{name!r} is missing or null")
         try:
             number = Decimal(text.replace(self._config.decimal, "."))
-            if kind == "int" and number == int(number) and abs(number) < 2**63:
+            if kind == "int" and abs(number) < 2**63 and number == int(number):
                 return int(number)
             if kind == "float" and abs(number) <= float(np.finfo(np.float32).max):
                 return float(number)

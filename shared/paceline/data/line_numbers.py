@@ -20,7 +20,7 @@ _FARTHEST_REMOTE = 64 << 20
 class Origin(NamedTuple):
     path: str
     counts: str
-    """What a place in this file counts: "byte", "line", "row" or "item"."""
+    """What a place in this file counts: "byte", "line", "row", "item", "token" or "picture"."""
     fingerprint: str
 
     def fault(self, place: int, reason: str, cache_dir: str | None) -> Json:

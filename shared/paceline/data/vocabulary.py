@@ -31,7 +31,8 @@ class Vocabulary:
         """`texts` are those of `FILES`. One that is missing is empty."""
         self.name, self._texts = name, texts
         spec, self._token_map = texts["tokenizer.json"], self._json("special_tokens_map.json")
-        self._settings = settings = self._json("tokenizer_config.json") or self._token_map
+        settings = self._json("tokenizer_config.json") or self._token_map
+        self._settings = settings = {"eos_token": self._token_map.get("eos_token")} | settings
         self.tokenizer = _parse(name, spec)
         before, after = self._frame()
         self.eos_id = self._find_eos(after)
@@ -226,7 +227,7 @@ def _load_with(name: str, spec: str, read: Callable[[str], str]) -> Vocabulary:
     """Each file of a hub repository costs a request, so none is asked for in vain."""
     settings, template = read("tokenizer_config.json"), read(_TEMPLATE_FILES["default"])
     has_template = template or '"chat_template"' in settings
-    token_map = read("special_tokens_map.json") if has_template or not settings else ""
+    token_map = read("special_tokens_map.json") if has_template or '"eos_token"' not in settings else ""
     return _load(name, spec, settings, token_map, template, template and read(_TEMPLATE_FILES["tool_use"]))
 
 

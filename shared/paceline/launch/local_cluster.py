@@ -15,13 +15,14 @@ from typing import Self
 
 from paceline.base.errors import InputError, JobError
 from paceline.base.tasks import first
+from paceline.base.user_code import names_code
 from paceline.bus import keys
 from paceline.bus.access import DEFAULT_JOB_ID, Access
 from paceline.bus.bus import Bus
 from paceline.bus.heartbeats import announce_departure, new_member_id
 from paceline.bus.membership import Membership
 from paceline.client.params.url import url_of
-from paceline.config.table import PARTITIONS, is_rule_file
+from paceline.config.table import PARTITIONS
 from paceline.launch.redis_server import PrivateRedis
 from paceline.launch.service_commands import ERROR_FILE_FLAG, command_of
 from paceline.launch.supervision.child_processes import ChildProcesses
@@ -50,7 +51,7 @@ class LocalCluster:
             raise InputError(f"params is a number of shards from 1 to {PARTITIONS}, not {params!r}")
         self._count, self._pid = params, os.getpid()
         self._rules = [anchor(each, Path()) for each in ([rules] if isinstance(rules, str) else rules)]
-        if not all(map(is_rule_file, self._rules)):
+        if not all(map(names_code, self._rules)):
             raise InputError('name each rule as "my_file.py:MyRule"')
         self._pids = [0] * params
         self._started: Future[None] = Future()

@@ -7,8 +7,9 @@ from typing import Self
 import torch
 
 from paceline.base.errors import InputError, suggest
+from paceline.base.user_code import names_code
 from paceline.base.values import Json
-from paceline.config.table import LIMITS, TableConfig, check_table_name, foreign_to, is_rule_file
+from paceline.config.table import LIMITS, TableConfig, check_table_name, foreign_to
 from paceline.tables.sparse.gradients import RowGradients
 from paceline.tables.sparse.keys import Floats, Keys
 
@@ -69,7 +70,7 @@ class JobTables:
             defaults = {
                 key: value for key, value in defaults.items() if key not in foreign_to(settings["optimizer"])
             }
-        elif is_rule_file(str(defaults.get("optimizer"))):
+        elif names_code(str(defaults.get("optimizer"))):
             raise InputError(
                 f"shards load no recipe, so name the rule {defaults['optimizer']} under [tables.{name}]"
             )

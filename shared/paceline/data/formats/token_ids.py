@@ -102,7 +102,7 @@ def _bare_layout(file: File, head: bytes, query: Query, ids: int) -> Json:
     """A wide id reads as narrow ones too, with zeros between them. So the widest type that fits is right."""
     layout: Json = {"offset": 0, "width": 0}
     if dtype := _HEADERS.get(int.from_bytes(head[:4], "little")):
-        return layout | {"dtype": dtype, "offset": 1024}
+        return layout | {"dtype": dtype, "offset": 1024, "count": int.from_bytes(head[8:12], "little")}
     if named := query.source.token_dtype:
         return layout | {"dtype": np.dtype(named).newbyteorder("<").str}
 

@@ -162,9 +162,9 @@ def counted(so_far: RecordCounts, chunk: RecordCounts, split: str, config: DataC
 
 def shortage(config: DataConfig, split: str, rows: int, counts: RecordCounts, ranks: int = 1) -> InputError:
     if not rows:
-        counted = "".join(f", {n:,} {key}" for key, n in counts.report().items() if isinstance(n, int))
+        details = "".join(f", {n:,} {key}" for key, n in counts.report().items() if isinstance(n, int))
         return InputError(
-            f"the {split} data gives no rows ({counts.records:,} records{counted}); check its files, and any "
+            f"the {split} data gives no rows ({counts.records:,} records{details}); check its files, and any "
             "filter, max_length, split_column or held-out fraction"
         )
     batch = f"one batch of {config.batch_size}" if ranks == 1 else f"a batch on each of {ranks} ranks"

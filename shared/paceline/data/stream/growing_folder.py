@@ -34,6 +34,8 @@ class GrowingFolder:
         self._seen: dict[str, tuple[int | None, float]] = {}
         """By name, a file's size, and since when it has had that."""
         self._names: list[str] = []
+        self._known: set[str] = set()
+        """The names as of the last check. Before the first, only their number shows a late one."""
         self._file: File | None = None
         self._reader: tuple[Json, UnitReader] | None = None
 
@@ -98,10 +100,14 @@ class GrowingFolder:
 
     def _check(self, position: Json) -> None:
         name = position["name"]
-        if (late := bisect_left(self._names, name) - position["before"]) > 0:
+        earlier = self._names[: bisect_left(self._names, name)]
+        if late := max(
+            len(earlier) - position["before"], len({*earlier} - self._known) if self._known else 0
+        ):
             raise JobError(
                 f"{late} files in {self._root} sort before {name}, and came after it. {_HOW_TO_ADD}"
             )
+        self._known = {*self._names}
         if name in self._seen and self._seen[name][0] != position["size"]:
             raise JobError(f"{self._root}/{name} has changed since the run began to read it. {_HOW_TO_ADD}")
 

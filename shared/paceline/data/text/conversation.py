@@ -143,9 +143,10 @@ def _is_trained(message: Json) -> bool:
     flags = [_TRUTH.get(str(message.pop(key)).lower()) for key in _TARGET_FLAGS if key in message]
     if None in flags:
         raise BadConversation("a message has a weight that is neither 0 nor 1")
-    if not isinstance(mask := message.pop("mask", False), bool):
+    masked = _TRUTH.get(str(message.pop("masked", None) or False).lower())
+    if not isinstance(mask := message.pop("mask", False), bool) or masked is None:
         raise BadConversation("a message has a mask that is not true or false; give it a weight of 0 or 1")
-    return all(flags) and not mask and not message.pop("masked", False)
+    return all(flags) and not mask and not masked
 
 
 def _take(message: Json, *keys: str) -> Any:

@@ -27,6 +27,7 @@ from paceline.data.text.inspection import FieldsMeasurer, describe_fields
 from paceline.data.text.kind import TextKind, text_column_of
 from paceline.data.text.labels import label_number, text_classes
 from paceline.data.text.pairs import format_columns, input_columns
+from paceline.data.text.preferences import QUESTION_COLUMNS
 from paceline.data.text.special_token_check import check_markers
 from paceline.data.text.token_cells import NO_LABEL
 
@@ -40,7 +41,11 @@ class TextFieldsKind(TextKind):
         if source.chosen_column and source.rejected_column:
             prompt = [source.prompt_column] if source.prompt_column else []
             columns = [source.chosen_column, source.rejected_column, *prompt, *format_columns(source)]
-            beside = [*BESIDE_MESSAGES, *input_columns(source), *([] if prompt else ["prompt"])]
+            beside = [
+                *BESIDE_MESSAGES,
+                *input_columns(source),
+                *([] if prompt else ["prompt", *QUESTION_COLUMNS]),
+            ]
             query = Query(self._config, source, columns, [name for name in beside if name not in columns])
         elif source.has_responses:
             query = super().query(source)

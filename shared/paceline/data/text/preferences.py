@@ -10,6 +10,7 @@ from paceline.config.data import SourceConfig
 from paceline.data.text.conversation import BadConversation, holds_messages, message_list
 from paceline.data.text.pairs import pair_record
 
+QUESTION_COLUMNS = ("question", "instruction", "query")
 _NO_PROMPT = "its answers start with no common prompt; name the column that has it in prompt_column"
 
 
@@ -23,6 +24,11 @@ def preference_records(row: Json, source: SourceConfig, *, has_template: bool) -
         if shared and shared[0].get("role", shared[0].get("from")) not in ("assistant", "gpt"):
             beside[prompt_column], answers = shared, [each[len(shared) :] for each in turns]
     elif prompt_column not in beside and all(isinstance(each, str) for each in answers):
+        for name in QUESTION_COLUMNS:
+            if beside.get(name) and str(beside[name]).strip() not in answers[0]:
+                raise BadConversation(
+                    f"its column {name!r} may be its prompt; if so, name it in prompt_column"
+                )
         common = "".join(_common_start(*answers))
         common = re.sub(r"\s*\S*\Z", "", common)  # Up to the word at which they part.
         if common:
