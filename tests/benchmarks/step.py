@@ -7,8 +7,9 @@ Trainers keep glibc from returning freed memory, so DDP is also shown with that 
 import os
 import tempfile
 import time
+from itertools import pairwise
 from pathlib import Path
-from statistics import median
+from statistics import mean, median
 
 from tests.benchmarks.ddp import run_ddp
 from tests.benchmarks.workload import write_job
@@ -36,7 +37,7 @@ class Slowed(paceline.LanguageModel):
 def main():
     with tempfile.TemporaryDirectory(prefix="paceline-bench-") as scratch:
         job = write_job(Path(scratch))
-        print(f"Mean step over steps {WARM_UP + 1}-{STEPS} (marks: sync 1.0x DDP, allreduce 1.0x):")
+        print(f"Median step over steps {WARM_UP + 1}-{STEPS} (marks: sync 1.0x DDP, allreduce 1.0x):")
         turns = compare(
             {
                 "DDP": lambda: ddp(job),
@@ -78,13 +79,22 @@ def paceline(job, mode, *settings):
         first = time.monotonic() - start
         run.process.wait()  # Polling would take time from the trainers.
         lines = run.finish().metrics
-    step = (lines[-1]["seconds"] - lines[WARM_UP - 1]["seconds"]) / (STEPS - WARM_UP)
-    return {"step": step, "first": first, "loss": lines[-1]["loss"]}
+    return {
+        "step": usual_step([line["seconds"] for line in lines], mode),
+        "first": first,
+        "loss": lines[-1]["loss"],
+    }
 
 
 def ddp(job, environment=None, steps=STEPS):
     result = run_ddp(job, steps, environment)
-    return result | {"step": (result["times"][-1] - result["times"][WARM_UP - 1]) / (steps - WARM_UP)}
+    return result | {"step": usual_step(result["times"], "DDP")}
+
+
+def usual_step(ends, mode):
+    """The median leaves out what happens once in a run. In `async`, steps have two lengths."""
+    steps = [later - earlier for earlier, later in pairwise(ends[WARM_UP - 1 :])]
+    return mean(steps) if mode == "async" else median(steps)
 
 
 if __name__ == "__main__":
