@@ -25,7 +25,6 @@ from paceline.storage.urls import anchor
 
 __all__ = ["DataConfig", "SourceConfig", "Split"]
 
-_SOURCE_KEYS = frozenset(SourceConfig.model_fields)
 _BATCH_NAMES = {
     *("labels", "input_ids", "attention_mask", "token_type_ids", "images"),
     *("numeric", "missing", "keys", "bag_offsets", "bag_keys", "bag_weights", "weights"),
@@ -62,7 +61,7 @@ class DataConfig(TextKeys, TableKeys, ImageKeys, StreamKeys, SourceConfig):
 
     def sources(self, split: Split) -> list[MixEntry]:
         """The sources of `split`, each with the keys that it inherits from the top of the section."""
-        shared = {key: value for key, value in self if key in _SOURCE_KEYS and value is not None}
+        shared = {key: value for key, value in self if key in SourceConfig.model_fields and value is not None}
         if self.mix is None or (split != "train" and isinstance(shared.get(split), str | list)):
             return [MixEntry.model_construct(**shared)]
         entries = [_inherit(entry, shared) for entry in self.mix]
@@ -73,7 +72,7 @@ class DataConfig(TextKeys, TableKeys, ImageKeys, StreamKeys, SourceConfig):
         """Whether each record is one row, whose texts are padded to the longest of their batch."""
         if self.kind != "text":
             return "text" in (self.extra_columns or {}).values()
-        sources = self.sources("train")
+        sources = self.sources("train") if self.mix else [self]  # A recipe asks at every batch.
         has_two = any(each.chosen_column or each.second_text_column is not None for each in sources)
         return has_two or self.label is not None or self.extra_columns is not None
 

@@ -65,7 +65,10 @@ class Folder:
             suppress(FileNotFoundError),
             self._filesystem.open(f"{self._root}/{name}") as file,
         ):
-            yield from file
+            for line in file:
+                yield line
+                if not line.endswith(b"\n"):  # It is being written, and its rest would seem a line too.
+                    return
 
     def blocks(self, name: str) -> Iterator[bytes]:
         with self._as_os_error(), self._filesystem.open(f"{self._root}/{name}") as file:

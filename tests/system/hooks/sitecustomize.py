@@ -55,13 +55,16 @@ def reach(point, step):
 
 
 def victims(service):
-    """This process if it is of that service, or else a sibling that is neither frozen nor dying."""
+    """This process if it is of that service, or else the oldest sibling that is neither frozen nor dying.
+
+    So it is a shard, and not the process that stands by for one.
+    """
     import psutil
 
     if service in (None, SERVICE):
         return [os.getpid()]
     found = []
-    for sibling in psutil.Process().parent().children():
+    for sibling in sorted(psutil.Process().parent().children(), key=psutil.Process.create_time):
         try:
             command = " ".join(sibling.cmdline())
             is_well = sibling.status() not in (psutil.STATUS_STOPPED, psutil.STATUS_ZOMBIE)
