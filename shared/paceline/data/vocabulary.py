@@ -227,7 +227,8 @@ def _load_with(name: str, spec: str, read: Callable[[str], str]) -> Vocabulary:
     """Each file of a hub repository costs a request, so none is asked for in vain."""
     settings, template = read("tokenizer_config.json"), read(_TEMPLATE_FILES["default"])
     has_template = template or '"chat_template"' in settings
-    token_map = read("special_tokens_map.json") if has_template or '"eos_token"' not in settings else ""
+    is_end_in_doubt = '"eos_token"' not in settings and len(re.findall(r'"special":\s*true', spec)) > 1
+    token_map = read("special_tokens_map.json") if has_template or is_end_in_doubt or not settings else ""
     return _load(name, spec, settings, token_map, template, template and read(_TEMPLATE_FILES["tool_use"]))
 
 
