@@ -248,3 +248,6 @@ def test_a_module_of_a_package_is_pinned_and_its_length_holds_when_steps_are_mad
         "package/rates.py has changed"
         in subprocess.run(command, cwd=tmp_path, capture_output=True, text=True).stderr
     )
+    assert "steps 1 to 4 agree" in paceline("verify", tmp_path / "run", "--to", 4)
+    shutil.rmtree(package)
+    assert "steps 1 to 4 agree" in paceline("verify", tmp_path / "run", "--to", 4)

@@ -47,7 +47,7 @@ def as_seen_from(values: Json, run: str) -> Json:
         if not (location.startswith("/") and run.startswith("/")):
             return location
         moved = [os.path.normpath(Path(run, os.path.relpath(location, before)))] if before[0] == "/" else []
-        kept = [f"{run}/{name}"] if (name := copy_of(key, location)) else []
+        kept = [f"{run}/{name}"] if (name := copy_of(key, location, values.get("module"))) else []
         return next(filter(_is_there, [*moved, location, *kept]), location)
 
     return with_locations(values, find) | {"out": run}
@@ -58,12 +58,14 @@ def file_of(location: str) -> str:
     return _CLASS.sub("", location)
 
 
-def copy_of(key: str, location: str) -> str | None:
-    """The same setting for a run's own copy, from its folder on."""
+def copy_of(key: str, location: str, module: object = None) -> str | None:
+    """The same setting for a run's own copy, from its folder on. `module` is a script's, if it has one."""
     if key == "data.tokenizer":
         return PINNED_TOKENIZER + ("/tokenizer.json" if location.endswith(".json") else "")
+    if key == "script":
+        return "/".join([PINNED_CODE, *Path(location).parts[-1 - str(module).count(".") :]])
     is_code = key.rpartition(".")[2] in _CODE_KEYS and _CLASS.search(location)
-    return f"{PINNED_CODE}/{Path(location).name}" if is_code or key == "script" else None
+    return f"{PINNED_CODE}/{Path(location).name}" if is_code else None
 
 
 def _is_there(location: str) -> bool:

@@ -151,11 +151,13 @@ def _with_its_own_code(job: AnyJob, sources: dict[str, str], folder: RunFolder) 
     if digest_sources(read_sources(job, sources)).items() >= sources.items():
         return job
 
+    values = job.model_dump(exclude_none=True)
+
     def use_copy(key: str, location: str) -> str:
-        copy = copy_of(key, location)
+        copy = copy_of(key, location, values.get("module"))
         return f"{folder.location}/{copy}" if copy and copy.startswith(PINNED_CODE) else location
 
-    return parse_any_job(with_locations(job.model_dump(exclude_none=True), use_copy))
+    return parse_any_job(with_locations(values, use_copy))
 
 
 def _copy(source: RunFolder, name: str, target: RunFolder, new_name: str) -> None:
