@@ -86,6 +86,20 @@ def test_a_folder_is_followed(tmp_path):
         numbers(loader, 1)
 
 
+@pytest.mark.parametrize("files", [4, 300])
+def test_deleting_old_files_between_launches_hides_no_late_one(tmp_path, files):
+    for number in range(files):
+        (tmp_path / f"{number:03}.csv").write_text(f"n\n{number}\n")
+    loader = Loader(**(settings := COLUMNS | {"path": str(tmp_path), "follow": True, "stream_delay": 60}))
+    assert numbers(loader, files // 4) == list(range(files))
+    (tmp_path / "000.csv").unlink()
+    (tmp_path / "999.csv").write_text("n\n1\n2\n3\n4\n")
+    assert numbers(resumed(loader, **settings), 1) == [1, 2, 3, 4]
+    (tmp_path / f"{files - 3:03}b.csv").write_text("n\n99\n")
+    with pytest.raises(JobError, match=r"1 files .* came after it"):
+        numbers(resumed(loader, **settings), 1)
+
+
 def test_the_manuals_source_for_kafka(tmp_path, monkeypatch):
     sought = []
 

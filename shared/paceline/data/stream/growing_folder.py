@@ -2,6 +2,7 @@
 
 import sys
 import time
+import zlib
 from bisect import bisect_left, bisect_right
 from contextlib import suppress
 from dataclasses import replace
@@ -21,11 +22,16 @@ from paceline.storage.urls import is_url
 
 _SETTLE_SECONDS = 0.5
 """How long a file must keep its size before it is read."""
+_NAMES_KEPT = 256
 _HOW_TO_ADD = "Write each file under a name that ends in .tmp, and then rename it to one that sorts last."
 
 
 class GrowingFolder:
-    """A position has a file's `name` and `size`, how many came `before` it, and a `unit` and a `place`."""
+    """A position has a file's `name` and `size`, and a `unit` and a `place` in it.
+
+    To show a late file after a resume, it also has checksums of the `recent` names before that one, which
+    begin at `since`, and the number of `older` ones.
+    """
 
     poll_seconds = 0.25
 
@@ -35,14 +41,14 @@ class GrowingFolder:
         """By name, a file's size, and since when it has had that."""
         self._names: list[str] = []
         self._known: set[str] = set()
-        """The names as of the last check. Before the first, only their number shows a late one."""
+        """The names as of the last check."""
         self._file: File | None = None
         self._reader: tuple[Json, UnitReader] | None = None
 
     def start(self) -> Json:
         if not (is_url(self._root) or Path(self._root).is_dir()):
             raise InputError(f"data.follow: there is no folder {self._root}")
-        return {"name": "", "size": 0, "before": 0, "unit": None, "place": 0}
+        return {"name": "", "size": 0, "unit": None, "place": 0, "recent": "", "since": "", "older": 0}
 
     def poll(self, position: Json, most: int) -> Polled | None:
         at: Json | None = position
@@ -71,8 +77,16 @@ class GrowingFolder:
             self._check(position)
         if not self._is_settled(index := bisect_right(self._names, name)):
             return None
-        name = self._names[index]
-        return {"name": name, "size": self._seen[name][0], "before": index, "unit": 0, "place": 0}
+        name, older = self._names[index], max(index - _NAMES_KEPT, 0)
+        return {
+            "name": name,
+            "size": self._seen[name][0],
+            "unit": 0,
+            "place": 0,
+            "recent": " ".join(map(_checksum, self._names[older:index])),
+            "since": self._names[older] if older else "",
+            "older": older,
+        }
 
     def _is_settled(self, index: int) -> bool:
         return (
@@ -101,9 +115,10 @@ class GrowingFolder:
     def _check(self, position: Json) -> None:
         name = position["name"]
         earlier = self._names[: bisect_left(self._names, name)]
-        if late := max(
-            len(earlier) - position["before"], len({*earlier} - self._known) if self._known else 0
-        ):
+        older, recent = bisect_left(earlier, position["since"]), {*position["recent"].split()}
+        unlisted = sum(_checksum(each) not in recent for each in earlier[older:])
+        unlisted += max(older - position["older"], 0)
+        if late := max(unlisted, len({*earlier} - self._known) if self._known else 0):
             raise JobError(
                 f"{late} files in {self._root} sort before {name}, and came after it. {_HOW_TO_ADD}"
             )
@@ -128,3 +143,7 @@ class GrowingFolder:
             blocks = read_unit(self._kind, query, "train", self._file, 0, position["unit"], position["place"])
             self._reader = position, UnitReader(blocks)
         return self._file, self._reader[1]
+
+
+def _checksum(name: str) -> str:
+    return f"{zlib.crc32(name.encode()):x}"
