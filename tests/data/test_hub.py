@@ -12,6 +12,7 @@ from paceline.data.listing import list_files
 from paceline.data.preflight import check_data
 from paceline.data.vocabulary import load_vocabulary
 from paceline.storage import remote
+from paceline.storage.model_files import read_from_hub
 from tests.data.samples import as_csv, as_jsonl, as_parquet, read, settings, write
 from tests.data.servers import COMMIT, FileHandler, HubHandler, serving
 
@@ -142,3 +143,15 @@ def test_a_busy_hub_is_not_taken_for_a_tokenizer_that_has_no_settings(hub, monke
     hub.RequestHandlerClass = Models
     with pytest.raises(PacelineError, match="503"):
         load_vocabulary("me/model")
+
+
+def test_a_mirror_is_asked_once_for_a_file_that_it_lacks(hub, monkeypatch, tmp_path):
+    class Mirror(FileHandler):
+        def do_HEAD(self):
+            asked.append(self.path)
+            self.answer(404)
+
+    asked, hub.RequestHandlerClass = [], Mirror
+    monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path))
+    assert [read_from_hub("me/mirrored", "chat_template.jinja") for _ in range(3)] == [""] * 3
+    assert len(asked) == 1

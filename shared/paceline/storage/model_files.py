@@ -5,6 +5,9 @@ from pathlib import Path
 from paceline.base.errors import InputError
 from paceline.storage.hub import call_hub
 
+_absent: set[tuple[str, str]] = set()
+"""Files that the hub has said it lacks. Its cache forgets those where a mirror names no commit."""
+
 
 def read_model_file(name: str, file: str) -> str:
     """A text file of a model's folder or hub repository. It is empty if there is none."""
@@ -27,8 +30,9 @@ def read_from_hub(name: str, file: str, *, required: bool = False) -> str:
 
     try:
         cached = try_to_load_from_cache(name, file)
-        if cached is not None and not isinstance(cached, str) and not required:
-            return ""  # The cache remembers that the hub has no such file.
+        is_absent = (name, file) in _absent if cached is None else not isinstance(cached, str)
+        if is_absent and not required:
+            return ""
         path = cached if isinstance(cached, str) else call_hub(lambda: hf_hub_download(name, file), name)
         return read_text(Path(path))
     except errors.GatedRepoError:
@@ -37,6 +41,8 @@ def read_from_hub(name: str, file: str, *, required: bool = False) -> str:
         ) from None
     except (OSError, errors.EntryNotFoundError, errors.HFValidationError) as error:
         if not required:
+            if (response := getattr(error.__cause__, "response", None)) and response.status_code == 404:
+                _absent.add((name, file))
             is_unanswered = not hasattr(error.__cause__, "response") and not is_offline_mode()
             if isinstance(error, errors.LocalEntryNotFoundError) and is_unanswered:
                 raise InputError(

@@ -61,6 +61,8 @@ def _compile(vocabulary: Vocabulary, template: str) -> Any:
     template = re.sub(r"(\{%[-+]?\s*)generation\b", r"\1if true", template)
     template = re.sub(r"(\{%[-+]?\s*)endgeneration\b", r"\1endif", template)
     try:
-        return environment.from_string(template)
+        compiled = environment.from_string(template)
     except TemplateError as error:
         raise InputError(f"the chat template of {vocabulary.name} is not valid: {error}") from None
+    compiled.globals = dict(compiled.globals)  # Each rendering copies them, which is slow for a ChainMap.
+    return compiled
