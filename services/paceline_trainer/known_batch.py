@@ -15,6 +15,7 @@ from paceline.model.replica import Replica
 from paceline.tables.dense.fingerprint import Fingerprint
 from paceline.tables.dense.known_computations import describe_environment, layer_bits, optimizer_bits
 from paceline.wire.messages.admission import Admit, Arithmetic
+from paceline_trainer.malloc_tuning import return_freed_memory
 from paceline_trainer.micro_batch_check import made_up_rows
 from paceline_trainer.mutation_check import MutationCheck
 
@@ -60,6 +61,7 @@ def _compute(replica: Replica, order: Admit, seed: int) -> str:
         return _RAISED
     finally:
         model.zero_grad()
+        return_freed_memory()  # A step never holds all gradients at once.
         with torch.no_grad():
             for name, values in buffers.items():
                 model.get_buffer(name).copy_(values)
