@@ -106,7 +106,9 @@ async def host_trainers(file, count):
 
     async def serve():
         async with access.bus() as bus:
-            await Service("trainer", bus, options, access.secret).run(lambda own: server.main(own, job))
+            await Service("trainer", bus, options, access.secret).run(
+                lambda own: server.main(own, job, on_disk=False)
+            )
 
     await asyncio.gather(*(serve() for _ in range(count)))
 

@@ -41,18 +41,23 @@ def take_steps(job, rendezvous, rank, steps):
     model = torch.nn.parallel.DistributedDataParallel(
         bare, gradient_as_bucket_view=True, forward_sync_buffers=False
     )
-    start, times = time.monotonic(), []
+    start, times, losses = time.monotonic(), [], []
     each = len(batches) // steps
     for number, batch in enumerate(batches, 1):
         with model.no_sync() if number % each else nullcontext():
             loss = recipe.loss(model, batch)
             (loss / each).backward()
+        losses.append(loss.detach())
         if number % each:
             continue
         optimizer.step()
         optimizer.zero_grad()
         times.append(time.monotonic() - start)
-    result = {"times": times, "loss": loss.item(), "memory": psutil.Process().memory_full_info().pss}
+    result = {
+        "times": times,
+        "loss": float(sum(losses[-each:])) / each,
+        "memory": psutil.Process().memory_full_info().pss,
+    }
     torch.distributed.destroy_process_group()
     if (settings := load_job(job)).data.has_split("validation"):
         with Loader.from_job(job, split="validation") as loader, torch.no_grad():

@@ -17,7 +17,7 @@ from tests.benchmarks.step import KEPT_MEMORY, ROUNDS
 from tests.benchmarks.workload import LLAMA, OPTIMIZER
 
 START = f"""
-import sys, time, torch, transformers
+import statistics, sys, time, torch, transformers
 from pydoc_data.topics import topics
 
 torch.manual_seed(0)
@@ -53,7 +53,7 @@ for step in training.steps(20):
 END = """    optimizer.step()
     optimizer.zero_grad()
     times.append(time.monotonic())
-print(f"step: {(times[-1] - times[4]) / 15} s")
+print(f"step: {statistics.median(b - a for a, b in zip(times[4:], times[5:]))} s")
 """
 
 
