@@ -7,6 +7,7 @@ from cyclopts import Parameter
 
 from paceline.base.errors import InputError
 from paceline.service.command import new_app, run_app
+from paceline.service.garbage_collection import begin_imports
 from paceline.service.options import ServeOptions
 from paceline.service.service import serve
 from paceline.storage.urls import is_url
@@ -70,6 +71,7 @@ def serve_command(
     if (shard, shards) == (None, None):
         if saves or state or copies != 1:
             raise InputError("--saves, --state and --copies go with --shard and --shards; a job has its file")
+        begin_imports()
         from paceline.launch.supervision.standby import wait_if_standby
         from paceline_params.job.service import main as serve_job
         from paceline_params.job.shard_thread import warm_up

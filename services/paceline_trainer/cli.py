@@ -15,6 +15,7 @@ from paceline.launch.service_commands import ERROR_FILE_FLAG, override
 from paceline.launch.supervision.error_file import writing_error_file
 from paceline.model.trained_run import as_trained
 from paceline.service.command import new_app, run_app
+from paceline.service.garbage_collection import begin_imports
 from paceline.service.options import ServeOptions
 from paceline.service.service import serve
 
@@ -30,6 +31,7 @@ def serve_command(job: Path, /, *, options: ServeOptions | None = None) -> None:
 
         serve_script(script_job, options or ServeOptions(), job)
         return
+    begin_imports()
     from paceline_trainer.service import main as run_server
 
     serve(

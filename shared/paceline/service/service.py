@@ -5,7 +5,6 @@ A service's command is `serve("tokenizer", options, job_file, main)`, where `asy
 """
 
 import asyncio
-import gc
 import logging
 import math
 import os
@@ -30,6 +29,7 @@ from paceline.bus.access import Access
 from paceline.bus.bus import Bus, Envelope
 from paceline.bus.heartbeats import HeartbeatSender, announce_departure, new_member_id
 from paceline.service.discovery import find_access
+from paceline.service.garbage_collection import end_imports
 from paceline.service.http import bind, serve_on_demand, url_of
 from paceline.service.logs import start_logging
 from paceline.service.metrics import Gauge
@@ -103,7 +103,7 @@ class Service:
             yield from source()
 
     def ready(self) -> None:
-        gc.freeze()  # A full collection that scans torch's objects would stall a step.
+        end_imports()
         self._meter.start()
         self.heartbeats.update(ready=True)
         log.info("ready, in job %r on Redis at %s", self.bus.job_id, self.bus.connection.address)
