@@ -85,7 +85,7 @@ def test_nothing_outlives_a_killed_launcher_and_the_same_command_resumes(job, fa
         os.kill(run.members("loader")[0].pid, signal.SIGSTOP)
         run.process.kill()
         wait_until(lambda: not any(map(is_running, family)), "the family's end")
-    assert len(family) >= 7  # A process may stand by for the shard.
+    assert len(family) in (7, 8)  # A process may stand by for the shard.
     assert not os.path.exists(private_folder)  # noqa: PTH110
     assert "interrupted at step 20, and resumes from step 20" in paceline("status", run.out)
     assert "resuming from the checkpoint of step 20" in paceline("run", job)
