@@ -4,14 +4,15 @@ Parameters are either views of the pulled weights, which costs no copy, or keep 
 must on a GPU or while those weights change under them.
 """
 
-from collections.abc import Mapping
-from contextlib import ExitStack
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
 
 import torch
 
 from paceline.model.replica import Replica
 from paceline.tables.dense.views import view
 from paceline_trainer.gradient_writer import GradientWriter
+from paceline_trainer.overlap.parameter_access import before_first_access
 
 
 class FlatBuffers:
@@ -47,6 +48,23 @@ class FlatBuffers:
             self._unloaded = self.writer.trained
         for name in self.writer.buffers:
             self._replica.model.get_buffer(name).copy_(self._weights[name])
+
+    @contextmanager
+    def loading_on_access(self, wait_for: Callable[[str], None]) -> Iterator[None]:
+        """As `load`, for weights that are still arriving."""
+
+        def load_one(name: str) -> None:
+            wait_for(name)
+            if not self._views:
+                self._parameters[name].data.copy_(self._weights[name], non_blocking=self._placement.is_cuda)
+
+        for name in self.writer.buffers:
+            wait_for(name)
+        self.load(parameters=False)
+        unloaded = {name: self._parameters[name] for name in self._unloaded}
+        with before_first_access(self._replica.model, unloaded, load_one):
+            yield
+        self._unloaded = self.writer.trained
 
     @torch.no_grad()
     def write_change(self) -> None:

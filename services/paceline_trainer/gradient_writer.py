@@ -1,5 +1,6 @@
 """Computes a batch, and writes its gradient and its buffers into flat memory as they become ready."""
 
+from collections.abc import Callable
 from functools import partial
 
 import torch
@@ -18,19 +19,23 @@ class GradientWriter:
         self._replica, self._placement = replica, replica.placement
         self._parameters = dict(replica.model.named_parameters())
         self._is_taking = False
+        self._on_written: Callable[[str], None] | None = None
         self._taken: set[str] = set()
         self._fingerprint: Fingerprint | None = None
         for name in self.trained:
             self._parameters[name].register_post_accumulate_grad_hook(partial(self._take_gradient, name))
 
-    def write_gradient(self, parts: Parts) -> tuple[Figures, tuple[str, ...]]:
-        """Also returns the parameters that got no gradient."""
+    def write_gradient(
+        self, parts: Parts, on_written: Callable[[str], None] | None = None
+    ) -> tuple[Figures, tuple[str, ...]]:
+        """Also returns the parameters that got no gradient. `on_written` hears of each of the others."""
 
         def backward(objective: torch.Tensor, is_last: bool) -> None:
             self._is_taking = is_last
             objective.backward()
 
         self._taken.clear()
+        self._on_written = on_written
         self._fingerprint = Fingerprint() if self._replica.is_audited else None
         try:
             figures = self._replica.learn(parts, backward)
@@ -71,3 +76,5 @@ class GradientWriter:
         else:
             self._placement.copy_out(gradient, self.targets[name])
             self._taken.add(name)
+        if self._on_written:
+            self._on_written(name)

@@ -8,7 +8,7 @@ frozen shard may yet wake up and read what was pushed to it.
 """
 
 import asyncio
-from collections.abc import Container, Iterator, Mapping
+from collections.abc import Callable, Container, Iterator, Mapping
 from contextlib import nullcontext
 
 import torch
@@ -30,6 +30,7 @@ from paceline.wire.codec import MAX_MESSAGE_BYTES
 from paceline.wire.messages import parameters as requests
 from paceline.wire.messages.parameters import Pull, PullChanges, PullRows, Push, PushedRows
 from paceline.wire.messages.training import JobPlan
+from paceline_trainer.overlap.buckets import LEAST_BYTES, Bucket, buckets_of
 
 _TURN_BYTES = 16 << 20
 
@@ -62,6 +63,8 @@ class ShardClient:
         self._parts = cut(layout, len(plan.shards)) if plan.shards else []
         self._links: list[Link] = []
         self._copies: list[tuple[int, Link]] = []
+        self.buckets: list[Bucket] = []
+        """Empty where a transfer would gain nothing from running beside the model."""
 
     @property
     def carrier(self) -> str:
@@ -75,6 +78,8 @@ class ShardClient:
         for copy in plan.copies:
             link = await open_link(service.bus, copy.endpoint, service.secret, plan.transport, share)
             self._copies.append((copy.index, link))
+        if len(self.gradients.memory) > LEAST_BYTES and any(link.is_tcp for _, link in self._holders):
+            self.buckets = [bucket for each in enumerate(self._parts) for bucket in buckets_of(*each)]
 
     def close(self) -> None:
         for _, link in self._holders:
@@ -95,8 +100,20 @@ class ShardClient:
             if piece.is_whole
         }
 
-    async def pull(self, step: int) -> None:
-        await together(*(self._pull(link, part, step) for link, part in self._each()))
+    async def pull(self, step: int, on_arrival: Callable[[Bucket], None] | None = None) -> None:
+        """With `on_arrival`, it goes bucket by bucket."""
+
+        async def pull_part(shard: int) -> None:
+            link, part = self._links[shard], self._parts[shard]
+            if not on_arrival:
+                await self._pull(link, part, step, 0, part.size)
+                return
+            for bucket in (each for each in self.buckets if each.shard == shard):
+                await self._pull(link, part, step, bucket.start, bucket.stop)
+                on_arrival(bucket)
+
+        await together(*map(pull_part, range(len(self._links))))
+        self._own_copy.has_frozen |= self._wants_frozen and self._links[-1].weights is None
 
     async def pull_averages(self, step: int) -> dict[str, torch.Tensor]:
         """The moving average of each trained parameter."""
@@ -152,6 +169,13 @@ class ShardClient:
         with span("rows") if training else nullcontext():
             await together(*map(pull, self._links, split(keys, len(self._links))))
 
+    async def upload(self, step: int, bucket: Bucket) -> None:
+        """Send these gradients over TCP ahead of the next `push`. Then all buckets must be."""
+        upload = requests.Upload(generation=self.plan.generation, step=step, offset=bucket.start)
+        data = self._gradients_of(self._parts[bucket.shard])[bucket.start : bucket.stop]
+        links = [link for index, link in self._holders if index == bucket.shard and link.is_tcp and data]
+        await together(*(link.upload(upload, data) for link in links))
+
     async def push(self, push: Push, rows: Mapping[str, RowGradients]) -> None:
         pushes = list(self._cut(push, rows))
         await together(*(link.push(*pushes[index]) for index, link in self._holders))
@@ -183,24 +207,29 @@ class ShardClient:
         for shard, part in enumerate(self._parts):
             own = {table: _pushed(each.at(places[table][shard])) for table, each in rows.items()}
             _check_fits(sum(len(array.data) for each in own.values() for _, array in each))
-            dense = self.gradients.memory[part.offset : part.offset + part.moving_size]
+            dense = self._gradients_of(part)
             yield (
                 push.model_copy(update={"rows": own}),
                 narrow(part, dense, push.narrow) if push.narrow else dense,
             )
 
-    async def _pull(self, link: Link, part: Layout, step: int) -> None:
+    def _gradients_of(self, part: Layout) -> memoryview:
+        return self.gradients.memory[part.offset : part.offset + part.moving_size]
+
+    async def _pull(self, link: Link, part: Layout, step: int, start: int, stop: int) -> None:
+        """`start` and `stop` lie between pieces."""
         own = self._own_copy.memory[part.offset : part.offset + part.size]
+        if not self._wants_frozen or (self._own_copy.has_frozen and link.weights is None):
+            stop = min(stop, part.moving_size)
         if link.weights is not None:
-            for piece in part.pieces if self._wants_frozen else part.moving_pieces:
-                if not (self._in_place and piece.is_whole):
+            for piece in part.pieces:
+                if start <= piece.offset < stop and not (self._in_place and piece.is_whole):
                     await _copy_in_turns(
                         own[piece.offset : piece.end], link.weights[piece.offset : piece.end]
                     )
-            return
-        stop = part.moving_size if self._own_copy.has_frozen or not self._wants_frozen else part.size
-        await link.pull(Pull(generation=self.plan.generation, step=step, start=0, stop=stop), own[:stop])
-        self._own_copy.has_frozen |= self._wants_frozen and part is self._parts[-1]
+        elif start < stop:
+            pull = Pull(generation=self.plan.generation, step=step, start=start, stop=stop)
+            await link.pull(pull, own[start:stop])
 
 
 async def _copy_in_turns(target: memoryview, source: memoryview) -> None:

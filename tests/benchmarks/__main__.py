@@ -10,6 +10,7 @@ import psutil
 DATA_NEEDED = {
     "step": None,
     "allreduce": None,
+    "overlap": None,
     "script": None,
     "checks": None,
     "chunked_loss": None,

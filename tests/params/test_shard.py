@@ -39,6 +39,16 @@ def values(shard):
     return np.frombuffer(shard.table.memory, np.float32)[[0, 16]].tolist()
 
 
+def push_from_pool(shard, value, **fields):
+    """As the server does with a push that came by TCP. Then the next push is read."""
+    np.frombuffer(buffer := shard.pool.take(), np.float32)[:] = value
+    answer = shard.push(Push(generation=2, **fields), buffer)
+    shard.pool.give_back(buffer)
+    np.frombuffer(buffer := shard.pool.take(), np.float32)[:] = np.nan
+    shard.pool.give_back(buffer)
+    return answer
+
+
 def test_any_order_and_repeats_give_the_weighted_mean_and_the_first_buffers():
     gradients, weights = [0.1, 1e4, -0.7, 3.3, 1e-3], [3, 1, 0, 7, 2]
     results = set()
@@ -49,7 +59,8 @@ def test_any_order_and_repeats_give_the_weighted_mean_and_the_first_buffers():
         for at, index in enumerate(order):
             assert (shard.folded() is not None) == (len(set(order[:at])) == 5)
             value = np.nan if index in order[:at] else gradients[index]
-            assert push(shard, value, index=index, count=5, weight=weights[index]) == Accepted()
+            send = rng.choice([push, push_from_pool])
+            assert send(shard, value, index=index, count=5, weight=weights[index]) == Accepted()
         assert values(shard) == [0, 0]
         assert apply(shard) == apply(shard)
         results.add(tuple(values(shard)))

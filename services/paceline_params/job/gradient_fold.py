@@ -1,7 +1,7 @@
 """The open step on one shard: it folds the batches' gradients into their weighted mean.
 
 Batches are folded in the order of their indices, whatever order they arrive in, and each only once.
-One that comes early is copied, so that its sender is free as soon as `add` returns.
+One that comes early is kept, so that its sender is free as soon as `add` returns.
 """
 
 from collections.abc import Sequence
@@ -46,16 +46,18 @@ class Fold:
             raise MessageError(f"batch {push.index} of {push.count} is not in a step of {self._count}")
         if push.index < self._next or push.index in self._early:
             return
-        if push.index > self._next:
-            copy = self._pool.take()
-            copy[:] = pushed
-            self._early[push.index] = (push, copy)
+        # The first would only be copied into the mean, a pass that waiting for the second saves.
+        is_alone = push.index == 0 and self._count > 1 and 1 not in self._early
+        is_early = any(each not in self._early for each in range(self._next, push.index))
+        if is_early or (is_alone and self._pool.is_own(pushed)):
+            self._early[push.index] = (push, self._pool.keep(pushed))
             return
+        before = [self._early.pop(index) for index in range(self._next, push.index)]
         following = takewhile(self._early.__contains__, range(push.index + 1, self._count))
-        waiting = [self._early.pop(index) for index in following]
-        self._fold([(push, pushed), *waiting])
-        for _, copy in waiting:
-            self._pool.give_back(copy)
+        after = [self._early.pop(index) for index in following]
+        self._fold([*before, (push, pushed), *after])
+        for _, kept in (*before, *after):
+            self._pool.give_back(kept)
 
     def _fold(self, pushes: list[tuple[Push, memoryview]]) -> None:
         shares = []

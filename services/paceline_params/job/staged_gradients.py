@@ -10,12 +10,10 @@ class StagedGradients:
         self._staged: dict[tuple[int, int], tuple[Push, memoryview]] = {}
 
     def add(self, push: Push, pushed: memoryview) -> None:
-        """It is copied, so that its sender is free. Those of earlier generations go."""
+        """Its sender is then free. Those of earlier generations go."""
         self._drop([name for name in self._staged if name[0] < push.generation])
         if (name := (push.generation, push.index)) not in self._staged:
-            copy = self._pool.take()
-            copy[:] = pushed
-            self._staged[name] = (push, copy)
+            self._staged[name] = (push, self._pool.keep(pushed))
 
     def get(self, name: tuple[int, int]) -> tuple[Push, memoryview] | None:
         """As the only push of a step."""

@@ -45,7 +45,8 @@ class AsyncTrainer(SyncTrainer):
             await self._thread.run(self._load, version, max(newest, self._with_own) - version, most)
 
         def work(read: ReadRows) -> tuple[Gradient, float]:
-            gradient = self._gradient(task, batches[0], read)
+            with span("compute", task.step + 1):
+                gradient = self._gradient(task, batches[0], read)
             return gradient, gradient_norm(self._buffers.gradients(), gradient.rows)
 
         async def compute() -> TaskResult:

@@ -1,11 +1,13 @@
 """The trainer of `sync` mode: pull, compute, push. Those of `async` and `geo` build on it."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import NamedTuple
 
 import torch
 
+from paceline.base.tasks import together
 from paceline.channel.memory import allocate
 from paceline.config.job import TrainerJob
 from paceline.model.replica import Parts
@@ -19,6 +21,9 @@ from paceline.wire.messages.training import Deal, Export, Figures, Initialize, J
 from paceline_trainer.flat_buffers import FlatBuffers
 from paceline_trainer.modes.base import TaskResult, Trainer
 from paceline_trainer.mutation_check import MutationCheck
+from paceline_trainer.overlap.parameter_access import looks_up_parameters
+from paceline_trainer.overlap.streamed_pull import StreamedPull
+from paceline_trainer.overlap.streamed_push import StreamedPush
 from paceline_trainer.recipe_thread import RecipeThread
 from paceline_trainer.shard_client import ShardClient, WeightsCopy
 
@@ -45,6 +50,7 @@ class SyncTrainer(Trainer):
         self._buffers = FlatBuffers(self._replica, views=self._views)
         self._weights_copy = WeightsCopy(allocate(self._replica.layout.size))
         self._mutation_check = MutationCheck()
+        self._looks_up_parameters = looks_up_parameters(self._replica.recipe, self._replica.model)
         self._has_run_a_batch = False
         """The first batch runs on a copy: a write to a shard's read-only memory would be a bare crash."""
         self._loaded: int | None = None
@@ -61,14 +67,11 @@ class SyncTrainer(Trainer):
 
     async def _train(self, deal: Deal, batches: Sequence[Parts], shards: ShardClient) -> TaskResult:
         task, is_first_batch = deal.task, not self._has_run_a_batch
-        is_new = await self._pull(shards, task.step)
-
-        def compute(read: ReadRows) -> Gradient:
-            self._buffers.load(parameters=is_new)
-            with self._mutation_check.checking(wholly=is_first_batch):
-                return self._gradient(task, batches[0], read)
-
-        gradient = await self._run(shards, task.step, compute)
+        if shards.buckets:
+            push = StreamedPush(shards, task.step, self._replica.placement)
+            gradient = await push.during(self._compute(deal, batches[0], shards, push.note_written))
+        else:
+            gradient = await self._compute(deal, batches[0], shards)
         await self._push(deal, shards, gradient, index=task.index, count=task.count)
         self._has_run_a_batch = True
         if is_first_batch and self._views:
@@ -78,6 +81,39 @@ class SyncTrainer(Trainer):
                 )  # Shared weights need no copy.
             self._disconnect()
         return TaskResult((gradient.figures,))
+
+    async def _compute(
+        self, deal: Deal, parts: Parts, shards: ShardClient, on_written: Callable[[str], None] | None = None
+    ) -> Gradient:
+        step, gradient = deal.task.step, partial(self._gradient, deal.task, parts, on_written=on_written)
+        can_stream = self._looks_up_parameters and self._has_run_a_batch and not deal.plan.train.compile
+        if can_stream and shards.buckets and self._loaded != step:
+            return await self._compute_while_pulling(shards, step, gradient)
+        is_new = await self._pull(shards, step)
+
+        def compute(read: ReadRows) -> Gradient:
+            self._buffers.load(parameters=is_new)
+            with self._mutation_check.checking(wholly=not self._has_run_a_batch), span("compute", step + 1):
+                return gradient(read)
+
+        return await self._run(shards, step, compute)
+
+    async def _compute_while_pulling(
+        self, shards: ShardClient, step: int, gradient: Callable[[ReadRows], Gradient]
+    ) -> Gradient:
+        pull = StreamedPull(shards, step)
+
+        def compute(read: ReadRows) -> Gradient:
+            with span("compute", step + 1), self._buffers.loading_on_access(pull.wait_for):
+                return gradient(read)
+
+        try:
+            result, _ = await together(self._run(shards, step, compute), pull.run())
+        finally:
+            pull.end()
+        assert result
+        self._loaded, self._averages = step, None
+        return result
 
     async def _audit(self, deal: Deal, batches: Sequence[Parts], shards: ShardClient) -> TaskResult:
         is_new = await self._pull(shards, deal.task.step)
@@ -149,12 +185,12 @@ class SyncTrainer(Trainer):
         self._loaded, self._averages = step, None
         return True
 
-    def _gradient(self, task: Task, parts: Parts, read: ReadRows) -> Gradient:
-        with span("compute", task.step + 1):
-            self._replica.begin(task, 0, read)
-            return Gradient(
-                *self._buffers.writer.write_gradient(parts), self._replica.recipe.tables.gradients()
-            )
+    def _gradient(
+        self, task: Task, parts: Parts, read: ReadRows, on_written: Callable[[str], None] | None = None
+    ) -> Gradient:
+        self._replica.begin(task, 0, read)
+        figures, unused = self._buffers.writer.write_gradient(parts, on_written)
+        return Gradient(figures, unused, self._replica.recipe.tables.gradients())
 
     async def _push(self, deal: Deal, shards: ShardClient, gradient: Gradient, **fields: object) -> None:
         if gradient.is_sound:

@@ -42,6 +42,10 @@ class Connection:
         candidates = await asyncio.get_running_loop().getaddrinfo(*address, type=socket.SOCK_STREAM)
         return cls(await start_connection(candidates))
 
+    @property
+    def is_encrypted(self) -> bool:
+        return isinstance(self._socket, SecureSocket)
+
     async def start_tls(self, context: ssl.SSLContext) -> bytes:
         """Encrypt all that follows. Returns the peer's certificate, if it showed one."""
         self._unwatch()

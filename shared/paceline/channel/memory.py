@@ -9,10 +9,13 @@ import ctypes
 import mmap
 import os
 import secrets
+import threading
 import weakref
 from contextlib import suppress
 from functools import cache
 from pathlib import Path
+
+import numpy as np
 
 from paceline.wire.messages.parameters import SegmentRef
 
@@ -37,6 +40,18 @@ def reuse_freed_memory() -> None:
     bytes(16 << 20)
 
 
+class _MappedFile(mmap.mmap):
+    descriptor: int
+
+
+def file_behind(memory: memoryview) -> tuple[int, int] | None:
+    """If it lies in a `Segment` of this process: the descriptor and offset at which the kernel finds it."""
+    if not isinstance(mapping := memory.obj, _MappedFile):
+        return None
+    start, first = (np.frombuffer(each, np.uint8).ctypes.data for each in (memory, mapping))
+    return mapping.descriptor, start - first
+
+
 class Segment:
     """Zeros that this process writes and others may read. `ref` is None where memory cannot be shared."""
 
@@ -46,9 +61,11 @@ class Segment:
         if (descriptor := _create_memfd(name)) < 0:
             self.memory = allocate(size)
             return
-        weakref.finalize(self, os.close, descriptor)
         os.ftruncate(descriptor, max(size, 1))
-        self.memory = memoryview(mmap.mmap(descriptor, 0))[:size]
+        mapping = _MappedFile(descriptor, 0)
+        mapping.descriptor = descriptor
+        weakref.finalize(mapping, os.close, descriptor)
+        self.memory = memoryview(mapping)[:size]
         self.ref = SegmentRef(pid=os.getpid(), descriptor=descriptor, name=name)
 
 
@@ -74,17 +91,37 @@ def attach(ref: SegmentRef) -> memoryview | None:
 
 
 class BufferPool:
-    """Buffers of one size. Writing to a used one is several times faster than touching new pages."""
+    """Buffers of one size. Writing to a used one is several times faster than touching new pages.
+
+    Any thread may use it.
+    """
 
     def __init__(self, size: int) -> None:
         self._size = size
         self._free: list[memoryview] = []
+        self._holders: weakref.WeakKeyDictionary[object, int] = weakref.WeakKeyDictionary()
+        self._lock = threading.Lock()
 
     def take(self) -> memoryview:
-        try:
-            return self._free.pop()
-        except IndexError:
-            return allocate(self._size)
+        with self._lock:
+            buffer = self._free.pop() if self._free else allocate(self._size)
+            self._holders[buffer.obj] = 1
+        return buffer
+
+    def is_own(self, data: memoryview) -> bool:
+        return isinstance(data.obj, mmap.mmap) and data.obj in self._holders and len(data) == self._size
+
+    def keep(self, data: memoryview) -> memoryview:
+        """A buffer with these bytes, to be given back. One of the pool's own is shared, and not copied."""
+        if not self.is_own(data):
+            (buffer := self.take())[:] = data
+            return buffer
+        with self._lock:
+            self._holders[data.obj] += 1
+        return data
 
     def give_back(self, buffer: memoryview) -> None:
-        self._free.append(buffer)
+        with self._lock:
+            self._holders[buffer.obj] = holders = self._holders.get(buffer.obj, 1) - 1
+            if not holders and len(buffer) == self._size:
+                self._free.append(buffer)

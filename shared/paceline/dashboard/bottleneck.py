@@ -70,7 +70,7 @@ def _shares(usage: TimeUsage, job: AnyJob) -> dict[str, float]:
         trainers.seconds = max(at_work, sum(trainers.spent.values()))
     own = {name: trainers.share(name) for name in ("fetch", "validate")}
     own["compute"] = trainers.share("compute", "audit")
-    own["pull"] = trainers.share("pull", "rows")
+    own["pull"] = trainers.share("pull", "weights", "rows")
     # The last rank to come waits for the link alone. The others wait for that rank too.
     reducing = [each.share("reduce") for each in usage.members("trainer").values() if each.times["reduce"]]
     own["push"] = trainers.share("push") + min(reducing, default=0.0)

@@ -7,7 +7,7 @@ from typing import Self
 
 from paceline.wire.messages.members import Usage
 
-_WITHIN_COMPUTE = ("rows", "reduce")
+_WITHIN_COMPUTE = ("weights", "rows", "reduce")
 
 
 @dataclass

@@ -1,7 +1,7 @@
 """Where a trainer computes, and how tensors get there and back."""
 
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
 from functools import cached_property
@@ -74,6 +74,10 @@ class Placement:
         with torch.cuda.stream(self._outward):
             target.copy_(source, non_blocking=True)
         source.record_stream(self._outward)
+
+    def copies_so_far(self) -> Callable[[], None] | None:
+        """What waits for the calls of `copy_out` until now, on any thread. None if they have ended."""
+        return self._outward.record_event().synchronize if self.is_cuda else None
 
     def wait(self) -> None:
         if self.is_cuda:

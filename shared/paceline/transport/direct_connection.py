@@ -3,13 +3,16 @@
 On one host each end may have a window of shared memory. A call's payload that fits then skips the socket.
 """
 
+import asyncio
+import os
 import socket
 from contextlib import suppress
 
 from paceline.base.errors import MessageError
-from paceline.channel.connection import Connection
+from paceline.base.tasks import at_most
+from paceline.channel.connection import STALL_SECONDS, Connection
 from paceline.channel.frames import FrameParser, frame_head
-from paceline.channel.memory import attach
+from paceline.channel.memory import attach, file_behind
 from paceline.transport.payloads import NO_PAYLOAD, private_buffer
 from paceline.transport.shared_payload_memory import SharedWindow
 from paceline.wire.message import Message
@@ -19,6 +22,9 @@ _KEPT_BUFFER_BYTES = 8 << 20
 """A connection reuses its buffer up to this size, since fresh pages are several times slower."""
 _EAGER_BYTES = 8 << 20
 """Reading more without a turn of the loop could hold up the heartbeats."""
+_LEAST_BULK_BYTES = 256 << 10
+"""For less, the extra system calls of `_read_bulk` and `_write_file` cost more than they save."""
+_WAKE_BYTES, _BULK_SECONDS = 3 << 20, 5.0
 
 
 class DirectConnection(Connection):
@@ -49,6 +55,10 @@ class DirectConnection(Connection):
         if at is not None and isinstance(message, Call | Outcome):
             message, payload = message.model_copy(update={"shared": (at, at + len(payload))}), NO_PAYLOAD
         head, sent = memoryview(frame_head(message, len(payload))), 0
+        if len(payload) >= _LEAST_BULK_BYTES and not self.is_encrypted and (file := file_behind(payload)):
+            await self._write(head)
+            await self._write_file(*file, len(payload))
+            return
         with suppress(BlockingIOError):
             sent = self._socket.sendmsg([head, payload])
         if sent < len(head) + len(payload):
@@ -83,11 +93,42 @@ class DirectConnection(Connection):
         if len(self._unread):
             destination[:], self._unread = self._unread[: len(destination)], self._unread[len(destination) :]
             return
+        if len(destination) > _LEAST_BULK_BYTES and not self.is_encrypted:
+            destination = await self._read_bulk(destination)
         with suppress(BlockingIOError):  # The loop would first wait a turn, even for bytes that are there.
             while 0 < len(destination) <= _EAGER_BYTES and (count := self._socket.recv_into(destination)):
                 destination = destination[count:]
         if len(destination):
             await super().read_into(destination)
+
+    async def _read_bulk(self, destination: memoryview) -> memoryview:
+        """The kernel wakes the loop once for many packets. Returns the space that is yet to be filled."""
+        async with at_most(_BULK_SECONDS):  # On a slow link, each packet must count as progress.
+            while len(destination) > _LEAST_BULK_BYTES:
+                self._wake_at(min(len(destination), _WAKE_BYTES))
+                if not (count := await self._read_some(destination[:_EAGER_BYTES])):
+                    break
+                destination = destination[count:]
+        self._wake_at(1)
+        return destination
+
+    def _wake_at(self, size: int) -> None:
+        self._socket.setsockopt(socket.SOL_SOCKET, socket.SO_RCVLOWAT, size)
+
+    async def _write_file(self, descriptor: int, offset: int, size: int) -> None:
+        """The kernel sends the pages themselves, so a write to them shows until the peer has read them."""
+        socket, stop, writable = self._socket.fileno(), offset + size, asyncio.Event()
+        self._loop.add_writer(socket, writable.set)
+        try:
+            while offset < stop:
+                with suppress(BlockingIOError):
+                    offset += os.sendfile(socket, descriptor, offset, stop - offset)
+                if offset < stop:
+                    writable.clear()
+                    async with asyncio.timeout(STALL_SECONDS):
+                        await writable.wait()
+        finally:
+            self._loop.remove_writer(socket)
 
     def _open_windows(self, own: SharedWindow, theirs: Window) -> None:
         if own.ref and theirs.memory and (memory := attach(theirs.memory)) is not None:

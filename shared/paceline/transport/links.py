@@ -42,8 +42,11 @@ class Link(ABC):
     carrier: str
     weights: memoryview | None = None
     """The shard's own memory, if it shares that with this trainer."""
+    is_tcp = False
+    """Whether weights and gradients go through a socket of its own."""
     allocate: Allocator = staticmethod(private_buffer)
     """Any thread may call it. A payload that was built in its memory may be sent without a copy."""
+    _uploaded: str | None = None
 
     @abstractmethod
     async def exchange(self, request: Message, payload: memoryview = NO_PAYLOAD, into: Into = None) -> Reply:
@@ -54,6 +57,11 @@ class Link(ABC):
 
     @abstractmethod
     async def push(self, push: Push, pushed: memoryview) -> None: ...
+
+    async def upload(self, upload: requests.Upload, data: memoryview) -> None:
+        """Over TCP, a piece of the next push, which then carries none of its bytes itself."""
+        await self.ask(upload, Accepted, data)
+        self._uploaded = upload.upload
 
     @abstractmethod
     def close(self) -> None: ...
@@ -99,7 +107,7 @@ async def open_link(
 
 class DirectLink(Link):
     def __init__(self, connection: DirectConnection) -> None:
-        self.carrier = "direct TCP"
+        self.carrier, self.is_tcp = "direct TCP", True
         self._connection = connection
         self._lock = asyncio.Lock()
 
@@ -111,7 +119,7 @@ class DirectLink(Link):
         if window := self._connection.window:
             self.allocate = window.allocate
         if window or self.weights is not None:
-            self.carrier = "shared memory"
+            self.carrier, self.is_tcp = "shared memory", False
 
     async def exchange(self, request: Message, payload: memoryview = NO_PAYLOAD, into: Into = None) -> Reply:
         async with self._lock:
@@ -128,6 +136,9 @@ class DirectLink(Link):
     async def push(self, push: Push, pushed: memoryview) -> None:
         if self.weights is not None and not push.narrow:
             push, pushed = push.model_copy(update={"shared": True}), NO_PAYLOAD
+        elif self._uploaded:
+            push, pushed = push.model_copy(update={"upload": self._uploaded}), NO_PAYLOAD
+            self._uploaded = None
         await self.ask(push, Accepted, pushed)
 
     def close(self) -> None:

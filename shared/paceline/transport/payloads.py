@@ -1,4 +1,4 @@
-"""A payload is the raw bytes that go with a message. On the bus, a large one travels in pieces."""
+"""A payload is the raw bytes that go with a message. A large one may travel in pieces."""
 
 import time
 from collections.abc import Callable, Coroutine
@@ -57,15 +57,19 @@ class Uploads:
         self._open: dict[str, _Upload] = {}
 
     def write(self, name: str, offset: int, data: bytes, new_buffer: Callable[[], memoryview]) -> None:
-        now, stop = time.monotonic(), offset + len(data)
+        self.place(name, offset, len(data), new_buffer)[:] = data
+
+    def place(self, name: str, offset: int, size: int, new_buffer: Callable[[], memoryview]) -> memoryview:
+        """The memory for a piece, which the caller fills."""
+        now, stop = time.monotonic(), offset + size
         if name not in self._open:
             recent = (each for each in self._open.items() if now - each[1].written_at < _ABANDONED_SECONDS)
             self._open = {**dict(recent), name: _Upload(new_buffer())}
         upload = self._open[name]
         if offset < 0 or stop > len(upload.buffer):
             raise MessageError("a piece lies outside its payload")
-        upload.buffer[offset:stop] = data
         upload.stops[offset], upload.written_at = stop, now
+        return upload.buffer[offset:stop]
 
     def finish(self, name: str, size: int) -> memoryview | None:
         """The buffer that starts with the payload's `size` bytes, or None if a piece is missing."""

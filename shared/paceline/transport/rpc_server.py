@@ -62,12 +62,13 @@ class RpcServer:
         await first(self._read_inbox(on_order), listener.accept(self._serve_connection))
 
     async def _serve_connection(self, connection: DirectConnection) -> None:
+        uploads = Uploads()
         while True:
             request, size = await connection.receive_frame(idle=True)
             if isinstance(request, Call | AskAgain) and size == getattr(request, "size", 0):
                 await self._serve_call(connection, request, size)
             elif isinstance(request, Request) and self._trainers:
-                await _serve_request(connection, self._trainers, request, size)
+                await _serve_request(connection, self._trainers, request, size, uploads)
             elif isinstance(request, Window) and not size:
                 await connection.answer_window(request)
             else:
@@ -147,12 +148,9 @@ class RpcServer:
                 self._push_uploads.write(request.upload, request.offset, request.data, layout.pool.take)
                 return Accepted()
             case Push(upload=str(name)):
-                if (buffer := self._push_uploads.finish(name, layout.size)) is None:
-                    return _INCOMPLETE
-                answer, _ = await handler.handle(request, buffer[: layout.size])
-                if buffer:
-                    layout.pool.give_back(buffer)
-                return answer
+                return (await _push(handler, request, self._push_uploads.finish(name, layout.size), layout))[
+                    0
+                ]
             case requests.Pull() if request.stop - request.start <= PIECE_BYTES:
                 answer, data = await handler.handle(request)
                 return answer.model_copy(update={"data": bytes(data)})
@@ -166,7 +164,7 @@ class RpcServer:
 
 
 async def _serve_request(
-    connection: DirectConnection, handler: RequestHandler, request: Request, size: int
+    connection: DirectConnection, handler: RequestHandler, request: Request, size: int, uploads: Uploads
 ) -> None:
     """A request that is declined ends the connection, so that its payload need not be read."""
     if isinstance(layout := handler.admit(request), Declined):
@@ -175,10 +173,14 @@ async def _serve_request(
     match request:
         case Push(shared=True) if connection.peer_memory and not size:
             reply = await handler.handle(request, connection.peer_memory[layout.offset :][: layout.size])
+        case requests.Upload():
+            await connection.read_into(uploads.place(request.upload, request.offset, size, layout.pool.take))
+            reply = Accepted(), NO_PAYLOAD
+        case Push(upload=str(name)) if not size:
+            reply = await _push(handler, request, uploads.finish(name, layout.size), layout)
         case Push(shared=False) if size == layout.size:
             await connection.read_into((buffer := layout.pool.take())[:size])
-            reply = await handler.handle(request, buffer[:size])
-            layout.pool.give_back(buffer)
+            reply = await _push(handler, request, buffer, layout)
         case requests.Share() if not size:
             connection.peer_memory = attach(request.gradients) or NO_PAYLOAD
             reply = await handler.handle(request) if connection.peer_memory else _NOT_SHARED
@@ -189,6 +191,15 @@ async def _serve_request(
     await connection.send(*reply)
     if isinstance(request, Push):
         await handler.after_push()
+
+
+async def _push(handler: RequestHandler, push: Push, buffer: memoryview | None, layout: PushLayout) -> Reply:
+    if buffer is None:
+        return _INCOMPLETE, NO_PAYLOAD
+    reply = await handler.handle(push, buffer[: layout.size])
+    if buffer:
+        layout.pool.give_back(buffer)
+    return reply
 
 
 def _wrong_payload(message: Message, size: int) -> MessageError:

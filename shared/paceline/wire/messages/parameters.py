@@ -103,11 +103,12 @@ class PushedRows(FrozenModel):
 
 
 class Upload(Request):
-    """On the bus, a piece of the bytes for a `Push` that names the same `upload`."""
+    """A piece of the bytes for a `Push` that names the same `upload`. A later piece overwrites an earlier."""
 
-    upload: str
+    upload: str = "next"
     offset: NonNegativeInt
-    data: bytes
+    data: bytes = b""
+    """On the bus. On a direct connection the bytes follow the message."""
 
 
 class Write(Request):
