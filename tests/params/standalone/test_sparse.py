@@ -8,6 +8,7 @@ import pytest
 import torch
 
 from paceline import InputError, JobError
+from paceline.client.params.shard_group import ShardGroup
 from paceline.config.table import TableConfig
 from paceline.tables.sparse.gradients import RowGradients
 from paceline.tables.sparse.table import SparseTable
@@ -244,3 +245,28 @@ def test_flush_and_close_raise_what_nobody_has_seen(client, name):
         client.close()
     with pytest.raises(InputError, match="closed"):
         client.stat(name)
+
+
+def test_repeated_keys_travel_once_and_change_no_result(client, name, monkeypatch):
+    settings = {"dim": 4, "optimizer": "adagrad", "lr": 0.1, "admission": 3}
+    client.create_sparse_table(name, **settings).result()
+    local, rng, sent = SparseTable(name, TableConfig(**settings)), np.random.default_rng(0), []
+    send = ShardGroup.send
+
+    async def send_and_count(shards, by_shard, *arguments):
+        sent.append(sum(getattr(each.call, "count", 0) for each in by_shard.values()))
+        return await send(shards, by_shard, *arguments)
+
+    monkeypatch.setattr(ShardGroup, "send", send_and_count)
+    for step in range(3):
+        keys, grads = rng.zipf(1.1, (50, 100)).astype(np.uint64), some_floats(100, 50, 4, seed=step).numpy()
+        flat, clicks = keys.T.flatten(), rng.integers(2, size=(100, 50))
+        client.push_sparse_gradient(name, keys.T, grads, clicks=clicks)
+        local.push(RowGradients.of(flat, grads.reshape(-1, 4), None, clicks.flatten().astype(np.float32)))
+        rows = client.pull_sparse(name, keys.T).result()
+        assert np.array_equal(rows, local.pull(flat, "create").reshape(100, 50, 4))
+        assert sent[-2:] == [len(np.unique(keys))] * 2
+    stat = client.stat(name).result()
+    assert (stat.rows, stat.candidates) == (local.store.count, local.candidates.count)
+    with pytest.raises(InputError, match="the sum of a key's gradients"):
+        client.push_sparse_gradient(name, keys, np.full((50, 100, 4), 1e37, np.float32)).result()

@@ -131,8 +131,8 @@ class ParamClient:
         if training:
             self._check_writable(" Pull with training=False.")
         arrays.expect_tensors()
-        own_keys = arrays.as_keys(keys).copy()
-        pull = sparse.RowPull(name, own_keys, bool(training), None if out is None else OutputBuffer(out))
+        buffer = None if out is None else OutputBuffer(out)
+        pull = sparse.RowPull.of(name, arrays.as_keys(keys), bool(training), buffer)
         return self._submit(pull, pull.keys.nbytes)
 
     @_call

@@ -1,7 +1,7 @@
 """Calls on a sparse table's rows. A push is checked and copied at once, and sent later, in order."""
 
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple, Self
 
 import numpy as np
 from numpy.typing import NDArray
@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 from paceline.base.errors import InputError
 from paceline.client.params import arrays
 from paceline.client.params.arrays import ArrayLike, KeysLike, OutputBuffer, bytes_of, check_shape, to_tensor
+from paceline.client.params.repeated_keys import distinct_if_repeated
 from paceline.client.params.session import Session
 from paceline.client.params.shard_group import ShardCall, ShardGroup, check_size
 from paceline.tables.sparse.gradients import RowGradients, check_finite, is_moderate, summed
@@ -24,9 +25,20 @@ if TYPE_CHECKING:
 @dataclass(frozen=True, eq=False)
 class RowPull:
     table: str
+    shape: tuple[int, ...]
+    """Of the caller's keys."""
     keys: Keys
+    """Those to ask for, flat."""
+    places: Indices | None
+    """For each of the caller's keys its place among those, if the two differ."""
     training: bool
     out: OutputBuffer | None
+
+    @classmethod
+    def of(cls, table: str, keys: Keys, training: bool, out: OutputBuffer | None) -> Self:
+        """It copies the keys."""
+        asked, places = distinct_if_repeated(flat := keys.flatten()) or (flat, None)
+        return cls(table, keys.shape, asked, places, training, out)
 
 
 class ChangedRows(NamedTuple):
@@ -40,7 +52,7 @@ async def pull_rows(session: Session, pulls: list[RowPull]) -> list[Any]:
     results: dict[RowPull, Any] = {}
     targets: dict[RowPull, Floats] = {}
     for pull in pulls:
-        shape = (*pull.keys.shape, dim)
+        shape = (*pull.shape, dim)
         try:
             check_size(4 * dim * pull.keys.size // session.shards.count)
             targets[pull] = pull.out.array if pull.out else np.empty(shape, np.float32)
@@ -49,9 +61,14 @@ async def pull_rows(session: Session, pulls: list[RowPull]) -> list[Any]:
             targets.pop(pull, None)
             results[pull] = error
     if targets:
-        parts = [pull.keys.reshape(-1) for pull in targets]
+        parts = [pull.keys for pull in targets]
         keys = parts[0] if len(parts) == 1 else np.concatenate(parts)
-        await _fetch(session, pulls[0], keys, [rows.reshape(-1, dim) for rows in targets.values()])
+        repeating = {pull: pull.places for pull in targets if pull.places is not None}
+        fetched = {pull: rows.reshape(-1, dim) for pull, rows in targets.items()}
+        fetched |= {pull: np.empty((len(pull.keys), dim), np.float32) for pull in repeating}
+        await _fetch(session, pulls[0], keys, list(fetched.values()))
+        for pull, places in repeating.items():
+            _gather(fetched[pull], places, targets[pull].reshape(-1, dim))
     results |= {pull: pull.out.finish() if pull.out else to_tensor(rows) for pull, rows in targets.items()}
     return [results[pull] for pull in pulls]
 
@@ -107,14 +124,23 @@ class RowPush:
         self, shards: ShardGroup, shows: "ArrayLike | None", clicks: "ArrayLike | None", lr_factor: float
     ) -> None:
         keys, values = self._columns
-        if not is_moderate(values):
+        given = {
+            name: arrays.as_counts(each, name, self._keys_shape)
+            for name, each in (("shows", shows), ("clicks", clicks))
+            if each is not None
+        }
+        sent = values
+        if distinct := distinct_if_repeated(keys):
+            given = {"shows": np.ones(len(keys), np.float32)} | given
+            given = {name: distinct.add_up(np.ascontiguousarray(each)) for name, each in given.items()}
+            keys, sent = distinct.keys, distinct.add_up(np.ascontiguousarray(values))
+        if not is_moderate(sent):
             check_finite(values, f"a gradient for table {self._table!r}")
-            sums = summed(RowGradients.of(keys, values)).values
+            sums = summed(RowGradients.of(keys, sent)).values
             check_finite(sums, f"the sum of a key's gradients for table {self._table!r}")
-        counts = {name: each for name, each in (("shows", shows), ("clicks", clicks)) if each is not None}
-        self._columns += [arrays.as_counts(each, name, self._keys_shape) for name, each in counts.items()]
-        given = {name: name in counts for name in ("shows", "clicks")}
-        self._pack(shards, calls.PushSparseGradient, lr_factor=lr_factor, **given)
+        self._columns = [keys, sent, *given.values()]
+        flags = {name: name in given for name in ("shows", "clicks")}
+        self._pack(shards, calls.PushSparseGradient, lr_factor=lr_factor, **flags)
 
     def check_owner(self, shard: int, shards: int) -> None:
         if shard not in range(shards):

@@ -44,7 +44,7 @@ class RowGradients(NamedTuple):
 
 
 def summed(gradients: RowGradients) -> RowGradients:
-    """With each key once. It is slower than `merging.merge`, but a user's process needs no numba for it."""
+    """With each key once. It is slower than `merging.merge`, but needs no import of numba."""
     keys, places = np.unique(gradients.keys, return_inverse=True)
 
     def add_up(entries: Floats) -> Floats:

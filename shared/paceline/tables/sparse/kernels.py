@@ -257,13 +257,33 @@ def chain(keys: Keys, lasts: Any, firsts: Indices, later: Indices) -> int:
 
 
 @_kernel
-def add_up(values: Floats, firsts: Indices, later: Indices, sums: Floats) -> None:
-    for place in range(len(firsts)):
-        entry, target = firsts[place], sums[place]
-        while entry >= 0:
-            source, entry = values[entry], later[entry]
-            for column in range(len(target)):
-                target[column] += source[column]
+def number_keys(keys: Keys, slots: Any, distinct: Keys, places: Indices) -> int:
+    """The distinct keys as they first come, and each entry's place among them. Returns their count.
+
+    `slots` is space for a hash table, zeroed. No branch asks whether a key is new, as none could be foreseen.
+    """
+    mask, count = len(slots) - 1, 0
+    for entry in range(len(keys)):
+        places[entry] = _hash(keys[entry]) & mask
+    for entry in range(len(keys)):
+        at, distinct[np.uint64(count)] = places[entry], keys[entry]
+        while True:
+            slot = slots[np.uint64(at)]
+            place = slot - 1 if slot else count
+            if distinct[np.uint64(place)] == keys[entry]:
+                break
+            at = (at + 1) & mask
+        slots[np.uint64(at)], places[entry] = place + 1, place
+        count += place == count
+    return count
+
+
+@_kernel
+def add_up(values: Floats, places: Indices, sums: Floats) -> None:
+    for entry in range(len(places)):
+        source, target = values[entry], sums[np.uint64(places[entry])]
+        for column in range(len(target)):
+            target[column] += source[column]
 
 
 @_kernel

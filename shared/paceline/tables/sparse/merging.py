@@ -3,6 +3,7 @@
 from typing import NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from paceline.tables.sparse import kernels
 from paceline.tables.sparse.gradients import RowGradients
@@ -16,24 +17,37 @@ class Chains(NamedTuple):
     """For each entry, the next one with its key, or -1."""
 
 
+class DistinctKeys(NamedTuple):
+    keys: Keys
+    """In the order of their first coming."""
+    places: Indices
+    """For each entry, the place of its key."""
+
+    def add_up(self, entries: Floats) -> Floats:
+        sums = np.zeros((len(self.keys), *entries.shape[1:]), np.float32)
+        rows = kernels.read_only(entries).reshape(len(self.places), -1)
+        kernels.add_up(rows, self.places, sums.reshape(len(self.keys), -1))
+        return sums
+
+
 def chain(keys: Keys) -> Chains:
     """What a kernel needs to add up repeated keys as it goes, with no copy of their gradients."""
     firsts, later = np.empty((2, len(keys)), np.int64)
-    lasts = np.zeros(4 << (len(keys) - 1).bit_length(), np.int32)
-    return Chains(firsts[: kernels.chain(keys, lasts, firsts, later)], later)
+    return Chains(firsts[: kernels.chain(keys, _hash_table(keys), firsts, later)], later)
+
+
+def distinct_keys(keys: Keys) -> DistinctKeys:
+    distinct, places = np.empty_like(keys), np.empty(len(keys), np.int64)
+    return DistinctKeys(distinct[: kernels.number_keys(keys, _hash_table(keys), distinct, places)], places)
 
 
 def merge(gradients: RowGradients) -> RowGradients:
     """With each key once, in the order of their first coming."""
-    firsts, later = chain(gradients.keys)
-    if len(firsts) == len(later):
+    distinct = distinct_keys(gradients.keys)
+    if len(distinct.keys) == len(gradients.keys):
         return gradients
+    return RowGradients(distinct.keys, *map(distinct.add_up, gradients[1:]))
 
-    def add_up(entries: Floats) -> Floats:
-        sums = np.zeros((len(firsts), *entries.shape[1:]), np.float32)
-        kernels.add_up(
-            kernels.read_only(entries).reshape(len(later), -1), firsts, later, sums.reshape(len(firsts), -1)
-        )
-        return sums
 
-    return RowGradients(gradients.keys[firsts], *map(add_up, gradients[1:]))
+def _hash_table(keys: Keys) -> NDArray[np.int32]:
+    return np.zeros(4 << (len(keys) - 1).bit_length(), np.int32)
