@@ -32,7 +32,8 @@ from paceline_coordinator.modes.mode import mode_of
 from paceline_coordinator.pin_run_inputs import Pinner
 from paceline_coordinator.protocol.actions import Ask, Event, GroupBroken, Regroup, SkipBatch
 from paceline_coordinator.protocol.pinned_run import PinnedRun
-from paceline_coordinator.protocol.recovery import Recovery, RecoveryHistory, RestoreFailed
+from paceline_coordinator.protocol.recovery import Recovery
+from paceline_coordinator.protocol.recovery_history import RecoveryHistory, RestoreFailed
 from paceline_coordinator.protocol.script_steering import ScriptSteering
 from paceline_coordinator.restore_point import find_restore_point
 from paceline_coordinator.run_folder_io import FolderThread

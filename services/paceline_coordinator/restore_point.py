@@ -12,7 +12,7 @@ from paceline.model.warm_start import warm_start
 from paceline_coordinator.modes.mode import mode_of
 from paceline_coordinator.protocol.actions import Event
 from paceline_coordinator.protocol.pinned_run import PinnedRun
-from paceline_coordinator.protocol.recovery import RestorePoint
+from paceline_coordinator.protocol.recovery_history import RestorePoint
 
 
 def find_restore_point(folder: RunFolder, run: PinnedRun, damaged: set[CheckpointId]) -> RestorePoint:

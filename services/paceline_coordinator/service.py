@@ -26,7 +26,7 @@ from paceline_coordinator.monitor.monitor import Monitor
 from paceline_coordinator.monitor.tensorboard import check_installed
 from paceline_coordinator.monitor.web import Dashboard
 from paceline_coordinator.protocol.actions import Regroup
-from paceline_coordinator.protocol.recovery import RecoveryHistory
+from paceline_coordinator.protocol.recovery_history import RecoveryHistory
 from paceline_coordinator.run_folder_io import FolderThread
 
 log = logging.getLogger(__name__)

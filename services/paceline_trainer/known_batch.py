@@ -36,6 +36,7 @@ def known_bits(replica: Replica, order: Admit) -> Arithmetic:
             raise InputError(
                 f"the recipe gives other bits when it computes the same batch again. {LIKELY_CAUSES}"
             )
+    return_freed_memory()  # A step never holds all gradients at once.
     return Arithmetic(bits=bits, environment=describe_environment(device))
 
 
@@ -61,7 +62,6 @@ def _compute(replica: Replica, order: Admit, seed: int) -> str:
         return _RAISED
     finally:
         model.zero_grad()
-        return_freed_memory()  # A step never holds all gradients at once.
         with torch.no_grad():
             for name, values in buffers.items():
                 model.get_buffer(name).copy_(values)

@@ -6,7 +6,7 @@ from paceline.wire.messages.members import Heartbeat, Left
 from paceline.wire.messages.shards import Endpoint
 from paceline.wire.messages.training import Done, JobPlan, Task
 from paceline_coordinator.protocol.batch_dealer import MOST_DEATHS, Dealer
-from tests.protocol.simulation import IDENTITY, TRAIN, batch_info
+from tests.protocol.simulated_job import IDENTITY, TRAIN, batch_info
 
 
 class Table:

@@ -10,7 +10,7 @@ from paceline.wire.messages.training import Done, Figures, JobPlan
 from paceline_coordinator.modes.allreduce import GroupDealer, WaveUpdates
 from paceline_coordinator.protocol.checkpoint_schedule import CheckpointSchedule
 from paceline_coordinator.protocol.steps import Steps
-from tests.protocol.simulation import IDENTITY, batch_info
+from tests.protocol.simulated_job import IDENTITY, batch_info
 
 
 @pytest.mark.parametrize(

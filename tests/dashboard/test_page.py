@@ -19,7 +19,7 @@ from paceline.dashboard.overview import read_overview
 from paceline.dashboard.throughput import Throughput
 from tests.dashboard.browser import CHROMIUM, MISSING, chromium, opened, traces
 from tests.dashboard.runs import line_of, viewer, write_run
-from tests.protocol.simulation import pinned_run
+from tests.protocol.simulated_job import pinned_run
 from tests.scripts.harness import python
 from tests.system.faults import Faults
 from tests.system.harness import Run, is_running, paceline, wait_until, write_job

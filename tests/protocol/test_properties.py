@@ -6,8 +6,9 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
-from paceline_coordinator.protocol.shard_copies import with_spares
-from tests.protocol.simulation import Faults, Simulation
+from paceline_coordinator.protocol.shard_assignment import with_spares
+from tests.protocol.network import Faults
+from tests.protocol.simulation import Simulation
 
 WEATHER = {
     "messages": (Faults(drop=0.2, repeat=0.3, delay=0.4), ["dropped", "repeated", "declined"]),

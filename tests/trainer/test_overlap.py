@@ -29,7 +29,7 @@ from paceline_trainer.modes.selection import TrainerSelector
 from paceline_trainer.modes.synchronous import SyncTrainer
 from paceline_trainer.overlap import buckets
 from paceline_trainer.recipe_thread import RecipeThread
-from tests.protocol.simulation import batch_info
+from tests.protocol.simulated_job import batch_info
 
 LLAMA = {"model_type": "llama", "hidden_size": 64, "intermediate_size": 96, "num_attention_heads": 2}
 LM = {"recipe": "lm", "config": LLAMA | {"num_hidden_layers": 3}}

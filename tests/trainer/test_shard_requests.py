@@ -22,7 +22,7 @@ from paceline_params.job.trainer_requests import TrainerRequests
 from paceline_trainer import shard_client as shards
 from paceline_trainer.modes.selection import TrainerSelector
 from paceline_trainer.recipe_thread import RecipeThread
-from tests.protocol.simulation import batch_info
+from tests.protocol.simulated_job import batch_info
 
 RECIPE = """
 import torch, paceline

@@ -20,13 +20,11 @@ Its rules:
 
 import enum
 from collections.abc import Container, Iterable
-from dataclasses import dataclass, field
 from typing import TypeVar, cast
 
-from paceline.base.errors import JobError, PacelineError
+from paceline.base.errors import JobError
 from paceline.bus.membership import Membership
 from paceline.checkpoint.shard_file import DamagedCheckpoint
-from paceline.checkpoint.store import CheckpointId
 from paceline.dashboard.events import EventKind
 from paceline.wire.message import Message, Outgoing
 from paceline.wire.messages.model import Stored
@@ -41,17 +39,18 @@ from paceline.wire.messages.shards import (
     ShardSlot,
     ShardState,
 )
-from paceline.wire.messages.training import Initialize, Initialized, JobPlan, ShardCopy
+from paceline.wire.messages.training import Initialize, Initialized, JobPlan
 from paceline_coordinator.protocol.actions import Ask, Event, Regroup
 from paceline_coordinator.protocol.pinned_run import PinnedRun
-from paceline_coordinator.protocol.shard_copies import CopyFilling, Holders, furthest, whole_set, with_spares
+from paceline_coordinator.protocol.recovery_history import RecoveryHistory, RestoreFailed, RestorePoint
+from paceline_coordinator.protocol.shard_assignment import Holders, ShardAssignment, furthest, whole_set
+from paceline_coordinator.protocol.shard_copies import CopyFilling
 
 M = TypeVar("M", bound=Message)
 
 _SILENCE_SECONDS = 3.0
 """How long a member may be silent while its answer is awaited, or while a spare could take its place."""
 _REMIND_SECONDS = 10.0
-_MOST_BREAKS = 10
 _GATHER_SECONDS = 10.0
 """How long shards that are to be loaded wait for their further copies."""
 
@@ -61,53 +60,6 @@ class RecoveryPhase(enum.Enum):
     CATCHING_UP = enum.auto()
     LOADING = enum.auto()
     READY = enum.auto()
-
-
-@dataclass(frozen=True)
-class RestorePoint:
-    """What new holders would load: a checkpoint, another run's weights, or nothing."""
-
-    last_saved_step: int = 0
-    checkpoint: CheckpointId | None = None
-    position: Position = field(default_factory=Position)
-    stored: Stored | None = None
-    replaces: tuple[CheckpointId, ...] = ()
-    """Later checkpoints, whose steps are to be made again."""
-    note: Event | None = None
-    error: PacelineError | None = None
-    """Why it cannot be loaded, which is no matter if the shards have survived."""
-    has_later_metrics: bool = True
-    """Whether the lines of the steps after it are known without Redis."""
-
-
-@dataclass
-class RecoveryHistory:
-    """What a coordinator keeps from one generation to the next."""
-
-    shards_wanted: int
-    ranks_expected: int = 0
-    step: int | None = None
-    """Where its last generation stood."""
-    damaged: set[CheckpointId] = field(default_factory=set)
-    _furthest_step: int = 0
-    _breaks: int = 0
-
-    def count_break(self, reason: str) -> None:
-        """Steps that are repeated after a rollback are no progress."""
-        if (self.step or 0) > self._furthest_step:
-            self._furthest_step, self._breaks = self.step or 0, 0
-        self._breaks += 1
-        if self._breaks >= _MOST_BREAKS:
-            raise JobError(
-                f"the group has broken {_MOST_BREAKS} times while training stood still; the last time, "
-                f"{reason}\nTrainers must reach each other at the addresses of their --listen."
-            )
-
-
-class RestoreFailed(Regroup):
-    def __init__(self, checkpoint: CheckpointId, cause: str) -> None:
-        super().__init__(f"the checkpoint of step {checkpoint.step} is damaged: {cause}")
-        self.checkpoint, self.cause = checkpoint, cause
 
 
 class Recovery:
@@ -127,16 +79,12 @@ class Recovery:
         self.position, self.has_loaded = restore.position, False
         self.committed = restore.last_saved_step
         """The last step that needs no checkpoint; -1 if even step 0 does."""
-        self.shards: list[str] = []
-        """Every copy of each."""
         self.restore = restore
         self._run, self._fence, self._history, self._membership = run, fence, history, membership
         self._slot = ShardSlot(run=run.digest, bus=bus_id, loaded_in=fence.generation)
         self._bus_id, self._has_announced = bus_id, False
         self._was_running = any(0 < beat.generation < fence.generation for beat in membership.known())
-        self._holders: Holders = []
-        self._states: list[ShardState] = []
-        """Of the holders that have the state already."""
+        self._assignment = ShardAssignment(membership, self._copies)
         self._began: float | None = None
         self._answers: dict[tuple[str | None, type], Message | None] = {}
         self._waiting: dict[str, tuple[float, float]] = {}
@@ -146,6 +94,11 @@ class Recovery:
     @property
     def is_ready(self) -> bool:
         return self.phase is RecoveryPhase.READY
+
+    @property
+    def shards(self) -> list[str]:
+        """Every copy of each."""
+        return self._assignment.members
 
     def hear(self, ask: Ask, answer: Message) -> None:
         self._answers[ask.member, type(ask.request)] = answer
@@ -168,7 +121,8 @@ class Recovery:
             self._watch_holders(now)
         if self.is_ready:
             self._actions += self.dismissals(but=self.plan.holders)
-            if self.plan.copies and not (self._has_announced or self.filling.waiting or self._lacks_copy):
+            is_whole = not (self.filling.waiting or self._assignment.lacks_copy)
+            if self.plan.copies and is_whole and not self._has_announced:
                 self._has_announced = True
                 self._actions.append(Event(f"every shard has {self._copies} copies"))
         actions, self._actions = self._actions, []
@@ -180,9 +134,8 @@ class Recovery:
 
     def must_regroup(self) -> bool:
         """Whether the next generation should have other holders, which takes no checkpoint."""
-        return (self._lacks_copy and self._has_spare) or not set(self.shards).isdisjoint(
-            self._leaving("params")
-        )
+        can_add_copy = self._assignment.lacks_copy and self._assignment.has_spare
+        return can_add_copy or not set(self.shards).isdisjoint(self._leaving("params"))
 
     def export_orders(self, position: Position, stored: Stored) -> dict[str, Load]:
         """They give the shards other weights than the last step's, which no generation goes on from."""
@@ -202,21 +155,11 @@ class Recovery:
     def _copies(self) -> int:
         return self._run.job.replicas.copies
 
-    @property
-    def _lacks_copy(self) -> bool:
-        return any(len(each) < self._copies for each in self._holders)
-
-    @property
-    def _has_spare(self) -> bool:
-        return any(member not in self.shards for member in self._membership.working("params"))
-
-    def _has_whole_copy(self, holders: list[ShardState], but: Container[str]) -> bool:
-        return any(each.shard not in but and each.shard not in self.filling.waiting for each in holders)
-
     def _must_change_shards(self) -> bool:
-        if not all(self._has_whole_copy(each, but=self._leaving("params")) for each in self._holders):
+        if self._assignment.would_lose_a_shard(without={*self._leaving("params"), *self.filling.waiting}):
             return True
-        return 0 < len(self._holders) != self._shards_wanted <= len(self._membership.working("params"))
+        shards = len(self._assignment.holders)
+        return 0 < shards != self._shards_wanted <= len(self._membership.working("params"))
 
     def _choose_holders(self, now: float) -> None:
         self._began = now if self._began is None else self._began
@@ -228,7 +171,7 @@ class Recovery:
         ):
             return
         self._actions += self.dismissals()
-        staying = self._staying(states.values())
+        staying = self._assignment.staying(states.values())
         if len(staying) < self._shards_wanted:
             reminder = f"waiting for the params service: {len(staying)} of {self._shards_wanted} ready"
             self._wait_for("a shard", now, reminder)
@@ -237,7 +180,8 @@ class Recovery:
             return
         if self.restore.error:
             raise self.restore.error
-        self._assign(self._with_spares([[] for _ in range(self._shards_wanted)], staying))
+        self._assignment.choose(self._shards_wanted, staying)
+        self._make_plan()
         if self._choose_ranks(now):
             self._actions += filter(None, [self.restore.note])
             self.phase = RecoveryPhase.LOADING
@@ -256,7 +200,8 @@ class Recovery:
         """Whether the generation goes on from what they hold, or that is not known yet."""
         if survivors := self._survivors(states):
             self._keep(survivors, states)
-            if self.committed < furthest(self._states).position.step or not self._must_change_shards():
+            reached = furthest(self._assignment.survivors).position.step
+            if self.committed < reached or not self._must_change_shards():
                 self.phase = RecoveryPhase.CATCHING_UP
         return self.phase is RecoveryPhase.CATCHING_UP
 
@@ -272,31 +217,12 @@ class Recovery:
         return whole_set(together, max(self.committed, 1))
 
     def _keep(self, survivors: Holders, states: list[ShardState]) -> None:
-        """One that is leaving stays only if its shard has no other. Spares become the copies that lack."""
-        kept = [(self._staying(each) or each)[: self._copies] for each in survivors]
-        members = {each.shard for own in kept for each in own}
-        holders = self._with_spares(
-            kept, [each for each in self._staying(states) if each.shard not in members]
-        )
-        self._assign(holders, {each.shard for own in holders for each in own} - members)
+        self._assignment.keep(survivors, states)
+        self._make_plan()
 
-    def _staying(self, states: Iterable[ShardState]) -> list[ShardState]:
-        return [state for state in states if state.shard in self._membership.working("params")]
-
-    def _with_spares(self, holders: Holders, spares: list[ShardState]) -> Holders:
-        hosts = {beat.member: beat.host for beat in self._membership.known()}
-        return with_spares(holders, spares, self._copies, hosts)
-
-    def _assign(self, holders: Holders, new: Container[str] = ()) -> None:
-        self._holders, self.shards = holders, [each.shard for own in holders for each in own]
-        self._states = [each for own in holders for each in own if each.shard not in new]
-        copies = tuple(
-            ShardCopy(index=index, endpoint=each.endpoint, is_new=each.shard in new)
-            for index, own in enumerate(holders)
-            for each in own[1:]
-        )
-        plan = self._run.plan(self._fence.generation, [own[0].endpoint for own in holders])
-        self.plan = plan.model_copy(update={"copies": copies})
+    def _make_plan(self) -> None:
+        plan = self._run.plan(self._fence.generation, [own[0].endpoint for own in self._assignment.holders])
+        self.plan = plan.model_copy(update={"copies": self._assignment.further_copies})
         self.filling = CopyFilling(self.plan, self.position, 0)
 
     def _choose_ranks(self, now: float) -> bool:
@@ -304,14 +230,15 @@ class Recovery:
         return True
 
     def _catch_up(self) -> None:
-        ahead = furthest(self._states)
+        ahead = furthest(self._assignment.survivors)
         if self._catch_up_shards(ahead.position, ahead.last_apply):
             self._go_on_from(ahead.position, "shards")
 
     def _catch_up_shards(self, position: Position, last: Apply | None) -> bool:
         """A shard that missed the last `Apply` still holds the gradient that it applies."""
         answers: list[Message | None] = []
-        if self.filling.waiting and (slot := self._states[0].seat):
+        survivors = self._assignment.survivors
+        if self.filling.waiting and (slot := survivors[0].seat):
             loads = self._load_orders(slot, position, None)
             answers += (
                 self._ask(each, loads[each].model_copy(update={"awaits_fill": True}), ShardState)
@@ -319,7 +246,7 @@ class Recovery:
             )
         if last:
             order = last.model_copy(update={"generation": self._fence.generation})
-            behind = [each.shard for each in self._states if each.position.progress < last.position.progress]
+            behind = [each.shard for each in survivors if each.position.progress < last.position.progress]
             answers += (self._ask(shard, order, Applied) for shard in behind)
         return None not in answers
 
@@ -367,10 +294,11 @@ class Recovery:
             averages=bool(self.plan.train.ema_decay),
             tracks_changes=bool(self._run.delta_seconds),
         )
-        places = ({"index": index, "count": len(self._holders)} for index in range(len(self._holders)))
+        holders = self._assignment.holders
+        places = ({"index": index, "count": len(holders)} for index in range(len(holders)))
         return {
             each.shard: order.model_copy(update={"seat": slot.model_copy(update=place)})
-            for own, place in zip(self._holders, places, strict=True)
+            for own, place in zip(holders, places, strict=True)
             for each in own
         }
 
@@ -391,11 +319,12 @@ class Recovery:
         for holder in self.plan.holders:
             if left := membership.departure(holder):
                 raise Regroup(f"{holder} {left.crash or 'has left'}")
-        for shard, own in {each.shard: copies for copies in self._holders for each in copies}.items():
-            if self._has_spare and membership.silence(shard) > _SILENCE_SECONDS:
+        copies_of = {each.shard: own for own in self._assignment.holders for each in own}
+        for shard, own in copies_of.items():
+            if self._assignment.has_spare and membership.silence(shard) > _SILENCE_SECONDS:
                 raise Regroup(f"{shard} is silent, and a spare is ready")
-            silent = [each.shard for each in own if not membership.is_live(each.shard)]
-            if shard in silent and self._has_whole_copy(own, but=silent):
+            filled = (each.shard for each in own if each.shard not in self.filling.waiting)
+            if not membership.is_live(shard) and any(map(membership.is_live, filled)):
                 raise Regroup(f"{shard} is silent, and its shard has another copy")
             if membership.is_live(shard):
                 self._waiting.pop(shard, None)

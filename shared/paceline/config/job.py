@@ -12,6 +12,7 @@ from paceline.base.user_code import names_code
 from paceline.base.values import MOST_REPLICAS, Json, ReplicaCount
 from paceline.config.data import DataConfig
 from paceline.config.launch import LaunchConfig
+from paceline.config.locations import import_folder
 from paceline.config.machine import cores, gpus
 from paceline.config.optimizer import ARGUMENTS, OptimizerConfig
 from paceline.config.section import Section
@@ -193,8 +194,7 @@ class ScriptJob(BaseJob):
 
     @property
     def code_folder(self) -> Path:
-        """From which it imports its own modules."""
-        return Path(self.script).parents[(self.module or "").count(".")]
+        return import_folder(self.script, self.module)
 
 
 class Job(BaseJob, TrainerJob):

@@ -58,12 +58,17 @@ def file_of(location: str) -> str:
     return _CLASS.sub("", location)
 
 
+def import_folder(script: str, module: object) -> Path:
+    """From which a script imports its own modules. That lies above its package, if it is run as a module."""
+    return Path(script).parents[str(module).count(".")]
+
+
 def copy_of(key: str, location: str, module: object = None) -> str | None:
     """The same setting for a run's own copy, from its folder on. `module` is a script's, if it has one."""
     if key == "data.tokenizer":
         return PINNED_TOKENIZER + ("/tokenizer.json" if location.endswith(".json") else "")
     if key == "script":
-        return "/".join([PINNED_CODE, *Path(location).parts[-1 - str(module).count(".") :]])
+        return f"{PINNED_CODE}/{Path(location).relative_to(import_folder(location, module))}"
     is_code = key.rpartition(".")[2] in _CODE_KEYS and _CLASS.search(location)
     return f"{PINNED_CODE}/{Path(location).name}" if is_code else None
 

@@ -24,4 +24,4 @@ def distinct_if_repeated(keys: Keys) -> "DistinctKeys | None":
         return None
     from paceline.tables.sparse.merging import distinct_keys
 
-    return distinct_keys(np.require(keys, requirements="CW"))
+    return distinct_keys(np.require(keys, requirements=["C", "W"]))
