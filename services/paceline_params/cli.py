@@ -1,5 +1,6 @@
 """The `paceline-params` command."""
 
+from importlib import import_module
 from pathlib import Path
 from typing import Annotated
 
@@ -73,10 +74,10 @@ def serve_command(
             raise InputError("--saves, --state and --copies go with --shard and --shards; a job has its file")
         begin_imports()
         from paceline.launch.supervision.standby import wait_if_standby
-        from paceline_params.job.service import main as serve_job
-        from paceline_params.job.shard_thread import warm_up
 
-        wait_if_standby(warm_up)
+        wait_if_standby(_prepare_job_shard)
+        from paceline_params.job.service import main as serve_job
+
         serve("params", options, job, lambda own: serve_job(own, load_rules()))
     if job:
         raise InputError("a job's coordinator assigns its shards; leave out --shard and --shards, or the job")
@@ -96,6 +97,13 @@ def serve_command(
             own, slot, load_rules(), saves, state, keeps_journal=keeps_journal, copies=copies
         ),
     )
+
+
+def _prepare_job_shard() -> None:
+    from paceline_params.job.shard_thread import warm_up
+
+    import_module("paceline_params.job.service")
+    warm_up()
 
 
 def main() -> None:

@@ -68,9 +68,10 @@ class ServiceStarter:
         log = self._settings.logs / f"{slot.name}.log"
         if slot.service == "params" and self.job.replicas.copies == 1:
             asyncio.get_running_loop().call_later(_STANDBY_AFTER_SECONDS, self._start_standby)
-            standby, self._standby = self._standby, None
-            if standby and standby[1].release(log):
-                return self._supervised(slot, standby[0], standby[1].process, log)
+            if self._standby and not self._standby[1].is_preparing:
+                (member, standby), self._standby = self._standby, None
+                if standby.release(log):
+                    return self._supervised(slot, member, standby.process, log)
         member, settings = new_member_id(slot.name), self._settings
         inherit = [settings.sockets[slot.service]] if slot.service in settings.sockets else []
         redis = settings.redis if slot.service == "redis" else None
