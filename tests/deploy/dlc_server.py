@@ -20,6 +20,7 @@ class DlcServer(ThreadingHTTPServer):
         self.calls = []
         self.faults = defaultdict(list)
         """By action, what its next calls meet: throttle, error, refuse, miss, drop, or lose the reply."""
+        self.first_status = "Creating"
         self.list_lag = 0
         """How many lists pass before a new job shows in them."""
         self.endpoint = f"http://127.0.0.1:{self.server_port}"
@@ -35,7 +36,7 @@ class DlcServer(ThreadingHTTPServer):
             if missing := {"DisplayName", "JobType", "JobSpecs", "UserCommand"} - body.keys():
                 return 400, {"Code": "InvalidParameter", "Message": f"{missing} is missing"}
             job_id = f"dlc{len(self.jobs):04}"
-            self.jobs[job_id] = body | {"JobId": job_id, "Status": "Creating", "Lag": self.list_lag}
+            self.jobs[job_id] = body | {"JobId": job_id, "Status": self.first_status, "Lag": self.list_lag}
             return 200, {"JobId": job_id}
         if action == "ListJobs":
             return 200, {"Jobs": self.listed(query)}

@@ -364,6 +364,7 @@ def test_wrong_keys_queue_nothing(dlc, program, monkeypatch, variable, value, er
     [
         ("data.path=missing.txt", "missing.txt"),
         ("data.path=/elsewhere/*.txt", "the loader would not see /elsewhere"),
+        ("tables.rows.init_from=/elsewhere/rows.safetensors", "the params would not see /elsewhere"),
         ("model.recipe=recipes.py:Tiniest", "no Recipe named 'Tiniest'"),
         ("model.recipe=missing.py:Tiny", "there is no file"),
         ("launch.dlc.job_type=TFJob", "several pods need"),
@@ -390,6 +391,14 @@ def test_a_job_whose_files_only_the_cluster_has_is_remembered_here(dlc, settings
     assert not os.path.exists("/no-such-nas")  # noqa: PTH110
     with pytest.raises(paceline.InputError, match="keeps the machines that it has"):
         run.scale(trainer=2)
+
+
+def test_a_sweep_asks_the_cluster_how_a_run_in_its_own_folder_has_ended(dlc, settings, tmp_path):
+    job = write_launch(tmp_path, {"dlc": settings | {"nas_mount_path": "/no-such-nas"}})
+    paths = ["out=/no-such-nas/runs", "data.path=/no-such-nas/*.txt", "data.validation=0.1"]
+    dlc.first_status = "Succeeded"
+    table = harness.paceline("sweep", job, *paths, "seed=1,2", "--on=dlc").splitlines()[-2:]
+    assert [line.split()[:2] for line in table] == [["1", "succeeded"], ["2", "succeeded"]]
 
 
 def test_a_log_that_dlc_has_cut_says_so(dlc, program, caplog):

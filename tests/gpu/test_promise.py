@@ -9,7 +9,7 @@ import pytest
 import torch
 
 from tests.system.faults import Faults
-from tests.system.harness import Results, Run, paceline, write_job
+from tests.system.harness import Results, Run, paceline, write_job, write_llama_job
 
 DEVICE = os.environ.get("PACELINE_TESTS_DEVICE", "cuda")
 pytestmark = [
@@ -40,6 +40,12 @@ def test_two_trainers_with_a_death_end_as_one_does(tmp_path, recipe, train):
         run.finish().assert_equals(Results(tmp_path / "alone"))
     assert len(faults.fired()) == 1
     assert "which the trainers still hold" in run.output
+
+
+def test_sync_over_tcp_copies_buckets_to_and_from_the_device_beside_the_model(tmp_path):
+    paceline("run", job := write_llama_job(tmp_path, device=DEVICE), "out=near")
+    paceline("run", job, "transport=tcp")
+    Results(tmp_path / "run").assert_equals(Results(tmp_path / "near"))
 
 
 def test_sync_takes_a_recurrent_model_that_flattens_its_parameters(tmp_path):

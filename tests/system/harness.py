@@ -27,6 +27,14 @@ def write_text(path, documents, seed):
     path.write_text("\n\n".join(" ".join(rng.choices(WORDS, k=rng.randint(2, 25))) for _ in range(documents)))
 
 
+def write_llama_job(folder, **train):
+    """Large enough for its pulls and pushes over TCP to go in buckets."""
+    llama = {"model_type": "llama", "hidden_size": 256, "intermediate_size": 704, "num_attention_heads": 4}
+    model = {"recipe": "lm", "config": llama | {"num_hidden_layers": 3}}
+    train = {"mode": "sync", "checkpoint_every": 3, "validate_every": 10**6} | train
+    return write_job(folder, 8, model=model, data={"batch_size": 1, "validation": None}, train=train)
+
+
 def write_job(folder, steps=40, **sections):
     """It passes one epoch, in chunks so small that it needs its loader and tokenizer from first to last."""
     folder.mkdir(parents=True, exist_ok=True)

@@ -9,7 +9,7 @@ import torch
 from safetensors.torch import load_file
 
 import paceline as library
-from tests.system.harness import Results, Run, paceline, write_job
+from tests.system.harness import Results, Run, paceline, write_job, write_llama_job
 from tests.system.recipes import Tiny
 
 CARRIERS = {"auto": "shared memory", "tcp": "direct TCP", "bus": "Redis streams"}
@@ -30,6 +30,15 @@ def test_replicas_and_transport_change_no_bit(job, faults, reference, trainers, 
         run.finish().assert_equals(reference)
     assert len({pid for pid, _ in faults.computed()}) == trainers
     assert f"parameters travel by {CARRIERS[transport]}\n" in run.output
+
+
+def test_transfers_beside_the_model_change_no_bit_through_kills(tmp_path, faults):
+    paceline("run", job := write_llama_job(tmp_path), "out=calm")
+    faults.at("mid_push", 3, "SIGKILL", "trainer")
+    faults.at("mid_step", 6, "SIGKILL", "params")
+    with Run(job, "transport=tcp", "replicas.trainer=2", "replicas.params=2", env=faults.env) as run:
+        run.finish().assert_equals(Results(tmp_path / "calm"))
+    assert len(faults.fired()) == 2
 
 
 def test_another_seed_gives_other_weights(job, reference):

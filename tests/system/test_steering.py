@@ -44,6 +44,26 @@ def test_an_own_schedule_is_told_the_steps_of_the_epochs(tmp_path):
     assert [line["lr_factor"] for line in lines] == [1 - line["step"] / len(lines) for line in lines]
 
 
+def test_a_fork_takes_up_changes_and_drops_a_schedule_from_the_current_folder(tmp_path, reference):
+    (tmp_path / "rates.py").write_text("def half(step, total):\n    return 0.5\n")
+    settings = ["train.steps=12", "optimizer.schedule=rates.py:half"]
+    command = ["fork", reference.out, "--step=10", "--out=fork", *settings]
+    assert "error: the fork's job: optimizer: " in paceline(*command, cwd=tmp_path, status=2)
+    paceline(*command, "optimizer.min_lr_ratio=0", cwd=tmp_path)
+    assert [line["lr_factor"] for line in Results(tmp_path / "fork").metrics[10:]] == [0.5, 0.5]
+
+    def last_factor_of_a_fork(out, schedule):
+        paceline("fork", "fork", "--step=12", f"--out={out}", "train.steps=13", schedule, cwd=tmp_path)
+        return Results(tmp_path / out).metrics[-1]["lr_factor"]
+
+    (tmp_path / "rates.py").write_text("def half(step, total):\n    return 0.25\n")
+    assert last_factor_of_a_fork("changed", settings[1]) == 0.25
+    assert last_factor_of_a_fork("dropped", "optimizer.schedule=linear") == pytest.approx(1 / 8)
+    (tmp_path / "recipes.py").write_text("def half(step, total):\n    return 1\n")
+    clash = ["fork", "fork", "--step=12", "--out=clash", "optimizer.schedule=recipes.py:half"]
+    assert "put the schedule into a new file" in paceline(*clash, cwd=tmp_path, status=2)
+
+
 def test_the_best_step_is_kept_and_exported_and_ends_the_run(tmp_path, faults):
     train = {"validate_every": 3, "keep_best": "distance", "best_is": "lowest", "patience": 2}
     job = write_job(tmp_path, model={"recipe": "recipes.py:Steered"}, data={"test": "test.txt"}, train=train)

@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 import socket
 import struct
 import subprocess
@@ -9,6 +10,8 @@ import sys
 from contextlib import contextmanager, suppress
 from urllib.request import urlopen
 
+from paceline.checkpoint.run_folder import RunFolder
+from paceline.dashboard.trackers.following import TrackerFeed
 from tests.system.harness import Run, paceline, wait_until, write_job
 
 
@@ -96,3 +99,11 @@ def test_each_step_arrives_once_through_kills_resumes_and_an_outage(tmp_path, fa
         losses = [(line["step"], line["loss"]) for line in run.metrics]
         assert mlflow_losses(url) == [("FINISHED", losses)]
     assert [list(wandb_losses(file)) for file in tmp_path.glob("run/wandb/offline-run-*/*.wandb")] == [losses]
+
+
+def test_a_run_gets_an_id_although_its_first_writer_was_killed(tmp_path, reference):
+    shutil.copytree(reference.out, tmp_path / "run")
+    (tmp_path / "run/trackers.json").touch()
+    one, other = (TrackerFeed(RunFolder(str(tmp_path / "run")), name, "") for name in ("wandb", "mlflow"))
+    assert one._describe() == other._describe()
+    assert json.loads((tmp_path / "run/trackers.json").read_text())["id"]

@@ -7,18 +7,21 @@ from pathlib import Path
 from paceline.base.errors import InputError
 from paceline.base.scratch_folder import scratch_folder
 from paceline.base.terminal import echo
-from paceline.checkpoint.run_folder import JOB, RunFolder
+from paceline.base.user_code import imported_beside, load_function
+from paceline.checkpoint.run_folder import JOB, Pins, RunFolder
 from paceline.config.job import AnyJob, Job
 from paceline.config.load import dump_job, load_any_job
-from paceline.config.locations import file_of
+from paceline.config.locations import PINNED_CODE, file_of
 from paceline.config.lr_schedule import STABLE_SHARE
-from paceline.config.resolve import check_length, check_skipped, resolve, result_settings
+from paceline.config.resolve import check_length, check_skipped, digest_sources, resolve, result_settings
 from paceline.launch.rerun import PastRun, at_step, copy_run
 from paceline.launch.service_commands import override
 from paceline.storage.urls import anchor
 from paceline_launcher.commands.run_local import run_job
 
 _LENGTHS = ("steps", "epochs", "tokens")
+
+_SCHEDULE = "optimizer.schedule"
 
 
 def fork(run: str, /, *overrides: str, step: int, out: str) -> int:
@@ -37,8 +40,12 @@ def fork(run: str, /, *overrides: str, step: int, out: str) -> int:
     line = past.lines[step - 1] if step else {"batches": 0, "epoch": 0}
     check_skipped(past.job.train, job.train, line["batches"])
     check_length(job.train, step, line["epoch"])
+    pins, code = _with_new_schedule(past, job) if _SCHEDULE in map(_key_of, overrides) else (past.pins, {})
     with at_step(past, step) as source:
-        copy_run(past, source, source.choose_checkpoint(step) if step else None, target, job)
+        for name, data in code.items():
+            target.files.write(f"{PINNED_CODE}/{name}", data)
+        checkpoint = source.choose_checkpoint(step) if step else None
+        copy_run(past._replace(pins=pins), source, checkpoint, target, job)
     echo(f"forked {run} after step {step}; `paceline run {target.files.url(JOB)}` resumes the new run")
     with scratch_folder() as scratch:  # The run folder may be at a URL.
         (scratch / JOB).write_bytes(target.files.read(JOB) or b"")
@@ -48,7 +55,10 @@ def fork(run: str, /, *overrides: str, step: int, out: str) -> int:
 def _overridden(past: PastRun, overrides: Sequence[str], step: int) -> AnyJob:
     with scratch_folder() as scratch:
         (scratch / JOB).write_text(dump_job(_with_open_ends(past.job, overrides)), encoding="utf-8")
-        job = load_any_job(scratch / JOB, list(map(_with_code_anchored, overrides)))
+        try:
+            job = load_any_job(scratch / JOB, list(map(_with_code_anchored, overrides)))
+        except InputError as error:
+            raise InputError(str(error).replace(str(scratch / JOB), "the fork's job")) from None
     old, new = result_settings(past.job), result_settings(job)
     for key in sorted(key for key in {*old, *new} if old.get(key) != new.get(key)):
         section, _, first_step = key.rpartition(".")
@@ -57,6 +67,32 @@ def _overridden(past: PastRun, overrides: Sequence[str], step: int) -> AnyJob:
         if key.endswith(".name") or not key.startswith(("optimizer.", "arguments")):
             raise InputError(f"a fork cannot change {key}, since it goes on with the run's data and state")
     return resolve(_with_decay_start(job, past, step)) if isinstance(job, Job) else job
+
+
+def _with_new_schedule(past: PastRun, job: AnyJob) -> tuple[Pins, dict[str, bytes]]:
+    """The pins with the file of the fork's schedule in the place of its parent's, and that file."""
+    assert isinstance(past.job, Job) and isinstance(job, Job)
+    before, others = past.job.code_beside_recipe.get(_SCHEDULE), job.code_beside_recipe
+    schedule, model = others.pop(_SCHEDULE, None), past.pins.model
+    sources, recipe = dict(model.identity.sources), job.model.recipe_file
+    in_use = {Path(file_of(each)).name for each in others.values()}
+    in_use |= set(imported_beside(recipe) if recipe else ())
+    if before and (name := Path(file_of(before)).name) not in in_use:
+        sources.pop(name, None)
+    code = {}
+    if schedule:
+        load_function(schedule, _SCHEDULE)
+        file = Path(file_of(schedule))
+        code[file.name] = file.read_bytes()
+    for name, digest in digest_sources(code).items():
+        if sources.setdefault(name, digest) != digest:
+            raise InputError(f"{_SCHEDULE}: the run has another {name}; put the schedule into a new file")
+    identity = model.identity.model_copy(update={"sources": sources})
+    return past.pins.model_copy(update={"model": model.model_copy(update={"identity": identity})}), code
+
+
+def _key_of(setting: str) -> str:
+    return setting.partition("=")[0].strip()
 
 
 def _with_code_anchored(setting: str) -> str:
@@ -68,7 +104,7 @@ def _with_code_anchored(setting: str) -> str:
 
 def _with_open_ends(job: AnyJob, overrides: Sequence[str]) -> AnyJob:
     """A fork's length takes the place of its parent's. Under "wsd", the decay then follows it."""
-    keys = {each.partition("=")[0].strip() for each in overrides}
+    keys = set(map(_key_of, overrides))
     if not isinstance(job, Job) or not job.optimizer or keys.isdisjoint(f"train.{key}" for key in _LENGTHS):
         return job
     if job.optimizer.schedule != "wsd" and "optimizer.schedule" not in keys:

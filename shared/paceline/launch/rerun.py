@@ -129,7 +129,7 @@ def copy_run(
     target.files.write(target.generations.file(1), b"")
     target.files.write(PARENT, Parent(run=anchor(run.folder.location, Path()), step=step).dump())
     for name in (KNOWN_BATCH, *tokenizer, *(f"{PINNED_CODE}/{name}" for name in sources)):
-        if run.folder.files.exists(name):
+        if run.folder.files.exists(name) and not target.files.exists(name):
             _copy(run.folder, name, target, name)
     target.files.write(METRICS, b"".join(orjson.dumps(each) + b"\n" for each in run.lines[:step]))
     if isinstance(job, Job) and job.data.is_endless:
