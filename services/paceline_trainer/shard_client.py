@@ -171,7 +171,9 @@ class ShardClient:
 
     async def upload(self, step: int, bucket: Bucket) -> None:
         """Send these gradients over TCP ahead of the next `push`. Then all buckets must be."""
-        upload = requests.Upload(generation=self.plan.generation, step=step, offset=bucket.start)
+        upload = requests.Upload(
+            generation=self.plan.generation, step=step, upload="next", offset=bucket.start
+        )
         data = self._gradients_of(self._parts[bucket.shard])[bucket.start : bucket.stop]
         links = [link for index, link in self._holders if index == bucket.shard and link.is_tcp and data]
         await together(*(link.upload(upload, data) for link in links))

@@ -320,8 +320,9 @@ class Recovery:
             if left := membership.departure(holder):
                 raise Regroup(f"{holder} {left.crash or 'has left'}")
         copies_of = {each.shard: own for own in self._assignment.holders for each in own}
+        has_spare = self._assignment.has_spare
         for shard, own in copies_of.items():
-            if self._assignment.has_spare and membership.silence(shard) > _SILENCE_SECONDS:
+            if has_spare and membership.silence(shard) > _SILENCE_SECONDS:
                 raise Regroup(f"{shard} is silent, and a spare is ready")
             filled = (each.shard for each in own if each.shard not in self.filling.waiting)
             if not membership.is_live(shard) and any(map(membership.is_live, filled)):

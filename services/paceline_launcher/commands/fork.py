@@ -20,7 +20,6 @@ from paceline.storage.urls import anchor
 from paceline_launcher.commands.run_local import run_job
 
 _LENGTHS = ("steps", "epochs", "tokens")
-
 _SCHEDULE = "optimizer.schedule"
 
 
@@ -107,7 +106,7 @@ def _with_open_ends(job: AnyJob, overrides: Sequence[str]) -> AnyJob:
     keys = set(map(_key_of, overrides))
     if not isinstance(job, Job) or not job.optimizer or keys.isdisjoint(f"train.{key}" for key in _LENGTHS):
         return job
-    if job.optimizer.schedule != "wsd" and "optimizer.schedule" not in keys:
+    if job.optimizer.schedule != "wsd" and _SCHEDULE not in keys:
         return job
     optimizer = job.optimizer.model_copy(update=dict.fromkeys(("decay_steps", "decay_tokens", "decay_start")))
     return job.model_copy(

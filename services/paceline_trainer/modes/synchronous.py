@@ -101,6 +101,7 @@ class SyncTrainer(Trainer):
     async def _compute_while_pulling(
         self, shards: ShardClient, step: int, gradient: Callable[[ReadRows], Gradient]
     ) -> Gradient:
+        """`MutationCheck` cannot watch weights that are arriving. None of the user's code runs here."""
         pull = StreamedPull(shards, step)
 
         def compute(read: ReadRows) -> Gradient:

@@ -117,18 +117,18 @@ class DirectConnection(Connection):
 
     async def _write_file(self, descriptor: int, offset: int, size: int) -> None:
         """The kernel sends the pages themselves, so a write to them shows until the peer has read them."""
-        socket, stop, writable = self._socket.fileno(), offset + size, asyncio.Event()
-        self._loop.add_writer(socket, writable.set)
+        own, stop, writable = self._socket.fileno(), offset + size, asyncio.Event()
+        self._loop.add_writer(own, writable.set)
         try:
             while offset < stop:
                 with suppress(BlockingIOError):
-                    offset += os.sendfile(socket, descriptor, offset, stop - offset)
+                    offset += os.sendfile(own, descriptor, offset, stop - offset)
                 if offset < stop:
                     writable.clear()
                     async with asyncio.timeout(STALL_SECONDS):
                         await writable.wait()
         finally:
-            self._loop.remove_writer(socket)
+            self._loop.remove_writer(own)
 
     def _open_windows(self, own: SharedWindow, theirs: Window) -> None:
         if own.ref and theirs.memory and (memory := attach(theirs.memory)) is not None:

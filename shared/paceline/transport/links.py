@@ -36,17 +36,21 @@ Into = Sequence[memoryview] | None
 """The buffers that an answer's payload fills, one after the other. With None it goes into new memory."""
 
 _CONNECT_SECONDS = 3.0
+_DIRECT_TCP = "direct TCP"
 
 
 class Link(ABC):
     carrier: str
     weights: memoryview | None = None
     """The shard's own memory, if it shares that with this trainer."""
-    is_tcp = False
-    """Whether weights and gradients go through a socket of its own."""
     allocate: Allocator = staticmethod(private_buffer)
     """Any thread may call it. A payload that was built in its memory may be sent without a copy."""
     _uploaded: str | None = None
+
+    @property
+    def is_tcp(self) -> bool:
+        """Whether weights and gradients go through a socket of its own."""
+        return self.carrier == _DIRECT_TCP
 
     @abstractmethod
     async def exchange(self, request: Message, payload: memoryview = NO_PAYLOAD, into: Into = None) -> Reply:
@@ -107,7 +111,7 @@ async def open_link(
 
 class DirectLink(Link):
     def __init__(self, connection: DirectConnection) -> None:
-        self.carrier, self.is_tcp = "direct TCP", True
+        self.carrier = _DIRECT_TCP
         self._connection = connection
         self._lock = asyncio.Lock()
 
@@ -119,7 +123,7 @@ class DirectLink(Link):
         if window := self._connection.window:
             self.allocate = window.allocate
         if window or self.weights is not None:
-            self.carrier, self.is_tcp = "shared memory", False
+            self.carrier = "shared memory"
 
     async def exchange(self, request: Message, payload: memoryview = NO_PAYLOAD, into: Into = None) -> Reply:
         async with self._lock:

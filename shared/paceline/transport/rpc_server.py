@@ -148,9 +148,8 @@ class RpcServer:
                 self._push_uploads.write(request.upload, request.offset, request.data, layout.pool.take)
                 return Accepted()
             case Push(upload=str(name)):
-                return (await _push(handler, request, self._push_uploads.finish(name, layout.size), layout))[
-                    0
-                ]
+                buffer = self._push_uploads.finish(name, layout.size)
+                return (await _push(handler, request, buffer, layout))[0]
             case requests.Pull() if request.stop - request.start <= PIECE_BYTES:
                 answer, data = await handler.handle(request)
                 return answer.model_copy(update={"data": bytes(data)})

@@ -105,7 +105,7 @@ class PushedRows(FrozenModel):
 class Upload(Request):
     """A piece of the bytes for a `Push` that names the same `upload`. A later piece overwrites an earlier."""
 
-    upload: str = "next"
+    upload: str
     offset: NonNegativeInt
     data: bytes = b""
     """On the bus. On a direct connection the bytes follow the message."""
