@@ -198,11 +198,13 @@ def test_nothing_is_left_behind(pair, carrier):
 
     def resources():
         process = psutil.Process()
-        maps = process.memory_maps() if psutil.LINUX else []
-        return process.num_fds(), set(threading.enumerate()), [m.path for m in maps if "memfd" in m.path]
+        maps = process.memory_maps(grouped=False) if psutil.LINUX else []
+        return process.num_fds(), set(threading.enumerate()), {m.addr for m in maps if "memfd" in m.path}
 
     use()  # libuv keeps a pipe from its first use on.
     gc.collect()
-    before = resources()
+    files, threads, maps = resources()
     use()
-    assert resources() == before
+    # What earlier tests left may end meanwhile, so only growth counts.
+    files_now, threads_now, maps_now = resources()
+    assert (max(files_now - files, 0), threads_now - threads, maps_now - maps) == (0, set(), set())

@@ -169,11 +169,10 @@ def test_from_job_keeps_to_the_files_that_its_run_pinned(path, tmp_path):
     assert texts_in(Loader.from_job(job_file, "data.path=new.jsonl")) == ["new"]
 
 
-def test_reading_holds_no_file_open_and_notices_a_file_that_is_cut(path, tmp_path):
-    before = psutil.Process().open_files()
+def test_reading_holds_no_file_open_and_notices_a_file_that_is_cut(tmp_path):
     loader = Loader(write(tmp_path / "b.jsonl", as_jsonl(TEXTS * 20)), **KEYS)
     loader.get_batch()
-    assert psutil.Process().open_files() == before
+    assert not [each for each in psutil.Process().open_files() if each.path.startswith(str(tmp_path))]
     write(tmp_path / "b.jsonl", as_jsonl(TEXTS))
     with pytest.raises(InputError, match=r"b\.jsonl changed while in use"):
         list(loader)
