@@ -47,14 +47,20 @@ options = parser.parse_args()
 if unknown := set(options.names) - DATA_NEEDED.keys():
     parser.error(f"there is no benchmark named {unknown.pop()}")
 
+failed = []
 for name in options.names:
     print(f"\n== {name}", flush=True)
     data = DATA_NEEDED[name] and options.data / DATA_NEEDED[name]
     if data and not data.is_dir():
-        sys.exit(f"`{name}` needs the folder {data}; set DATA, as docs/performance.md describes")
+        print(f"It needs the folder {data}; set DATA, as docs/performance.md describes.")
+        failed.append(name)
+        continue
     before = processor_seconds()
-    subprocess.run(
-        [sys.executable, "-m", f"tests.benchmarks.{name}", *(["--data", data] if data else [])], check=True
-    )
+    command = [sys.executable, "-m", f"tests.benchmarks.{name}", *(["--data", data] if data else [])]
+    if subprocess.run(command, check=False).returncode:
+        failed.append(name)
+        continue
     used, withheld = (now - then for now, then in zip(processor_seconds(), before, strict=True))
     print(f"The host withheld {withheld / (used + withheld):.0%} of the processor time that this asked for.")
+if failed:
+    sys.exit(f"\nThese did not finish: {', '.join(failed)}")

@@ -1,5 +1,7 @@
 import json
 
+import pytest
+
 from paceline.checkpoint.metrics_log import MetricsLog
 from paceline.storage.folder import open_folder
 
@@ -22,3 +24,19 @@ def test_a_successor_cuts_back_fills_in_and_shuts_out_its_predecessor(tmp_path):
     new.publish()
     new.append({"step": 4})
     assert steps_in(tmp_path) == [1, 2, 3, 4]
+
+
+@pytest.mark.parametrize("step", [0, 1023, 1024, 1025, 2048, 2500])
+@pytest.mark.parametrize("damage", ["none", "no last newline", "a cut line", "a hole"])
+def test_a_long_file_is_cut_back_as_a_short_one_is(tmp_path, step, damage):
+    text = "".join(f'{{"step": {each}}}\n' for each in range(1, 2049))
+    damaged = {
+        "none": text,
+        "no last newline": text[:-1],
+        "a cut line": text[:-4],
+        "a hole": text[:20_000] + "\0" * 512 + text[20_512:],
+    }
+    (tmp_path / "metrics.jsonl").write_text(damaged[damage])
+    metrics = MetricsLog(open_folder(str(tmp_path)), step, [{"step": each} for each in range(1100, 3000)])
+    metrics.append({"step": step + 1})
+    assert steps_in(tmp_path) == list(range(1, step + 2))

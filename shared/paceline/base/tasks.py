@@ -42,3 +42,13 @@ async def cancel(*tasks: "asyncio.Task[Any]") -> None:
     for task in tasks:
         task.cancel()
     await asyncio.gather(*tasks, return_exceptions=True)
+
+
+async def until_ready(descriptor: int, *, writable: bool = False) -> None:
+    """Wait until it can be read, or written."""
+    loop, ready = asyncio.get_running_loop(), asyncio.Event()
+    (loop.add_writer if writable else loop.add_reader)(descriptor, ready.set)
+    try:
+        await ready.wait()
+    finally:
+        (loop.remove_writer if writable else loop.remove_reader)(descriptor)

@@ -10,13 +10,14 @@
 The stream ends without TLS's closing alert. Frames have lengths, so a cut one is noticed all the same.
 """
 
-import asyncio
 import select
 import socket
 import ssl
 from collections.abc import Iterable
 from contextlib import suppress
 from typing import Any
+
+from paceline.base.tasks import until_ready
 
 _RECORD_BYTES = 16 << 10
 FULL_READ_BYTES = 4 * _RECORD_BYTES
@@ -43,8 +44,8 @@ class SecureSocket(socket.socket):
             finally:  # After a failure it is the alert, which tells the peer why.
                 self._unsent = memoryview(self._outgoing.read())
                 while not self._flush():
-                    await self._until_ready(writable=True)
-            await self._until_ready(writable=False)
+                    await until_ready(self.fileno(), writable=True)
+            await until_ready(self.fileno())
             with suppress(BlockingIOError):
                 if not self._fill(_RECORD_BYTES):
                     raise ConnectionResetError("the peer closed the connection during the TLS handshake")
@@ -108,14 +109,6 @@ class SecureSocket(socket.socket):
         poll = select.poll()
         poll.register(self, select.POLLOUT)
         return bool(poll.poll(0))
-
-    async def _until_ready(self, *, writable: bool) -> None:
-        loop, ready, descriptor = asyncio.get_running_loop(), asyncio.Event(), self.fileno()
-        (loop.add_writer if writable else loop.add_reader)(descriptor, ready.set)
-        try:
-            await ready.wait()
-        finally:
-            (loop.remove_writer if writable else loop.remove_reader)(descriptor)
 
 
 def _first_bytes(buffers: Iterable[Any], limit: int) -> bytes | memoryview:

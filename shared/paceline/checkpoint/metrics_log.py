@@ -22,6 +22,7 @@ from paceline.checkpoint.run_folder import METRICS
 from paceline.storage.folder import Folder, temporary_path_for
 
 _TAIL_BYTES = 1 << 20
+_BLOCK_LINES = 1024
 
 
 class MetricsLog:
@@ -32,7 +33,7 @@ class MetricsLog:
         self._path = folder.local_path(METRICS)
         self._lock = threading.Lock()
         self._file: BinaryIO = tempfile.TemporaryFile()  # noqa: SIM115
-        for line in itertools.chain(read_metrics(folder), recent):
+        for line in itertools.chain(_parse(self._copy_blocks(folder.lines(METRICS), step)), recent):
             if self.last_step < line["step"] <= step:
                 self._write(line)
         self.publish()
@@ -66,6 +67,17 @@ class MetricsLog:
     def close(self) -> None:
         self._file.close()
 
+    def _copy_blocks(self, lines: Iterator[bytes], step: int) -> Iterator[bytes]:
+        """Parsing every line would delay each recovery of a long run. Returns the lines that are left."""
+        while block := list(itertools.islice(lines, _BLOCK_LINES)):
+            text, last = b"".join(block), next(_parse(block[-1:]), None)
+            has_hole = b"\0" in text  # As a loss of power leaves one.
+            if not last or last["step"] > step or has_hole or not text.endswith(b"\n"):
+                break
+            self._file.write(text)
+            self.last_step = last["step"]
+        return itertools.chain(block, lines)
+
     def _write(self, line: Json) -> None:
         self._file.write(orjson.dumps(line, option=orjson.OPT_APPEND_NEWLINE))
         self.last_step = line["step"]
@@ -81,7 +93,11 @@ class MetricsLog:
 
 
 def read_metrics(folder: Folder) -> Iterator[Json]:
-    for line in folder.lines(METRICS):
+    return _parse(folder.lines(METRICS))
+
+
+def _parse(lines: Iterable[bytes]) -> Iterator[Json]:
+    for line in lines:
         try:
             yield orjson.loads(line)
         except orjson.JSONDecodeError:

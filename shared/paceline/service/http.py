@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, NoReturn
 
 from paceline.base.address import Address
 from paceline.base.errors import InputError
+from paceline.base.tasks import until_ready
 
 if TYPE_CHECKING:
     from aiohttp.web import Application
@@ -26,13 +27,8 @@ def url_of(listener: socket.socket, advertise: str | None = None) -> str:
 
 async def serve_on_demand(listener: socket.socket, build: Callable[[], "Application"]) -> NoReturn:
     """`build` runs in a thread, where its imports hold up no heartbeat."""
-    loop, called = asyncio.get_running_loop(), asyncio.Event()
     listener.setblocking(False)
-    loop.add_reader(listener.fileno(), called.set)
-    try:
-        await called.wait()
-    finally:
-        loop.remove_reader(listener.fileno())
+    await until_ready(listener.fileno())
     app = await asyncio.to_thread(build)
     from aiohttp import web
 

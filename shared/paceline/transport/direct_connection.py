@@ -9,7 +9,7 @@ import socket
 from contextlib import suppress
 
 from paceline.base.errors import MessageError
-from paceline.base.tasks import at_most
+from paceline.base.tasks import at_most, until_ready
 from paceline.channel.connection import STALL_SECONDS, Connection
 from paceline.channel.frames import FrameParser, frame_head
 from paceline.channel.memory import attach, file_behind
@@ -117,18 +117,13 @@ class DirectConnection(Connection):
 
     async def _write_file(self, descriptor: int, offset: int, size: int) -> None:
         """The kernel sends the pages themselves, so a write to them shows until the peer has read them."""
-        own, stop, writable = self._socket.fileno(), offset + size, asyncio.Event()
-        self._loop.add_writer(own, writable.set)
-        try:
-            while offset < stop:
-                with suppress(BlockingIOError):
-                    offset += os.sendfile(own, descriptor, offset, stop - offset)
-                if offset < stop:
-                    writable.clear()
-                    async with asyncio.timeout(STALL_SECONDS):
-                        await writable.wait()
-        finally:
-            self._loop.remove_writer(own)
+        own, stop = self._socket.fileno(), offset + size
+        while offset < stop:
+            with suppress(BlockingIOError):
+                offset += os.sendfile(own, descriptor, offset, stop - offset)
+            if offset < stop:
+                async with asyncio.timeout(STALL_SECONDS):
+                    await until_ready(own, writable=True)
 
     def _open_windows(self, own: SharedWindow, theirs: Window) -> None:
         if own.ref and theirs.memory and (memory := attach(theirs.memory)) is not None:

@@ -12,7 +12,7 @@ import unicodedata
 from collections.abc import Callable, Container, Iterable
 from decimal import Decimal
 from functools import lru_cache, partial
-from itertools import chain
+from itertools import chain, repeat
 from operator import length_hint
 from typing import Any
 
@@ -49,12 +49,13 @@ class RecordMaker:
         self._spell = partial(spell_label, decimal=config.decimal if self._is_strict else None)
         self._negative = set(map(self._spell, config.negative or ()))
         self._positive = None if config.positive is None else set(map(self._spell, config.positive))
+        self._each_label = _CachedConverter(self._label)
         converters: list[tuple[str | int, Callable[[str | int, list[Any]], list[Any]]]] = [
             *((column, self._labels) for column in config.label_columns),
             *([] if config.weight_column is None else [(config.weight_column, partial(_each, self._weight))]),
             *((column, self._numbers) for column in config.numeric),
             *((column, self._categories) for column in config.single_valued),
-            *((column, partial(_each_distinct, self._bag)) for column in config.multi_valued),
+            *((column, _CachedConverter(self._bag)) for column in config.multi_valued),
         ]
         self.columns = [column for column, _ in converters]
         self._converters: list[_Convert] = [partial(convert, column) for column, convert in converters]
@@ -88,7 +89,7 @@ class RecordMaker:
         numbers = None if self._positive is not None else self._clean_numbers(cells)
         if numbers is not None and not math.isnan(sum(numbers)):
             return numbers
-        return _each_distinct(self._label, column, cells)
+        return self._each_label(column, cells)
 
     def _label(self, cell: Any) -> float:
         if self._positive is not None:
@@ -171,7 +172,7 @@ class RecordMaker:
         if isinstance(cell, str | bytes):
             cell = _as_text(cell)
             if not cell.lstrip().startswith(("[", "{")) or (parsed := _embedded(cell)) is None:
-                return (_split if len(cell) > _LONG_VALUE else _split_short)(cell, self._config.separator)
+                return [value for value in cell.split(self._config.separator) if value.strip()]
             cell = parsed
         if isinstance(cell, list) and cell and isinstance(cell[0], tuple):  # A Parquet map.
             cell = dict(cell)
@@ -187,12 +188,17 @@ class RecordMaker:
         return {_as_text(value): weight for value, weight in weights if not math.isnan(weight)}
 
 
-def _split(cell: str, separator: str) -> list[str]:
-    return [value for value in cell.split(separator) if value.strip()]
+class _CachedConverter:
+    """`_each` for cells that repeat. Records share the results, which also spares the garbage collector."""
 
+    def __init__(self, convert: Callable[[Any], Any]) -> None:
+        self._convert = convert
+        self._convert_text = lru_cache(4096)(lambda column, cell: _each(convert, column, [cell])[0])
 
-_split_short = lru_cache(4096)(_split)
-"""Short bags repeat, so records share them. That also spares the garbage collector."""
+    def __call__(self, column: str | int, cells: list[Any]) -> list[Any]:
+        if set(map(type, cells)) == {str} and max(map(len, cells)) <= _LONG_VALUE:
+            return list(map(self._convert_text, repeat(column), cells))
+        return _each(self._convert, column, cells)
 
 
 def _each(convert: Callable[[Any], Any], column: str | int, cells: list[Any]) -> list[Any]:
@@ -203,13 +209,6 @@ def _each(convert: Callable[[Any], Any], column: str | int, cells: list[Any]) ->
         except _BadCell as error:
             converted.append(Bad(f"column {column!r} {error}"))
     return converted
-
-
-def _each_distinct(convert: Callable[[Any], Any], column: str | int, cells: list[Any]) -> list[Any]:
-    if set(map(type, cells)) != {str}:
-        return _each(convert, column, cells)
-    distinct = list(set(cells))
-    return list(map(dict(zip(distinct, _each(convert, column, distinct), strict=True)).get, cells))
 
 
 def spell_label(label: Any, decimal: str | None) -> bytes:

@@ -1,12 +1,12 @@
 """A process that is started ahead of need. It makes its imports, and waits on a socket to be released."""
 
 import os
-import select
 import socket
 import sys
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
+from multiprocessing.connection import wait
 from pathlib import Path
 
 from paceline.base.terminal import echo
@@ -27,7 +27,7 @@ class Standby:
     @property
     def is_preparing(self) -> bool:
         """On a busy machine, a new process would then be ready sooner."""
-        return not select.select([self._socket], [], [], 0)[0]
+        return not wait([self._socket], timeout=0)
 
     def release(self, log: Path) -> bool:
         """Returns whether it was still there."""
