@@ -1,7 +1,6 @@
 """Real Redis servers on loopback, set up as operators do: with ACL users, TLS, replicas and sentinels."""
 
 import secrets
-import socket
 import subprocess
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass
@@ -13,6 +12,7 @@ from redis.backoff import NoBackoff
 from redis.retry import Retry
 
 from paceline.launch.redis_binary import find_server
+from tests.ports import free_port
 from tests.system.harness import wait_until
 
 ACL_RULES = "~paceline:* +@read +@write +@scripting +@connection -@dangerous +time +info"
@@ -86,8 +86,7 @@ class Servers(ExitStack):
         return f"{scheme}{suffix}://{login}@{hosts}/{path}?{'&'.join(options)}"
 
     def _start(self, settings, *flags):
-        with socket.create_server(("127.0.0.1", 0)) as free:
-            port = free.getsockname()[1]
+        port = free_port()
         (folder := self.folder / f"redis-{port}").mkdir()
         common = ["bind 127.0.0.1", f"requirepass {self.admin_password}", f"logfile {folder}/log"]
         (folder / "redis.conf").write_text("\n".join([*common, *self._listening(port), *settings, ""]))

@@ -2,7 +2,6 @@
 
 import json
 import os
-import socket
 import subprocess
 import sys
 from functools import partial
@@ -16,6 +15,7 @@ from paceline.base.errors import InputError
 from tests.client import frameworks
 from tests.client.frameworks import Noting, accelerate_steps, names_in, new_loader
 from tests.data.samples import as_jsonl, write
+from tests.ports import free_port
 
 NAMES = [f"r{number}" for number in range(18)]
 
@@ -45,8 +45,7 @@ def test_accelerate_resumes_at_every_step(data):
 
 
 def test_the_processes_of_accelerate_share_a_whole_epoch_and_resume(data, tmp_path):
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        group = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free.getsockname()[1]), "WORLD_SIZE": "2"}
+    group = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port()), "WORLD_SIZE": "2"}
     processes = [
         subprocess.Popen(
             [sys.executable, frameworks.__file__, data, tmp_path / f"{rank}.json"],

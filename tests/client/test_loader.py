@@ -3,6 +3,7 @@ import json
 import os
 import subprocess
 import sys
+from contextlib import suppress
 from itertools import islice
 
 import psutil
@@ -31,10 +32,16 @@ def epoch(loader, count=None):
     return [plain(batch) for batch in islice(loader, count)]
 
 
+@pytest.fixture
 def workers_alive():
-    return [
-        child for child in psutil.Process().children() if "paceline.client.loader.worker" in child.cmdline()
-    ]
+    """Lists the test's own. Earlier tests may have left workers, and zombies, which have no command line."""
+
+    def is_worker(child):
+        with suppress(psutil.NoSuchProcess):
+            return "paceline.client.loader.worker" in child.cmdline()
+
+    before = psutil.Process().children()
+    return lambda: [each for each in psutil.Process().children() if each not in before and is_worker(each)]
 
 
 def test_iterating_gives_one_epoch_and_get_batch_goes_on(path):
@@ -82,7 +89,7 @@ def test_a_state_is_refused_under_other_settings_or_data_but_not_another_batch_s
 
 
 @pytest.mark.parametrize("workers", [2, 3])
-def test_workers_give_the_same_batches_and_end_with_their_loader(tmp_path, workers):
+def test_workers_give_the_same_batches_and_end_with_their_loader(tmp_path, workers_alive, workers):
     path = write(tmp_path / "a.txt", as_text(documents(500, words=1100)))
     inline, loader = Loader(path, batch_size=64), Loader(path, batch_size=64, workers=workers)
     assert len(loader.state_dict()["cursor"]["lanes"]) == 2
@@ -96,7 +103,7 @@ def test_workers_give_the_same_batches_and_end_with_their_loader(tmp_path, worke
     assert workers_alive() == []
 
 
-def test_a_dead_worker_raises_and_loses_no_batch(path):
+def test_a_dead_worker_raises_and_loses_no_batch(path, workers_alive):
     expected = epoch(Loader(path, **KEYS))
     with Loader(path, workers=1, **KEYS) as loader:
         seen = epoch(loader, 2)

@@ -1,9 +1,6 @@
 """Jobs and texts that the tests of every back end share."""
 
 import os
-import random
-import socket
-from contextlib import suppress
 
 import tomli_w
 
@@ -18,7 +15,6 @@ PROCESSOR = {
     name: value for name, value in os.environ.items() if name.startswith(("OPENBLAS_", "MKL_", "ATEN_"))
 }
 """These choose kernels. A process that starts without them computes as another kind of processor would."""
-_UNUSED_PORTS = iter(random.SystemRandom().sample(range(10_000, 20_000), 500))
 
 
 def write_launch(folder, launch, **sections):
@@ -34,14 +30,6 @@ def split_recipe(job):
     recipe.rename(module)
     recipe.write_text("from models import *\n")
     return recipe, module
-
-
-def free_port():
-    """Below those that the system hands out, one of which any process could get before it is used."""
-    for port in _UNUSED_PORTS:
-        with suppress(OSError), socket.create_server(("127.0.0.1", port)):
-            return port
-    raise AssertionError("no port is free")
 
 
 def assert_no_secret_in(folder, *secrets):

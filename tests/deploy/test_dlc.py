@@ -15,10 +15,10 @@ from tests.deploy.samples import (
     PROCESSOR,
     SECRET,
     assert_no_secret_in,
-    free_port,
     split_recipe,
     write_launch,
 )
+from tests.ports import free_port
 from tests.scripts.test_workers import calm_run, copy_script
 from tests.system import harness
 

@@ -17,7 +17,8 @@ from paceline.launch.nodes.job_bundle import JobBundle
 from paceline.service.logs import log_format_in
 from paceline_launcher.nodes.joined_nodes import JoinedNodes
 from paceline_launcher.nodes.launch_recorder import LaunchRecorder
-from tests.deploy.samples import SECRET, free_port, write_launch
+from tests.deploy.samples import SECRET, write_launch
+from tests.ports import free_port
 from tests.system import harness
 
 

@@ -17,7 +17,8 @@ from paceline.launch.nodes.job_bundle import JobBundle
 from paceline.launch.nodes.join_info import redis_password
 from paceline_launcher.commands import join as node
 from paceline_launcher.nodes.joined_nodes import JoinedNodes, read_bundle, read_head
-from tests.deploy.samples import SECRET, assert_no_secret_in, free_port
+from tests.deploy.samples import SECRET, assert_no_secret_in
+from tests.ports import free_port
 from tests.system.harness import PACELINE, Run, paceline, running, wait_until, write_job
 
 

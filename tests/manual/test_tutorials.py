@@ -11,6 +11,7 @@ from pathlib import Path
 
 import pytest
 
+from tests.ports import free_port
 from tests.recipes.samples import (
     write_chats,
     write_clicks,
@@ -20,7 +21,6 @@ from tests.recipes.samples import (
     write_pretrained,
     write_reviews,
 )
-from tests.server.harness import free_port
 from tests.system.harness import DEADLINE_SECONDS, Results, running, write_text
 
 TUTORIALS = Path(__file__).parents[2] / "docs/tutorials"

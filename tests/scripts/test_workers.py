@@ -12,8 +12,7 @@ from pathlib import Path
 import pytest
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
-from paceline.base.address import Address
-from paceline.service.http import bind
+from tests.ports import free_port
 from tests.scripts.harness import python
 from tests.system.harness import DEADLINE_SECONDS, Results, Run, paceline
 
@@ -91,8 +90,7 @@ def test_under_torchrun(script, calm):
         "--nproc-per-node=2",
         "--master-addr=127.0.0.1",
     ]
-    with bind(Address("127.0.0.1")) as free:
-        port = free.getsockname()[1]
+    port = free_port()
     done = subprocess.run(
         [*torchrun, f"--master-port={port}", script], capture_output=True, text=True, timeout=DEADLINE_SECONDS
     )

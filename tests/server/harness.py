@@ -3,18 +3,13 @@
 import csv
 import json
 import os
-import socket
 import sys
 from contextlib import contextmanager, suppress
 from urllib.error import HTTPError
 from urllib.request import Request, urlopen
 
+from tests.ports import free_port
 from tests.system.harness import running, wait_until
-
-
-def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        return probe.getsockname()[1]
 
 
 def rows_of(path):

@@ -3,7 +3,6 @@
 import json
 import os
 import shutil
-import socket
 import struct
 import subprocess
 import sys
@@ -12,6 +11,7 @@ from urllib.request import urlopen
 
 from paceline.checkpoint.run_folder import RunFolder
 from paceline.dashboard.trackers.following import TrackerFeed
+from tests.ports import free_port
 from tests.system.harness import Run, paceline, wait_until, write_job
 
 
@@ -74,8 +74,7 @@ def wandb_losses(file):
 
 
 def test_each_step_arrives_once_through_kills_resumes_and_an_outage(tmp_path, faults, monkeypatch):
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = probe.getsockname()[1]
+    port = free_port()
     url = f"http://127.0.0.1:{port}"
     for name, value in {
         "MLFLOW_TRACKING_URI": url,

@@ -16,7 +16,7 @@ import trustme
 
 from paceline.launch.redis_binary import find_server
 from tests.deploy.real.tools import from_conda_forge
-from tests.deploy.samples import free_port
+from tests.ports import free_port
 from tests.system.harness import running, wait_until
 
 VERSION = "1.34"

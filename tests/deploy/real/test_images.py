@@ -25,7 +25,7 @@ import pytest
 from tests.bus.servers import Servers
 from tests.deploy.real.served_run import served_run
 from tests.deploy.real.tools import from_debian
-from tests.deploy.samples import free_port
+from tests.ports import free_port
 from tests.server.harness import Server
 from tests.system.harness import Results, running, wait_until, write_job
 

@@ -57,7 +57,7 @@ def reach(point, step):
 def victims(service):
     """This process if it is of that service, or else the oldest sibling that is neither frozen nor dying.
 
-    So it is a shard, and not the process that stands by for one.
+    A process that stands by for a shard is passed over, since only a slow run has one.
     """
     import psutil
 
@@ -68,12 +68,19 @@ def victims(service):
         try:
             command = " ".join(sibling.cmdline())
             is_well = sibling.status() not in (psutil.STATUS_STOPPED, psutil.STATUS_ZOMBIE)
-        except psutil.NoSuchProcess:
+            if " paceline_params" in command and stands_by(sibling):
+                continue
+        except (psutil.NoSuchProcess, psutil.AccessDenied):  # The files of a dying process are root's.
             continue
         kind = "redis" if "-server" in command else command.partition(" paceline_")[2].partition(" ")[0]
         if kind and is_well and service in (kind, "all") and sibling.pid != os.getpid():
             found.append(sibling.pid)
     return [*found, os.getpid()] if service == "all" else found[:1]
+
+
+def stands_by(process):
+    """On its release, its output goes to a shard's log."""
+    return any(each.fd == 1 and each.path.endswith("params-standby.log") for each in process.open_files())
 
 
 def is_held(step):
