@@ -39,7 +39,7 @@ class Admissions:
         self._members, self._disk, self._state, self._run = members, disk, state, run
         self._plan, self._checks, self._batch = run.plan(generation, []), run.checks, b""
         self._began, self._usable_at = time.monotonic(), dict[str, float]()
-        members.membership.shut_out = {each.member for each in run.checks.disagreements}
+        members.membership.faulty = {each.member for each in run.checks.disagreements}
 
     async def find_known_batch(self) -> None:
         """The run's first, which its folder keeps, so that a resume need not read the data's start."""
@@ -75,7 +75,7 @@ class Admissions:
             while True:
                 asking = {member: task for member, task in asking.items() if not task.done() or task.result()}
                 for beat in (each for each in membership.live() if each.ready):
-                    if beat.member in membership.shut_out:
+                    if beat.member in membership.faulty:
                         await self._members.bus.send(
                             beat.member, ShutOut(reason="it has computed a batch wrongly")
                         )
@@ -134,6 +134,6 @@ class Admissions:
                 continue
             is_everyone = len(membership.live(service)) >= (expected or 1) and service not in self._usable_at
             if is_everyone or now - self._usable_at.get(service, self._began) > _PATIENCE_SECONDS:
-                way = "" if left_out[0].member in membership.shut_out else f" {ACCEPT}"
+                way = "" if left_out[0].member in membership.faulty else f" {ACCEPT}"
                 who, why = f"{left_out[0].member} on {left_out[0].host}", left_out[0].left_out
                 raise JobError(f"no {service} is left that computes this run's bits. For {who}, {why}.{way}")

@@ -15,7 +15,7 @@ from paceline.bus.membership import MemberGone
 from paceline.checkpoint.best_step import BestStep, figures_in
 from paceline.checkpoint.checks_record import Disagreement
 from paceline.checkpoint.folder_lease import RENEW_SECONDS
-from paceline.checkpoint.run_folder import SUMMARY, Generation, Summary
+from paceline.checkpoint.run_folder import SUMMARY, GenerationClaim, Summary
 from paceline.checkpoint.stream_cuts import recorded_cuts
 from paceline.collective.audit import ComputedWrongly
 from paceline.config.data_source import HELD_OUT
@@ -68,7 +68,7 @@ class GenerationRunner:
         """
         bus, store = self._members.bus, self._disk.folder.checkpoints
         bus_id = await bus.identity()
-        claim = Generation.of_this_process(
+        claim = GenerationClaim.of_this_process(
             folder=self._disk.folder.location, job_id=bus.job_id, redis=bus.connection.address, bus=bus_id
         )
         self.generation = await self._claim(claim)
@@ -85,7 +85,7 @@ class GenerationRunner:
             await self._disk.run(store.mark_damaged, failure.checkpoint, failure.cause)
             raise
         except ComputedWrongly as wrong:
-            raise Regroup(await self._shut_out(wrong)) from None
+            raise Regroup(await self._leave_out(wrong)) from None
         except SkipBatch as skip:
             await self._add_to_checks("skipped_batches", skip.number)
             raise
@@ -110,7 +110,7 @@ class GenerationRunner:
             }
         return Summary.at(position, state).model_copy(update=results)
 
-    async def _claim(self, claim: Generation) -> int:
+    async def _claim(self, claim: GenerationClaim) -> int:
         folder = self._disk.folder
         while True:
             newest = await self._disk.run(folder.generations.newest)
@@ -124,7 +124,7 @@ class GenerationRunner:
                 self._members.service.admit(generation)
                 return generation
 
-    async def _renew(self, claim: Generation) -> NoReturn:
+    async def _renew(self, claim: GenerationClaim) -> NoReturn:
         folder = self._disk.folder
         while True:
             await asyncio.sleep(RENEW_SECONDS)
@@ -161,7 +161,7 @@ class GenerationRunner:
         work = self._steer_script(recovery) if isinstance(run.job, ScriptJob) else self._train(run, recovery)
         return await first(work, self._watch_holders(recovery))
 
-    async def _shut_out(self, wrong: ComputedWrongly) -> str:
+    async def _leave_out(self, wrong: ComputedWrongly) -> str:
         """The record comes first. Whichever coordinator reads it next goes back."""
         position = self._position
         hosts = {beat.member: beat.host for beat in self._members.membership.known()}
@@ -175,7 +175,7 @@ class GenerationRunner:
         await self._add_to_checks("disagreements", *found)
         names = " and ".join(f"{each.member} on {each.host}" for each in found)
         return (
-            f"{names} computed batch {wrong.batch} wrongly, and is shut out. Its work since step "
+            f"{names} computed batch {wrong.batch} wrongly, and is left out. Its work since step "
             f"{min(each.back_to for each in found)} is unchecked, so the run goes back to before that"
         )
 
@@ -211,7 +211,7 @@ class GenerationRunner:
                 finally:
                     change.cancel()
                 for task in [task for task in asking if task.done()]:
-                    recovery.hear(asking.pop(task), task.result())
+                    recovery.on_message(asking.pop(task), task.result())
         finally:
             await cancel(*asking)
 

@@ -21,16 +21,16 @@ async def steer_script(
     """Until the script has ended, or is halted with a checkpoint."""
     news = asyncio.Event()
 
-    def hear(message: Message) -> None:
+    def on_message(message: Message) -> None:
         saved = steering.saved_step
-        steering.hear(message)
+        steering.on_message(message)
         if (step := steering.saved_step) > saved:
             log.info("checkpoint of step %d committed", step)
             state.events.add("checkpoint", f"checkpoint of step {step} committed", step, time.time())
         state.position = steering.position
         news.set()
 
-    members.listener, state.position = hear, steering.position
+    members.listener, state.position = on_message, steering.position
     try:
         while not (steering.summary or steering.is_halted):
             news.clear()

@@ -21,7 +21,7 @@ from paceline.config.data import Split
 from paceline.config.data_source import HELD_OUT
 from paceline.config.job import Job
 from paceline.data.feed.feed import Feed, sweep_feeds
-from paceline.data.held_out_parts import parts_of
+from paceline.data.splits.held_out_parts import parts_of
 from paceline.service.spans import record
 from paceline.wire.cursor import Cursor
 from paceline.wire.message import Message, Outgoing
@@ -124,7 +124,7 @@ class TrainingLoop:
     async def run(self) -> None:
         """Until the steps are finished or halted, with a checkpoint either way."""
         await sweep_feeds(self._bus)
-        self._members.listener = self._hear
+        self._members.listener = self._on_message
         try:
             async with self._feed(
                 self._run.pins.listings["train"], self.steps.position.cursor, self._run.job.train.epochs
@@ -158,7 +158,7 @@ class TrainingLoop:
             self._news.set()
             await asyncio.Future()
 
-    def _hear(self, message: Message) -> None:
+    def _on_message(self, message: Message) -> None:
         self._heard.append(message)
         self._news.set()
 
@@ -168,7 +168,7 @@ class TrainingLoop:
             self._news.clear()
             heard, self._heard, now = self._heard, [], time.monotonic()
             for message in heard:
-                steps.hear(message, now)
+                steps.on_message(message, now)
                 self._note(message, now)
             steps.halting |= self._controls.halting.is_set() or self._recovery.must_hand_over()
             steps.pausing, self._recovery.position = self._recovery.must_regroup(), steps.position

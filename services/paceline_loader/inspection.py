@@ -11,7 +11,7 @@ from paceline.config.data import DataConfig, Split
 from paceline.data.formats.base import files_of
 from paceline.data.image.inspection import draw_sheet
 from paceline.data.kinds import kind_of
-from paceline.data.listing import list_files
+from paceline.data.listing.list_files import list_files
 from paceline.data.order.lanes import open_lanes
 from paceline.data.pipeline import encode_chunk, first_batch
 from paceline.data.record_counts import RecordCounts, describe_fault

@@ -12,7 +12,7 @@ from paceline.base.values import Json
 from paceline.config.data import DataConfig
 from paceline.config.data_presets import PRESETS
 from paceline.data.counting import read_in_order
-from paceline.data.listing import list_files
+from paceline.data.listing.list_files import list_files
 from paceline.data.record_counts import describe_fault
 from paceline.data.records import Bad
 from paceline.data.text.cells import texts_of

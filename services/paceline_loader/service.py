@@ -16,13 +16,13 @@ from paceline.base.worker_thread import WorkerThread
 from paceline.bus.bus import Envelope
 from paceline.bus.queue import WorkQueue
 from paceline.config.data import DataConfig, Split
-from paceline.data.change_detection import with_contents
 from paceline.data.chunk import Chunk
 from paceline.data.feed.serving import SettingsCheck, chunk_failure, failure, outcome, reply
 from paceline.data.feed.store import CHUNKS, CHUNKS_LIMIT, FeedStore
-from paceline.data.listing import check_unchanged, list_files
+from paceline.data.listing.change_detection import with_contents
+from paceline.data.listing.list_files import check_unchanged, list_files
+from paceline.data.listing.reading_rules import check_rules
 from paceline.data.order.lanes import AnyLanes, open_lanes
-from paceline.data.reading_rules import check_rules
 from paceline.data.stream.lane import StreamLane
 from paceline.service.service import Service
 from paceline.service.spans import span
@@ -190,7 +190,7 @@ class LoaderService:
         listing = request.pinned or with_contents(list_files(self._config, request.split))
         if not (listing["pin"] and request.split == "train"):
             return Surveyed(listing=listing)
-        from paceline.data.vocabulary import load_vocabulary
+        from paceline.data.text.vocabulary import load_vocabulary
 
         return Surveyed(listing=listing, tokenizer=load_vocabulary(self._config.tokenizer).files())
 

@@ -36,7 +36,7 @@ def encode(text: str | None = None, /, *, tokenizer: str = "bytes") -> None:
         text: By default, all of standard input.
         tokenizer: A hub id, a tokenizer.json, or "bytes".
     """
-    from paceline.data.vocabulary import load_vocabulary
+    from paceline.data.text.vocabulary import load_vocabulary
 
     vocabulary = load_vocabulary(tokenizer)
     try:
@@ -54,7 +54,7 @@ def decode(*ids: str, tokenizer: str = "bytes") -> None:
         ids: Numbers, or a JSON array of them. By default they are read from standard input.
         tokenizer: A hub id, a tokenizer.json, or "bytes".
     """
-    from paceline.data.vocabulary import load_vocabulary
+    from paceline.data.text.vocabulary import load_vocabulary
 
     vocabulary = load_vocabulary(tokenizer)
     words = re.findall(r"[^\s,\[\]]+", " ".join(ids) if ids else sys.stdin.read())

@@ -14,7 +14,7 @@ from paceline.data.feed.serving import SettingsCheck, chunk_failure, outcome, re
 from paceline.data.feed.store import CHUNKS, CHUNKS_LIMIT, FeedStore
 from paceline.data.kinds import kind_of
 from paceline.data.pipeline import encode_chunk
-from paceline.data.vocabulary import fits_pin
+from paceline.data.text.vocabulary import fits_pin
 from paceline.service.service import Service
 from paceline.service.spans import span
 from paceline.wire.array import Array

@@ -8,10 +8,10 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 
 from paceline.base.errors import InputError
 from paceline.config.data import DataConfig
-from paceline.data.listing import list_files
+from paceline.data.listing.list_files import list_files
 from paceline.data.order.lanes import open_lanes
 from paceline.data.text.cells import texts_of
-from paceline.data.vocabulary import END_OF_TEXT
+from paceline.data.text.vocabulary import END_OF_TEXT
 from paceline.storage.outputs import check_can_write, write_file
 
 _SMALLEST = 257

@@ -77,12 +77,12 @@ class TrainerService:
                         self._admitting = self._start(self._admit(delivery, admit))
                 case ShutOut(reason=reason):
                     self._admission.leave_out(reason)
-                case Muster() as muster:
-                    await self._muster(delivery, muster)
+                case Muster() as order:
+                    await self._leave_group(delivery, order)
                 case shards.Dismiss() if self._service.leaving.is_set():
                     return
                 case shards.Order() as order if self._selector.rank:
-                    self._selector.rank.hear(order)
+                    self._selector.rank.on_message(order)
                 case Deal() | Initialize() | Export() | Join() as order:
                     await self._take(delivery, order)
                 case _:
@@ -96,11 +96,11 @@ class TrainerService:
         except PacelineError as error:
             await self._service.bus.reply(delivery, Failed.of(error))
 
-    async def _muster(self, delivery: Envelope, order: Muster) -> None:
+    async def _leave_group(self, delivery: Envelope, order: Muster) -> None:
         """In the background, since the batch in hand may take long. A repeat must not break the new group."""
 
         async def answer() -> None:
-            held = await self._selector.rank.muster() if self._selector.rank else Mustered()
+            held = await self._selector.rank.leave_group() if self._selector.rank else Mustered()
             self._mustered = order.generation, held.model_copy(update=_place_under_torchrun())
             await self._service.bus.reply(delivery, self._mustered[1])
 

@@ -18,7 +18,7 @@ import datasets
 import transformers
 
 from paceline import Loader
-from paceline.data.vocabulary import load_vocabulary
+from paceline.data.text.vocabulary import load_vocabulary
 from tests.benchmarks.peers import own_package
 from tests.benchmarks.tuning import QUIET
 

@@ -104,7 +104,7 @@ def scale(small, large, megabytes, rounds):
 def real_lines(folder):
     from paceline.config.data import DataConfig
     from paceline.data.counting import read_in_order
-    from paceline.data.listing import list_files
+    from paceline.data.listing.list_files import list_files
     from paceline.data.order.shuffle import permutation
 
     found = (path for pattern in ("*.txt", "*.jsonl") for path in folder.rglob(pattern))
@@ -223,7 +223,7 @@ def engine(path, processes):
 
 def encode_all(groups, ready):
     from paceline.data.text.tokenizer_engine import load_fastokens
-    from paceline.data.vocabulary import load_vocabulary
+    from paceline.data.text.vocabulary import load_vocabulary
 
     encode = load_fastokens(load_vocabulary(TOKENIZER)).tokenizer.encode_batch_flat
     encode(groups[0])

@@ -7,7 +7,7 @@ import pytest
 from paceline.base.errors import InputError
 from paceline.checkpoint.folder_lease import FolderLease
 from paceline.checkpoint.launch_record import live_launch
-from paceline.checkpoint.run_folder import PINS, Generation, RunFolder
+from paceline.checkpoint.run_folder import PINS, GenerationClaim, RunFolder
 from paceline.checkpoint.store import CheckpointId, Manifest
 from paceline.wire.messages.shards import Position
 
@@ -46,7 +46,7 @@ def test_a_newer_format_is_not_taken_for_damage(folder):
 
 
 def test_one_of_many_claims_a_generation(folder):
-    claim = Generation.of_this_process(job_id="job", redis="here", bus="")
+    claim = GenerationClaim.of_this_process(job_id="job", redis="here", bus="")
     with ThreadPoolExecutor(8) as threads:
         assert sum(threads.map(lambda _: folder.generations.claim(1, claim), range(32))) == 1
     assert folder.generations.newest() == 1

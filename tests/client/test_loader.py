@@ -14,7 +14,7 @@ from paceline import InputError, JobError, Loader
 from paceline.checkpoint.run_folder import Pins, RunFolder
 from paceline.config.load import load_job
 from paceline.data import counting
-from paceline.data.listing import list_files
+from paceline.data.listing.list_files import list_files
 from paceline.wire.messages.model import Described, ModelIdentity
 from tests.data.samples import as_jsonl, as_parquet, as_text, documents, plain, texts_in, write, write_job
 from tests.system.harness import wait_until

@@ -45,7 +45,7 @@ class Table:
 
     def finish(self, trainer):
         done = Done(trainer=trainer, generation=1, serial=self.serials[trainer])
-        return self.dealer.hear(done, self.now)
+        return self.dealer.on_message(done, self.now)
 
 
 def test_dealing_stays_near_the_lowest_unfinished_batch():

@@ -51,9 +51,9 @@ def test_a_rank_gets_its_next_batch_with_the_update_unless_something_comes_betwe
         return [type(message).__name__ for to, message in sent if to == "rank"]
 
     assert advance(0) == ["Deal"]
-    steps.hear(
+    steps.on_message(
         Done(trainer="rank", generation=1, serial=1, figures=(Figures(weight=1, values={"loss": 1}),)), 0
     )
     for holder in plan.holders:
-        steps.hear(Folded(shard=holder, generation=1, step=1, squares=Array.from_numpy(np.ones(1))), 0)
+        steps.on_message(Folded(shard=holder, generation=1, step=1, squares=Array.from_numpy(np.ones(1))), 0)
     assert advance(1) == orders

@@ -22,19 +22,19 @@ def beat(member):
 def test_kills_joins_and_silences_are_marked_once_but_not_the_first_gathering():
     membership, event_log = Membership(), EventLog()
 
-    def hear(*messages, now, is_training=True):
+    def on_message(*messages, now, is_training=True):
         for message in messages:
             membership.observe(message, now)
         event_log.observe(membership, 7, now, is_training)
 
-    hear(beat("trainer-0-aaaaaa"), beat("trainer-1-bbbbbb"), now=0, is_training=False)
+    on_message(beat("trainer-0-aaaaaa"), beat("trainer-1-bbbbbb"), now=0, is_training=False)
     crash = Left(member="trainer-0-aaaaaa", crash="was killed by SIGKILL")
-    hear(crash, now=0.1)
+    on_message(crash, now=0.1)
     event_log.add_departure(crash, 7, 0.2)
     for tick in range(1, 15):
-        hear(beat("trainer-0-cccccc"), now=0.4 * tick)
-    hear(beat("trainer-1-bbbbbb"), Left(member="trainer-0-cccccc"), now=6)
-    assert [(mark.kind, mark.text) for mark in event_log.marks] == [
+        on_message(beat("trainer-0-cccccc"), now=0.4 * tick)
+    on_message(beat("trainer-1-bbbbbb"), Left(member="trainer-0-cccccc"), now=6)
+    assert [(event.kind, event.text) for event in event_log.events] == [
         ("kill", "trainer-0-aaaaaa was killed by SIGKILL"),
         ("join", "trainer-0-cccccc joined"),
         ("kill", "trainer-1-bbbbbb fell silent"),
@@ -49,7 +49,7 @@ def test_a_warning_that_repeats_a_mark_is_left_out(kinds):
     event_log = EventLog()
     for kind in kinds:
         event_log.add(kind, "params-0 was killed", 5, 0.0)
-    assert [mark.kind for mark in event_log.marks] == ["kill"]
+    assert [event.kind for event in event_log.events] == ["kill"]
 
 
 def test_many_checkpoints_crowd_out_no_kill():
@@ -57,7 +57,7 @@ def test_many_checkpoints_crowd_out_no_kill():
     event_log.add("kill", "gone", 0, 0.0)
     for step in range(1, 301):
         event_log.add("checkpoint", "saved", step, step)
-    assert [mark.step for mark in event_log.marks] == [0, *range(101, 301)]
+    assert [event.step for event in event_log.events] == [0, *range(101, 301)]
 
 
 def test_time_is_counted_from_step_to_step_and_never_across_a_fault():

@@ -12,7 +12,7 @@ import tomli_w
 from paceline.config.data import DataConfig
 from paceline.data.counting import read_in_order
 from paceline.data.kinds import kind_of
-from paceline.data.listing import list_files
+from paceline.data.listing.list_files import list_files
 from paceline.data.order.plan import Plan
 from paceline.data.pipeline import run_inline
 from paceline.data.records import Bad

@@ -5,7 +5,7 @@ import json
 import pytest
 
 from paceline.data.order.cursor import counts_at
-from paceline.data.vocabulary import load_vocabulary
+from paceline.data.text.vocabulary import load_vocabulary
 from tests.data.samples import run, settings, write
 
 TURNS = "{% for m in messages %}[{{ m.role }}]{{ m.content | trim }}{{ eos_token }}{% endfor %}"

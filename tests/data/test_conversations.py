@@ -18,7 +18,7 @@ from paceline.base.errors import InputError
 from paceline.data.text.chat_labels import Chat
 from paceline.data.text.conversation import conversation_record
 from paceline.data.text.plain_chats import PlainChats
-from paceline.data.vocabulary import load_vocabulary
+from paceline.data.text.vocabulary import load_vocabulary
 from tests.data.chat_templates import BODY, END, FAMILIES, MARKERS, each, prompting
 from tests.data.samples import write
 

@@ -15,7 +15,7 @@ import pytest
 import zstandard
 
 from paceline.base.errors import InputError
-from paceline.data.listing import list_files
+from paceline.data.listing.list_files import list_files
 from tests.data.samples import (
     as_csv,
     as_json,

@@ -8,9 +8,9 @@ from huggingface_hub import constants
 
 from paceline.base.errors import InputError, PacelineError
 from paceline.config.data_presets import PRESETS
-from paceline.data.listing import list_files
+from paceline.data.listing.list_files import list_files
 from paceline.data.preflight import check_data
-from paceline.data.vocabulary import load_vocabulary
+from paceline.data.text.vocabulary import load_vocabulary
 from paceline.storage import remote
 from paceline.storage.model_files import read_from_hub
 from tests.data.samples import as_csv, as_jsonl, as_parquet, read, settings, write

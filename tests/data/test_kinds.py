@@ -12,7 +12,7 @@ import pytest
 import torch
 
 from paceline import Loader
-from paceline.data.listing import list_files
+from paceline.data.listing.list_files import list_files
 from paceline.data.order.batch_cutter import RankShare
 from tests.data import user_sources
 from tests.data.image import samples as images

@@ -8,9 +8,9 @@ import pytest
 
 from paceline import Loader
 from paceline.base.errors import InputError
-from paceline.data.listing import check_unchanged, list_files
+from paceline.data.listing.list_files import check_unchanged, list_files
 from paceline.data.preflight import check_data
-from paceline.data.vocabulary import load_vocabulary
+from paceline.data.text.vocabulary import load_vocabulary
 from tests.data.samples import as_jsonl, as_parquet, as_text, documents, read, run, settings, texts_in, write
 
 TEXTS = documents(400)
@@ -130,7 +130,7 @@ def test_a_file_that_links_lead_to_is_read_once(tmp_path):
 
 
 def test_a_loaders_state_notices_an_edit_deep_in_a_large_file(tmp_path, monkeypatch):
-    monkeypatch.setattr("paceline.data.fingerprints._WHOLE_UP_TO", 1000)
+    monkeypatch.setattr("paceline.data.listing.fingerprints._WHOLE_UP_TO", 1000)
     path = Path(write(tmp_path / "large.txt", b"some words\n\n" * 2_000_000))
     state = Loader(path).state_dict()
     os.utime(path, (0, 0))
@@ -141,7 +141,7 @@ def test_a_loaders_state_notices_an_edit_deep_in_a_large_file(tmp_path, monkeypa
     with pytest.raises(InputError, match="saved for other data"):
         Loader(path).load_state_dict(state)
 
-    monkeypatch.setattr("paceline.data.change_detection.MOST_LOCAL_BYTES", 1000)
+    monkeypatch.setattr("paceline.data.listing.change_detection.MOST_LOCAL_BYTES", 1000)
     state = Loader(path).state_dict()
     os.utime(path, (0, 0))
     with pytest.raises(InputError, match="too large to compare whole"):

@@ -11,7 +11,7 @@ import zstandard
 
 from paceline.base.errors import InputError
 from paceline.data.kinds import kind_of
-from paceline.data.listing import list_files
+from paceline.data.listing.list_files import list_files
 from paceline.data.order.batch_cutter import RankShare
 from paceline.data.order.cursor import counts_at
 from paceline.data.order.lanes import Lanes

@@ -7,9 +7,9 @@ import pytest
 from paceline import Loader
 from paceline.base.errors import InputError
 from paceline.client.loader.state import pack_state
-from paceline.data.listing import list_files
-from paceline.data.reading_rules import under_first_rules
-from paceline.data.vocabulary import load_vocabulary
+from paceline.data.listing.list_files import list_files
+from paceline.data.listing.reading_rules import under_first_rules
+from paceline.data.text.vocabulary import load_vocabulary
 from tests.data.chat_templates import FAMILIES
 from tests.data.samples import plain, write
 

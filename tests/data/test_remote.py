@@ -15,7 +15,7 @@ from fsspec.spec import AbstractBufferedFile
 
 from paceline.base.errors import InputError, JobError
 from paceline.base.url_secrets import URL_SECRETS, conceal
-from paceline.data.listing import check_unchanged, list_files
+from paceline.data.listing.list_files import check_unchanged, list_files
 from paceline.storage import remote
 from paceline.storage.files import open_file, size_of
 from paceline.storage.folder import open_folder

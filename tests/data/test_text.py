@@ -13,7 +13,7 @@ from paceline.data.kinds import kind_of
 from paceline.data.rows import Rows
 from paceline.data.text.packing import lay_out
 from paceline.data.text.tokenizer_engine import FastTokenizer, TokenizerEngine
-from paceline.data.vocabulary import load_vocabulary
+from paceline.data.text.vocabulary import load_vocabulary
 from tests.data.samples import documents, plain, settings
 
 GPT2 = "openai-community/gpt2"

@@ -5,7 +5,7 @@ import shutil
 import pytest
 
 from paceline import InputError, JobError, key
-from paceline.data.listing import check_unchanged, list_files
+from paceline.data.listing.list_files import check_unchanged, list_files
 from paceline.data.order.cursor import counts_at
 from tests.data import user_sources
 from tests.data.image.samples import KEYS, labels_in, numbers_in, write_folders

@@ -9,7 +9,7 @@ import yaml
 
 import paceline
 from paceline.checkpoint.launch_record import newest_launch
-from paceline.checkpoint.run_folder import Generation, RunFolder, Summary
+from paceline.checkpoint.run_folder import GenerationClaim, RunFolder, Summary
 from paceline.config.grace_period import GRACE_SECONDS, checkpoint_seconds
 from paceline.config.load import load_job
 from paceline.launch.logs import folder_lines
@@ -44,7 +44,7 @@ def test_a_service_that_comes_back_starts_the_wait_anew(job):
 @pytest.mark.parametrize("has_ended", [True, False])
 def test_a_new_head_waits_for_no_coordinator_that_has_ended_elsewhere(tmp_path, has_ended):
     folder = RunFolder(str(tmp_path / "run"))
-    claim = Generation.of_this_process(job_id="before", redis="redis", bus="bus")
+    claim = GenerationClaim.of_this_process(job_id="before", redis="redis", bus="bus")
     folder.generations.claim(1, claim.model_copy(update={"host": "another"}))
     if has_ended:
         folder.write_summary(Summary(state="stopped"))

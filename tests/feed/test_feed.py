@@ -13,7 +13,7 @@ from paceline.config.load import load_data
 from paceline.data.feed.feed import Feed, survey, sweep_feeds
 from paceline.data.feed.fetch import BatchGone, Fetcher
 from paceline.data.feed.store import CHUNKS, FeedStore
-from paceline.data.listing import list_files
+from paceline.data.listing.list_files import list_files
 from paceline.wire.messages.data import ChunkEncoded
 from tests.data.samples import as_jsonl, documents, plain, run, write, write_job
 

@@ -55,7 +55,7 @@ class Shards(dict):
             table.restore(Snapshot(self.files[order.stored.files[order.seat.index].name]))
         return table
 
-    def hear(self, name, message):
+    def on_message(self, name, message):
         shard, answers = self[name], []
         if isinstance(message, tuple):
             push, pushed, receipts = message

@@ -49,7 +49,7 @@ class Trainers(dict):
     def start(self, name):
         self[name] = Trainer()
 
-    def hear(self, name, message):
+    def on_message(self, name, message):
         (self.at_trainer if isinstance(message, Deal) else self.at_rank)(name, message)
 
     def answer(self, name, order):

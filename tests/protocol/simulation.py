@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from paceline.bus.membership import Membership
 from paceline.checkpoint.store import CheckpointId
-from paceline.data.held_out_parts import HeldOutPart
+from paceline.data.splits.held_out_parts import HeldOutPart
 from paceline.wire.message import Outgoing
 from paceline.wire.messages.members import Heartbeat, Left
 from paceline.wire.messages.model import Stored
@@ -139,15 +139,15 @@ class Simulation:
         for to, message in self.network.arrivals():
             for members in (each for each in (self.shards, self.trainers) if to in each):
                 if not isinstance(message, Request):
-                    members.hear(to, message)
+                    members.on_message(to, message)
                 elif answer := members.answer(to, message.ask.request):
                     self.network.send(message.leader.name, Reply(message.ask, answer))
             for leader in (each for each in self.leaders if each.name == to):
                 if isinstance(message, Reply):
                     leader.asks.pop(id(message.ask), None)
-                    leader.recovery.hear(*message)
+                    leader.recovery.on_message(*message)
                 elif leader.steps:
-                    leader.steps.hear(message, self.now)
+                    leader.steps.on_message(message, self.now)
 
     def take_over(self, history=None):
         """The last coordinator runs on, as one that was frozen would, until the next takeover."""

@@ -9,7 +9,7 @@ from safetensors.torch import load_file
 
 import paceline
 from paceline.base.errors import InputError
-from paceline.data.vocabulary import load_vocabulary
+from paceline.data.text.vocabulary import load_vocabulary
 from paceline.model.lm.recipe import LanguageModel
 from tests.recipes.samples import LLAMA
 from tests.system import harness

@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 from safetensors import safe_open
 
-from paceline.data.vocabulary import load_vocabulary
+from paceline.data.text.vocabulary import load_vocabulary
 from tests.recipes.samples import LLAMA
 from tests.system import test_sparse_tables as clicks
 from tests.system.conftest import shared_run

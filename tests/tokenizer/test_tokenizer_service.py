@@ -8,7 +8,7 @@ import pytest
 
 from paceline.base.errors import JobError
 from paceline.data.feed.store import CHUNKS
-from paceline.data.vocabulary import load_vocabulary
+from paceline.data.text.vocabulary import load_vocabulary
 from paceline.wire.messages.data import Encoded, EncodeRecords
 from tests.data.samples import write_job
 

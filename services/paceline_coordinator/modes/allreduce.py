@@ -47,7 +47,7 @@ class GroupDealer:
     def add(self, task: Task) -> None:
         self._waiting.append(task)
 
-    def hear(self, answer: Answer, now: float) -> Task | None:
+    def on_message(self, answer: Answer, now: float) -> Task | None:
         deal = self._held.get(answer.trainer)
         if deal is None or (answer.generation, answer.serial) != (self._plan.generation, deal.serial):
             return None

@@ -17,13 +17,13 @@ from paceline.base.values import Json
 from paceline.data.feed.batch_info import BatchInfo
 from paceline.wire.messages.shards import Apply, Position
 from paceline.wire.messages.training import Done, Figures, JobPlan, Task
-from paceline_coordinator.protocol.batch_dealer import Dealing
+from paceline_coordinator.protocol.batch_dealer import DealerProtocol
 from paceline_coordinator.protocol.update_policy import Update, UpdatePolicy
 
 
 class AsyncUpdates(UpdatePolicy):
     def __init__(
-        self, plan: JobPlan, dealer: Dealing, position: Position, now: float, *, pauses: bool
+        self, plan: JobPlan, dealer: DealerProtocol, position: Position, now: float, *, pauses: bool
     ) -> None:
         super().__init__(plan, dealer, position, now, pauses=pauses)
         self._lowest = position.batches - len(position.ahead)
@@ -66,7 +66,7 @@ class AsyncUpdates(UpdatePolicy):
                 self._dealer.add(Task(kind="train", step=step, index=number, number=number, batches=refs))
             self._window.append(self._offered.popleft())
 
-    def hear(self, task: Task, done: Done) -> None:
+    def on_message(self, task: Task, done: Done) -> None:
         self._arrived.append((task, done))
 
     def next_update(self, now: float) -> Update | None:

@@ -12,7 +12,7 @@ from paceline_coordinator.modes.asynchronous import AsyncUpdates
 from paceline_coordinator.modes.geo_sgd import GeoUpdates
 from paceline_coordinator.modes.group_recovery import GroupRecovery, ReplicatedRecovery
 from paceline_coordinator.modes.synchronous import RoundUpdates
-from paceline_coordinator.protocol.batch_dealer import Dealer, Dealing
+from paceline_coordinator.protocol.batch_dealer import Dealer, DealerProtocol
 from paceline_coordinator.protocol.recovery import Recovery
 from paceline_coordinator.protocol.update_policy import UpdatePolicy
 
@@ -31,7 +31,7 @@ def _outer_optimizer(job: Job, name: str, tensors: tuple[TensorSpec, ...]) -> _S
 @dataclass(frozen=True)
 class CoordinatorMode:
     updates: type[UpdatePolicy]
-    dealer: Callable[[JobPlan, str], Dealing] = Dealer
+    dealer: Callable[[JobPlan, str], DealerProtocol] = Dealer
     recovery: type[Recovery] = Recovery
     stepping: Callable[[Job, str, tuple[TensorSpec, ...]], _Stepping] = _own_optimizer
     """From the job's optimizer and its arguments, those with which the holders step."""

@@ -16,7 +16,7 @@ from paceline.model.metrics import exact_sum
 from paceline.wire.messages.data import BatchRef
 from paceline.wire.messages.shards import Apply, Folded, Position
 from paceline.wire.messages.training import Done, Figures, JobPlan, Task
-from paceline_coordinator.protocol.batch_dealer import Dealing
+from paceline_coordinator.protocol.batch_dealer import DealerProtocol
 from paceline_coordinator.protocol.loss_scale import loss_scale_at, with_next_scale
 from paceline_coordinator.protocol.step_checks import ComputedBatch, StepChecks
 from paceline_coordinator.protocol.update_policy import Update, UpdatePolicy
@@ -24,7 +24,7 @@ from paceline_coordinator.protocol.update_policy import Update, UpdatePolicy
 
 class RoundUpdates(UpdatePolicy):
     def __init__(
-        self, plan: JobPlan, dealer: Dealing, position: Position, now: float, *, pauses: bool
+        self, plan: JobPlan, dealer: DealerProtocol, position: Position, now: float, *, pauses: bool
     ) -> None:
         super().__init__(plan, dealer, position, now, pauses=pauses)
         self._dealt_up_to, self._dealt_batches = position.step, 0
@@ -73,9 +73,9 @@ class RoundUpdates(UpdatePolicy):
         self._done, self._last_batch = [None] * len(tasks), self._offered[-1]
         self._offered.clear()
 
-    def hear(self, task: Task, done: Done) -> None:
+    def on_message(self, task: Task, done: Done) -> None:
         if self._checks and task.kind == "audit":
-            self._checks.hear(task, done)
+            self._checks.on_message(task, done)
         else:
             self._done[task.index] = done
 
@@ -101,7 +101,7 @@ class RoundUpdates(UpdatePolicy):
             )
         self._passed = self._checks.advance(membership, now) if self._checks else {}
 
-    def hear_fold(self, report: Folded) -> None:
+    def on_folded(self, report: Folded) -> None:
         if report.step == self._position.step + 1:
             self._folded[report.shard] = report
 

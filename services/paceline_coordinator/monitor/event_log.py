@@ -1,4 +1,4 @@
-"""Decides what becomes a mark. No I/O.
+"""Decides what becomes an event. No I/O.
 
 Members that gather before the first step are no news. One that is gone is a kill if it crashed, or if it has
 been silent for a while, which is all that is known of a crash where no launcher reports it.
@@ -20,33 +20,33 @@ _NEARBY = 10
 
 class EventLog:
     def __init__(self) -> None:
-        self.marks: list[RunEvent] = []
+        self.events: list[RunEvent] = []
         self.counts: Counter[EventKind] = Counter()
-        """Of the marks that this coordinator has made."""
+        """Of the events that this coordinator has made."""
         self._present: set[str] = set()
         self._lost: set[str] = set()
 
     def restore(self, earlier: Iterable[RunEvent]) -> None:
-        self.marks[:0] = earlier
+        self.events[:0] = earlier
 
     def add(self, kind: EventKind, text: str, step: int, now: float, member: str | None = None) -> None:
         text = text[:_LONGEST_TEXT]
         if same := next(
-            (mark for mark in self.marks[-_NEARBY:] if (mark.step, mark.text) == (step, text)), None
+            (event for event in self.events[-_NEARBY:] if (event.step, event.text) == (step, text)), None
         ):
             if kind == "warning":
                 return
             if same.kind == "warning":  # The coordinator warns of a shard's death too.
-                self.marks.remove(same)
-        alike = [mark for mark in self.marks if mark.kind == kind]
+                self.events.remove(same)
+        alike = [event for event in self.events if event.kind == kind]
         if len(alike) >= _KEPT_OF_A_KIND:
-            self.marks.remove(alike[0])
+            self.events.remove(alike[0])
         self.counts[kind] += 1
-        self.marks.append(RunEvent(kind=kind, time=now, step=step, text=text, member=member))
+        self.events.append(RunEvent(kind=kind, time=now, step=step, text=text, member=member))
 
     def add_departure(self, left: Left, step: int, now: float) -> None:
         """Once for each member, though two coordinators may hear of it."""
-        if not any(mark.member == left.member and mark.kind in ("kill", "leave") for mark in self.marks):
+        if not any(event.member == left.member and event.kind in ("kill", "leave") for event in self.events):
             text = f"{left.member} {left.crash or 'left'}"
             self.add("kill" if left.crash else "leave", text, step, now, left.member)
 
@@ -68,7 +68,7 @@ class EventLog:
 
     def restarts(self, members: Iterable[str]) -> dict[str, int]:
         """How many have been killed in the place of each."""
-        killed = {mark.member for mark in self.marks if mark.kind == "kill" and mark.member}
+        killed = {event.member for event in self.events if event.kind == "kill" and event.member}
         places = Counter(map(_place, killed))
         return {member: places[_place(member)] - (member in killed) for member in members}
 

@@ -1,4 +1,4 @@
-"""Watches the job while this coordinator leads it, and keeps its overview and marks in the run folder.
+"""Watches the job while this coordinator leads it, and keeps its overview and events in the run folder.
 
 It works beside the steps, once a second, and no step ever waits for it.
 """
@@ -209,7 +209,7 @@ class Monitor:
             self.unpublished.append(line)
 
     def _compose(self, usage_times: TimeUsage) -> Overview:
-        membership, throughput, marks = self._members.membership, self.throughput, self.event_log.marks
+        membership, throughput, events = self._members.membership, self.throughput, self.event_log.events
         position = self._state.position
         restarts = self.event_log.restarts(beat.member for beat in membership.known())
         shares = [share for usage in self._usages.values() for share in usage.tables]
@@ -249,7 +249,7 @@ class Monitor:
             records=throughput.line.get("records", self._earlier.records),
             seconds_behind=throughput.line.get("seconds_behind"),
             is_watched=self._is_watched(),
-            last_mark=marks[-1].time if marks else None,
+            last_mark=events[-1].time if events else None,
         )
 
     def _awaited(self) -> str | None:
@@ -279,7 +279,7 @@ class Monitor:
         if (
             last_mark
             and last_mark != self._stored_mark
-            and await self._store(RUN_EVENTS, RunEvents(marks=tuple(self.event_log.marks)))
+            and await self._store(RUN_EVENTS, RunEvents(marks=tuple(self.event_log.events)))
         ):
             self._stored_mark = last_mark
         if is_last or not self._is_remote or time.monotonic() - self._stored_at >= RENEW_SECONDS:

@@ -46,7 +46,7 @@ class Dashboard:
             self._folder,
             lambda: monitor.overview if (monitor := self.monitor) else None,
             lambda: monitor.unpublished.copy() if (monitor := self.monitor) else (),
-            lambda: monitor.event_log.marks.copy() if (monitor := self.monitor) else (),
+            lambda: monitor.event_log.events.copy() if (monitor := self.monitor) else (),
         )
         actions = {"checkpoint": self._checkpoint, "scale": self._scale, "stop": self._stop}
         host = service.http.getsockname()[0] if service.http else ""

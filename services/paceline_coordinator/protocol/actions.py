@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from paceline.base.values import Json
 from paceline.dashboard.events import EventKind
 from paceline.data.feed.batch_info import BatchInfo
-from paceline.data.held_out_parts import HeldOutPart
+from paceline.data.splits.held_out_parts import HeldOutPart
 from paceline.wire.message import Message, Outgoing
 from paceline.wire.messages.model import ShardFile
 from paceline.wire.messages.shards import Position
@@ -54,7 +54,7 @@ class Commit:
 
 @dataclass(frozen=True)
 class Ask:
-    """Repeat a request until it is answered, and then call `Recovery.hear`."""
+    """Repeat a request until it is answered, and then call `Recovery.on_message`."""
 
     member: str | None
     """None stands for any trainer."""

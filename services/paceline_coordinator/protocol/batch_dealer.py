@@ -34,9 +34,9 @@ class _Hold:
     sent: float
 
 
-class Dealing(Protocol):
+class DealerProtocol(Protocol):
     def add(self, task: Task) -> None: ...
-    def hear(self, answer: Answer, now: float) -> Task | None: ...
+    def on_message(self, answer: Answer, now: float) -> Task | None: ...
     def deal(self, membership: Membership, now: float) -> list[Outgoing]: ...
 
     def is_busy(self, trainer: str) -> bool: ...
@@ -58,7 +58,7 @@ class Dealer:
         """All open tasks are of one kind, and differ in their indices."""
         self._open[task.index] = task
 
-    def hear(self, answer: Answer, now: float) -> Task | None:
+    def on_message(self, answer: Answer, now: float) -> Task | None:
         """Returns the task that the answer is about, if it is still open. `Done` closes it."""
         hold = self._holds.get(answer.trainer)
         if hold is None or (answer.generation, answer.serial) != (self._plan.generation, hold.deal.serial):

@@ -70,7 +70,7 @@ class CheckpointSchedule:
         is_open = shard in self._shards and not isinstance(self._news.get(shard), Saved)
         return self._saving[0] if self._saving and is_open else None
 
-    def hear(self, report: Snapped | Saved) -> None:
+    def on_message(self, report: Snapped | Saved) -> None:
         if (order := self.order(report.shard)) and (report.step, report.since) == (order.step, order.since):
             self._news[report.shard] = report
 

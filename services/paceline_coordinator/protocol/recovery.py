@@ -100,7 +100,7 @@ class Recovery:
         """Every copy of each."""
         return self._assignment.members
 
-    def hear(self, ask: Ask, answer: Message) -> None:
+    def on_message(self, ask: Ask, answer: Message) -> None:
         self._answers[ask.member, type(ask.request)] = answer
 
     def advance(self, now: float) -> list[Ask | Outgoing | Event]:

@@ -36,7 +36,7 @@ class ScriptSteering:
     def is_halted(self) -> bool:
         return self._all_wait and self._must_stop and self.saved_step >= self.position.step
 
-    def hear(self, message: Message) -> None:
+    def on_message(self, message: Message) -> None:
         if isinstance(message, ScriptStatus) and message.generation == self._plan.generation:
             self._statuses[message.shard] = message
             self.position = self._recovery.position = max(

@@ -36,7 +36,7 @@ class CopyFilling:
     def order(self, holder: str) -> Fill | None:
         return self._order if holder in self.waiting else None
 
-    def hear(self, report: Filled) -> None:
+    def on_message(self, report: Filled) -> None:
         if not (order := self.order(report.shard)) or report.step != order.position.step:
             return
         if report.problem:

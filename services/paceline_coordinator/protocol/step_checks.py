@@ -14,7 +14,7 @@ from paceline.collective.audit import Audit, SpikeDetector, Vote, choose_batches
 from paceline.wire.messages.data import BatchRef
 from paceline.wire.messages.shards import Position
 from paceline.wire.messages.training import Done, Figures, JobPlan, Task
-from paceline_coordinator.protocol.batch_dealer import Dealing
+from paceline_coordinator.protocol.batch_dealer import DealerProtocol
 
 NOT_FINITE = "Lower optimizer.lr, set optimizer.clip_norm, or check the data."
 _PATIENCE_SECONDS = 5.0
@@ -33,7 +33,7 @@ class NotFinite(BadBatch):
 
 
 class StepChecks:
-    def __init__(self, plan: JobPlan, dealer: Dealing) -> None:
+    def __init__(self, plan: JobPlan, dealer: DealerProtocol) -> None:
         self._plan, self._train, self._dealer = plan, plan.train, dealer
         self._losses, self._norms = SpikeDetector(), SpikeDetector()
         self._audit: Audit | None = None
@@ -73,7 +73,7 @@ class StepChecks:
         }
         self._audit = Audit(firsts, position.verified if is_last else ())
 
-    def hear(self, task: Task, done: Done) -> None:
+    def on_message(self, task: Task, done: Done) -> None:
         if self._audit and self._asked.get(done.trainer) is task:
             del self._asked[done.trainer]
             (figures,) = done.figures

@@ -30,7 +30,7 @@ from paceline.bus.membership import Membership
 from paceline.checkpoint.best_step import BestStep
 from paceline.collective.audit import skip_advice
 from paceline.config.data import Split
-from paceline.data.held_out_parts import HeldOutPart
+from paceline.data.splits.held_out_parts import HeldOutPart
 from paceline.model.metrics import Combined
 from paceline.wire.message import Message, Outgoing
 from paceline.wire.messages.shards import (
@@ -47,7 +47,7 @@ from paceline.wire.messages.shards import (
 )
 from paceline.wire.messages.training import Answer, Done, Dropped, JobPlan, Raised, Task
 from paceline_coordinator.protocol.actions import Action, RecordMetrics, Regroup, Release, SkipBatch
-from paceline_coordinator.protocol.batch_dealer import RESEND_SECONDS, Dealing
+from paceline_coordinator.protocol.batch_dealer import RESEND_SECONDS, DealerProtocol
 from paceline_coordinator.protocol.checkpoint_schedule import CheckpointSchedule
 from paceline_coordinator.protocol.shard_copies import CopyFilling
 from paceline_coordinator.protocol.step_checks import NOT_FINITE, NotFinite
@@ -69,7 +69,7 @@ class Steps:
         self,
         plan: JobPlan,
         policy: type[UpdatePolicy],
-        dealer: Dealing,
+        dealer: DealerProtocol,
         checkpoints: CheckpointSchedule,
         *,
         position: Position,
@@ -127,13 +127,13 @@ class Steps:
     def is_waiting_for_data(self) -> bool:
         return self._phase is not Phase.APPLYING and not self.validation and self.updates.is_starved
 
-    def hear(self, message: Message, now: float) -> None:
+    def on_message(self, message: Message, now: float) -> None:
         if isinstance(message, Answer):
             with self._failing():
-                if not self.failure and (task := self._dealer.hear(message, now)):
-                    self._hear_trainer(message, task)
+                if not self.failure and (task := self._dealer.on_message(message, now)):
+                    self._on_answer(message, task)
         elif isinstance(message, Report) and message.generation == self._generation:
-            self._hear_holder(message)
+            self._on_report(message)
 
     def advance(self, membership: Membership, now: float) -> list[Action]:
         deals = []
@@ -186,7 +186,7 @@ class Steps:
     def _is_validation_due(self, lines: Sequence[Json]) -> bool:
         return any(line["step"] % self._train.validation_interval == 0 for line in lines)
 
-    def _hear_trainer(self, answer: Answer, task: Task) -> None:
+    def _on_answer(self, answer: Answer, task: Task) -> None:
         match answer:
             case Raised(error=error) if task.kind == "train" and error.exit_status == JobError.exit_status:
                 way = skip_advice(list(task.numbers), task.step + 1, self._train.skip_batches)
@@ -199,21 +199,21 @@ class Steps:
                 for loss in (batch.values["loss"] for batch in answer.figures):
                     if not math.isfinite(loss):
                         raise JobError(f"the loss is {loss} in {task}. {NOT_FINITE}")
-                self.validation.hear(answer)
+                self.validation.on_message(answer)
             case Done():
                 self.updates.check_losses(task, answer)
-                self.updates.hear(task, answer)
+                self.updates.on_message(task, answer)
 
-    def _hear_holder(self, report: Report) -> None:
+    def _on_report(self, report: Report) -> None:
         match report if report.shard in self._holders else None:
             case Broken(error=error):
                 raise error_for(error.exit_status, f"in step {self.position.step + 1}, {error.cause}")
             case Snapped() | Saved() as news:
-                self._checkpoints.hear(news)
+                self._checkpoints.on_message(news)
             case Filled() as filled:
-                self._filling.hear(filled)
+                self._filling.on_message(filled)
             case Folded() as folded:
-                self.updates.hear_fold(folded)
+                self.updates.on_folded(folded)
             case Applied(step=step, batches=batches):
                 if self._update and (step, batches) == self._update.apply.position.progress:
                     self._applied.add(report.shard)

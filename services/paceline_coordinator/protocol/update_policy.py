@@ -15,7 +15,7 @@ from paceline.data.feed.batch_info import BatchInfo
 from paceline.model.metrics import combine
 from paceline.wire.messages.shards import Apply, Folded, Position
 from paceline.wire.messages.training import Done, Figures, JobPlan, Task
-from paceline_coordinator.protocol.batch_dealer import Dealing
+from paceline_coordinator.protocol.batch_dealer import DealerProtocol
 from paceline_coordinator.protocol.step_checks import NOT_FINITE
 
 
@@ -27,7 +27,7 @@ class Update(NamedTuple):
 
 class UpdatePolicy(ABC):
     def __init__(
-        self, plan: JobPlan, dealer: Dealing, position: Position, now: float, *, pauses: bool
+        self, plan: JobPlan, dealer: DealerProtocol, position: Position, now: float, *, pauses: bool
     ) -> None:
         """`pauses` says whether there is anything to do when a validation is due."""
         self._pauses = pauses
@@ -87,7 +87,7 @@ class UpdatePolicy(ABC):
         """Give the dealer what may be computed on the weights that the last update leads to."""
 
     @abstractmethod
-    def hear(self, task: Task, done: Done) -> None: ...
+    def on_message(self, task: Task, done: Done) -> None: ...
 
     def check_losses(self, task: Task, done: Done) -> None:
         for number, batch in zip(task.numbers, done.figures, strict=False):
@@ -98,7 +98,7 @@ class UpdatePolicy(ABC):
     def check(self, membership: Membership, now: float) -> None:  # noqa: B027
         """Go on with whatever must pass before the next update."""
 
-    def hear_fold(self, report: Folded) -> None:  # noqa: B027
+    def on_folded(self, report: Folded) -> None:  # noqa: B027
         pass
 
     def lacks_fold_of(self, holder: str) -> bool:

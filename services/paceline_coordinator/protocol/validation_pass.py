@@ -5,17 +5,17 @@ from collections.abc import Callable, Sequence
 
 from paceline.config.data import Split
 from paceline.data.feed.batch_info import BatchInfo
-from paceline.data.held_out_parts import HeldOutPart
+from paceline.data.splits.held_out_parts import HeldOutPart
 from paceline.model.metrics import Combined, combine_sources
 from paceline.wire.messages.training import Done, Figures, Task
 from paceline_coordinator.protocol.actions import Action, Validate, WriteSample
-from paceline_coordinator.protocol.batch_dealer import Dealing
+from paceline_coordinator.protocol.batch_dealer import DealerProtocol
 
 
 class Validation:
     def __init__(
         self,
-        dealer: Dealing,
+        dealer: DealerProtocol,
         step: int,
         parts: Sequence[HeldOutPart],
         *,
@@ -51,7 +51,7 @@ class Validation:
             self._add(Task(kind="validate", **place, batches=(batch.ref,)))
         self._is_offering = batch is not None
 
-    def hear(self, done: Done) -> None:
+    def on_message(self, done: Done) -> None:
         self._out -= 1
         if self._parts:
             self._batches[self._parts[0].source] += done.figures

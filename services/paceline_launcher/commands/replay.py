@@ -8,7 +8,7 @@ from paceline.base.values import Json
 from paceline.checkpoint.run_folder import REPLAY
 from paceline.config.job import ScriptJob
 from paceline.data.provenance import describe_record
-from paceline.launch.rerun import PastRun, at_step, made_again
+from paceline.launch.rerun import PastRun, at_step, rerun_steps
 from paceline.launch.supervision.subcommand import run_subcommand
 
 
@@ -42,7 +42,7 @@ def replay(run: str, /, *urls: str, step: int, json: bool = False) -> None:
 
 def _batches_of(past: PastRun, step: int) -> list[Json]:
     if isinstance(past.job, ScriptJob):
-        with made_again(past, past.checkpoint_before(step - 1), step) as folder:
+        with rerun_steps(past, past.checkpoint_before(step - 1), step) as folder:
             return list(loads(folder.files.read(REPLAY) or b"[]"))
     with at_step(past, step - 1) as folder:
         printed = run_subcommand(

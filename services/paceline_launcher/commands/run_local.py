@@ -78,7 +78,7 @@ def report_ending(summary: Summary, folder: RunFolder, signal: int | None) -> in
         echo(f"the model and its validation and test figures are those of step {summary.best_step}, the best")
     if summary.disagreements or summary.skipped_batches:
         counts = (
-            f"{len(summary.disagreements)} trainers shut out, {len(summary.skipped_batches)} batches skipped"
+            f"{len(summary.disagreements)} trainers left out, {len(summary.skipped_batches)} batches skipped"
         )
         echo(f"{counts}; summary.json names them")
     if summary.skipped_records:
@@ -89,7 +89,7 @@ def report_ending(summary: Summary, folder: RunFolder, signal: int | None) -> in
 
 def _records_of(batch: int, job: Job, folder: RunFolder) -> str:
     """For the message of a job that has failed at this batch, which is shown even if they cannot be."""
-    from paceline.data.order.plans import make_plan
+    from paceline.data.order.plan_selection import make_plan
     from paceline.data.provenance import describe_record, traced_batches
 
     with suppress(PacelineError, OSError):

@@ -11,7 +11,7 @@ from paceline.checkpoint.reading import reading_checkpoint
 from paceline.checkpoint.run_folder import RunFolder
 from paceline.checkpoint.shard_file import CheckpointReader
 from paceline.checkpoint.weights_file import weights_contents
-from paceline.launch.rerun import PastRun, first_difference, made_again
+from paceline.launch.rerun import PastRun, first_difference, rerun_steps
 from paceline.tables.sparse.export_file import StoredTable, table_contents
 
 
@@ -42,7 +42,7 @@ def verify(
         raise InputError(
             f"the script logs no loss, so only weights can be compared; set --to to one of {saved}"
         )
-    with made_again(past, start, last) as folder:
+    with rerun_steps(past, start, last) as folder:
         if difference := first_difference(past, folder, range(first, last + 1)):
             echo(difference)
             return 1

@@ -31,7 +31,7 @@ from paceline.wire.messages.shards import Position, ShardSlot
 log = logging.getLogger(__name__)
 
 
-class _Invitation(NamedTuple):
+class _JoinRequest(NamedTuple):
     order: Join
     group: Group
     answer: Future[Joined]
@@ -56,7 +56,7 @@ class ElasticPeers(Peers):
         self._exchanges, self._holds_result, self._has_first_values = 0, False, True
         self._group: Group | None = None
         self._is_connected = False
-        self._invitation: _Invitation | None = None
+        self._join_request: _JoinRequest | None = None
 
     @property
     def position(self) -> Position:
@@ -66,11 +66,11 @@ class ElasticPeers(Peers):
     def is_main(self) -> bool:
         return not self.rank
 
-    def muster(self) -> Mustered:
+    def leave_group(self) -> Mustered:
         with self._changed:
-            for group in filter(None, (self._group, self._invitation and self._invitation.group)):
+            for group in filter(None, (self._group, self._join_request and self._join_request.group)):
                 group.close()
-            self._invitation, self.request = None, BoundaryRequest.TRAIN
+            self._join_request, self.request = None, BoundaryRequest.TRAIN
             return Mustered(
                 rank=self.rank,
                 seat=self._slot,
@@ -79,23 +79,23 @@ class ElasticPeers(Peers):
                 is_within_step=self.phase != "waiting",
             )
 
-    def invite(self, order: Join, group: Group) -> Future[Joined] | None:
+    def request_join(self, order: Join, group: Group) -> Future[Joined] | None:
         """None if it would have to go back, or skip ahead, which only a new process can."""
         is_loading = order.stored or order.plan.ranks[group.rank] in order.receivers
         with self._changed:
             can_keep = self._slot == order.seat or (self._slot is None and self._has_first_values)
             if not (self.phase == "waiting" if is_loading else can_keep):
                 return None
-            self._invitation = invitation = _Invitation(order, group, Future())
+            self._join_request = join = _JoinRequest(order, group, Future())
             if (
                 self.phase != "waiting"
             ):  # The script may be busy for long, and takes it when it needs a group.
-                invitation.answer.set_result(Joined())
+                join.answer.set_result(Joined())
                 self.phase = "training" if self.phase == "broken" else self.phase
             self._changed.notify()
-        return invitation.answer
+        return join.answer
 
-    def settle(self, declared: ScriptJob) -> ScriptJob:
+    def resolve_settings(self, declared: ScriptJob) -> ScriptJob:
         return overridden(declared, self._job)
 
     def join(self, folder: RunFolder, script: ScriptDescribed, state: RestorableState) -> None:
@@ -131,7 +131,7 @@ class ElasticPeers(Peers):
             self.phase = "waiting"
         self._on_change()
         while self.phase == "waiting":
-            order, group, answer = self._take_invitation()
+            order, group, answer = self._take_join_request()
             try:
                 self._exchange_state(order, group)
                 with self._changed:
@@ -173,25 +173,25 @@ class ElasticPeers(Peers):
         while True:
             threading.Event().wait()
 
-    def _take_invitation(self) -> _Invitation:
+    def _take_join_request(self) -> _JoinRequest:
         with self._changed:
-            while not self._invitation:
+            while not self._join_request:
                 self._changed.wait()
-            invitation, self._invitation = self._invitation, None
-            order, self._group, _ = invitation
+            join, self._join_request = self._join_request, None
+            order, self._group, _ = join
             self.generation, self.rank, self._holds_result = order.plan.generation, self._group.rank, False
             self.names = order.plan.ranks
             if self._slot == order.seat and order.plan.ranks[self.rank] not in order.receivers:
                 self._exchanges = order.position.commits
         torch.set_num_threads(order.plan.train.threads or 1)
-        return invitation
+        return join
 
     def _rejoin(self) -> None:
         """Within a step. The exchange in hand is committed if another worker has done so."""
         with self._changed:
-            self.phase = "training" if self._invitation else "broken"
+            self.phase = "training" if self._join_request else "broken"
         self._on_change()
-        self._take_invitation()
+        self._take_join_request()
         self._is_connected = False
 
     def _connect(self, group: Group) -> None:

@@ -72,7 +72,7 @@ def script_settings(job: ScriptJob) -> ScriptJob:
         pass
 
     class NoPeers(FixedPeers):
-        def settle(self, declared: ScriptJob) -> NoReturn:
+        def resolve_settings(self, declared: ScriptJob) -> NoReturn:
             raise Found(overridden(declared, job).model_copy(update={"out": declared.out}))
 
     Peers.launched = NoPeers()

@@ -79,7 +79,7 @@ class ScriptService:
                     self._admission.leave_out(reason)
                 case Muster(generation=generation) if service.admit(generation):
                     if generation > self._mustered[0]:
-                        self._mustered, self._join = (generation, peers.muster()), None
+                        self._mustered, self._join = (generation, peers.leave_group()), None
                     await self._bus.reply(delivery, self._mustered[1])
                 case Join() as order if order.plan.generation == self._mustered[0]:
                     if not self._answer_join(delivery, order):
@@ -105,7 +105,7 @@ class ScriptService:
             group = Group(
                 BusStore(self._bus, plan.generation), plan.ranks.index(service.member), len(plan.ranks)
             )
-            if not (answer := self.peers.invite(order, group)):
+            if not (answer := self.peers.request_join(order, group)):
                 return False
             self._join, service.grace = (
                 (order, asyncio.wrap_future(answer)),

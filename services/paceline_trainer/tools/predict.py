@@ -12,8 +12,8 @@ from paceline.base.values import Json
 from paceline.config.data import DataConfig
 from paceline.config.job import Job
 from paceline.config.train import Device
-from paceline.data.listing import list_files
-from paceline.data.order.plans import make_plan
+from paceline.data.listing.list_files import list_files
+from paceline.data.order.plan_selection import make_plan
 from paceline.data.pipeline import first_batch, run_inline
 from paceline.model.prediction import Prediction, Predictor, unlabelled_settings
 from paceline.model.restored_model import restore_export, restoring

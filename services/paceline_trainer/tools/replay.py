@@ -11,8 +11,8 @@ from paceline.checkpoint.run_folder import RunFolder
 from paceline.checkpoint.shard_file import CheckpointReader
 from paceline.checkpoint.stream_cuts import recorded_cuts
 from paceline.data.kinds import kind_of
-from paceline.data.listing import check_unchanged
-from paceline.data.order.plans import make_plan
+from paceline.data.listing.list_files import check_unchanged
+from paceline.data.order.plan_selection import make_plan
 from paceline.data.provenance import traced_batches
 from paceline.model.metrics import finite_or_none
 from paceline.model.replica import Replica

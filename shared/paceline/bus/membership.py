@@ -32,7 +32,7 @@ class MemberGone(Exception):
 
 class Membership:
     def __init__(self) -> None:
-        self.shut_out: set[str] = set()
+        self.faulty: set[str] = set()
         """They get no work, whether they have heard so or not."""
         self._members: dict[str, tuple[Heartbeat, float]] = {}
         self._left: OrderedDict[str, Left] = OrderedDict()
@@ -58,7 +58,7 @@ class Membership:
     def staying(self, service: str) -> list[Heartbeat]:
         """The live members that take work, or are going to."""
         beats = self.live(service)
-        return [beat for beat in beats if not (beat.leaving or beat.left_out or beat.member in self.shut_out)]
+        return [beat for beat in beats if not (beat.leaving or beat.left_out or beat.member in self.faulty)]
 
     def known(self) -> list[Heartbeat]:
         """The members that have not left, silent ones too."""

@@ -132,7 +132,7 @@ class Claims:
         return self._folder.create(self.file(number), content.dump())
 
 
-class Generation(FolderLease):
+class GenerationClaim(FolderLease):
     IS_EXPENDABLE = True
 
     job_id: str
@@ -140,7 +140,7 @@ class Generation(FolderLease):
     """The server's address, without credentials."""
     bus: str
 
-    def shares_lease_with(self, other: "Generation") -> bool:
+    def shares_lease_with(self, other: "GenerationClaim") -> bool:
         """One Redis may go by several addresses, and has a new identity after each restart."""
         return self.job_id == other.job_id and (self.redis == other.redis or self.bus == other.bus)
 
@@ -212,15 +212,15 @@ class RunFolder:
         here = self.files.local_path("")
         return bool(here and location and Path(location).is_dir() and not here.samefile(location))
 
-    def live_generation(self) -> Generation | None:
+    def live_generation(self) -> GenerationClaim | None:
         """The claim of a coordinator that is leading the run now."""
-        claim = self.read(Generation, self.generations.file(self.generations.newest()))
+        claim = self.read(GenerationClaim, self.generations.file(self.generations.newest()))
         return claim if claim and claim.is_live() and not self.files.exists(SUMMARY) else None
 
     def reopen(self) -> None:
         """Remove the summary. To another machine, only that showed that the last coordinator has gone."""
         name = self.generations.file(self.generations.newest())
-        if self.files.exists(SUMMARY) and (claim := self.read(Generation, name)):
+        if self.files.exists(SUMMARY) and (claim := self.read(GenerationClaim, name)):
             self.files.write(name, claim.model_copy(update={"renewed": 0.0}).dump())
         self.files.remove(SUMMARY)
         self.files.reserve(SUMMARY)

@@ -26,7 +26,7 @@ from paceline.base.worker_thread import WorkerThread
 from paceline.dashboard.run_view import RunView
 
 T = TypeVar("T")
-Action = Callable[[Json], Awaitable[None]]
+ActionHandler = Callable[[Json], Awaitable[None]]
 """Takes the request's body. Raises InputError if that is wrong, or JobError if it cannot act now."""
 
 _PAGE = Path(__file__).with_name("page")
@@ -50,7 +50,7 @@ class ApiError(Exception):
 
 class DashboardApp:
     def __init__(
-        self, runs: Sequence[RunView], host: str, token: str | None, actions: Mapping[str, Action]
+        self, runs: Sequence[RunView], host: str, token: str | None, actions: Mapping[str, ActionHandler]
     ) -> None:
         """`host` is the address that the server is bound to."""
         self._runs, self._token, self._actions = runs, token, actions

@@ -10,7 +10,7 @@ from paceline.data.formats.base import File, Query
 from paceline.data.formats.dispatch import read_cells
 from paceline.data.record_counts import RecordCounts
 from paceline.data.records import Block, Cells
-from paceline.data.rows import Batch, Rows
+from paceline.data.rows import NumpyBatch, Rows
 
 
 class Encoder(Protocol):
@@ -50,10 +50,10 @@ class Kind(Protocol):
 
     def encoder(self) -> Encoder: ...
 
-    def collate(self, rows: Rows) -> Batch:
+    def collate(self, rows: Rows) -> NumpyBatch:
         """Widen rows into a batch of new, writable arrays, in their consumer."""
 
     def measurer(self) -> Measurer: ...
 
-    def describe(self, batch: Batch) -> str:
+    def describe(self, batch: NumpyBatch) -> str:
         """A batch as `paceline-loader inspect` shows it."""

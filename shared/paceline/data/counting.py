@@ -7,7 +7,7 @@ from paceline.base.values import Json
 from paceline.config.data import DataConfig
 from paceline.config.data_source import HELD_OUT
 from paceline.data.formats.base import File, all_files
-from paceline.data.listing import open_sources
+from paceline.data.listing.list_files import open_sources
 from paceline.data.records import Bad, Block
 from paceline.storage.urls import is_url
 

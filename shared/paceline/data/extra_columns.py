@@ -14,7 +14,7 @@ import numpy as np
 from paceline.base.values import Json
 from paceline.config.data import DataConfig
 from paceline.data.records import MISSING_WORDS, NOT_UTF8, Bad, is_null
-from paceline.data.rows import Batch, Rows
+from paceline.data.rows import NumpyBatch, Rows
 from paceline.data.table.keys import key
 
 if TYPE_CHECKING:
@@ -49,7 +49,7 @@ class ExtraColumns:
                 dense[f"extra:{name}"] = np.array(column, np.float32 if kind == "float" else np.int64)
         return Rows(dense, ragged)
 
-    def collate(self, rows: Rows) -> Batch:
+    def collate(self, rows: Rows) -> NumpyBatch:
         batch = {}
         for name, kind in self._kinds.items():
             if kind == "text":

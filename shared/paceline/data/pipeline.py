@@ -13,7 +13,7 @@ from paceline.data.kinds import kind_of
 from paceline.data.order.batch_cutter import Cut
 from paceline.data.order.lanes import AnyLanes, open_lanes
 from paceline.data.order.plan import ChunkTask
-from paceline.data.order.plans import AnyPlan, make_plan
+from paceline.data.order.plan_selection import AnyPlan, make_plan
 from paceline.data.record_counts import RecordCounts
 from paceline.data.rows import Rows
 from paceline.wire.cursor import Cursor

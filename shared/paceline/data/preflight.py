@@ -12,12 +12,12 @@ from paceline.config.data import DataConfig, Split
 from paceline.data import record_counts
 from paceline.data.formats.base import all_files
 from paceline.data.kinds import kind_of
-from paceline.data.listing import check_unchanged, is_mixed_by_tokens, list_files, source_name
+from paceline.data.listing.list_files import check_unchanged, is_mixed_by_tokens, list_files, source_name
+from paceline.data.listing.reading_rules import check_rules
 from paceline.data.order import batch_cutter
 from paceline.data.order.cursor import counts_at
 from paceline.data.order.lanes import Lanes
 from paceline.data.pipeline import first_batch
-from paceline.data.reading_rules import check_rules
 from paceline.data.rows import Rows
 from paceline.storage.hub import is_hub_dataset
 

@@ -17,7 +17,7 @@ from paceline.data.base_kind import Encoder
 from paceline.data.chunk import Chunk
 from paceline.data.kinds import kind_of
 from paceline.data.order.lanes import open_lanes
-from paceline.data.order.plans import AnyPlan
+from paceline.data.order.plan_selection import AnyPlan
 from paceline.data.pipeline import cut_batches, encode_chunk
 from paceline.data.record_counts import RecordCounts
 from paceline.data.rows import Rows

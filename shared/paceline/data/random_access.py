@@ -18,7 +18,7 @@ from paceline.base.values import Json
 from paceline.config.data import DataConfig
 from paceline.data import record_counts
 from paceline.data.formats.base import File
-from paceline.data.listing import open_sources
+from paceline.data.listing.list_files import open_sources
 from paceline.data.record_counts import FAULTS_KEPT, RecordCounts, count_bad, report_faults
 from paceline.data.records import Bad, Block
 from paceline.data.unit_reader import UnitReader

@@ -8,17 +8,17 @@ import msgpack
 import numpy as np
 from numpy.typing import NDArray
 
-Array = NDArray[Any]
-Batch = dict[str, Array]
+NumpyArray = NDArray[Any]
+NumpyBatch = dict[str, NumpyArray]
 
 
-def offsets_of(lengths: Array) -> NDArray[np.int64]:
+def offsets_of(lengths: NumpyArray) -> NDArray[np.int64]:
     offsets = np.zeros(len(lengths) + 1, np.int64)
     np.cumsum(lengths, out=offsets[1:])
     return offsets
 
 
-def ranges(starts: Array, lengths: Array) -> NDArray[np.int64]:
+def ranges(starts: NumpyArray, lengths: NumpyArray) -> NDArray[np.int64]:
     """The indices start, start + 1, ... for each start and length, end to end."""
     offsets = offsets_of(lengths)
     indices: NDArray[np.int64] = np.repeat(starts - offsets[:-1], lengths)
@@ -30,11 +30,11 @@ def ranges(starts: Array, lengths: Array) -> NDArray[np.int64]:
 class Ragged:
     """Rows of varying length: row i is `values[offsets[i]:offsets[i + 1]]`, and `offsets[0]` is 0."""
 
-    values: Array
+    values: NumpyArray
     offsets: NDArray[np.int64]
 
     @classmethod
-    def of(cls, values: Array, lengths: Array) -> Self:
+    def of(cls, values: NumpyArray, lengths: NumpyArray) -> Self:
         return cls(values, offsets_of(lengths))
 
     @classmethod
@@ -45,7 +45,7 @@ class Ragged:
     def lengths(self) -> NDArray[np.int64]:
         return self.offsets[1:] - self.offsets[:-1]
 
-    def padded(self, filler: Array | int) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
+    def padded(self, filler: NumpyArray | int) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
         """As a matrix that is as wide as the longest row, and a mask that is 1 where it has a value."""
         mask = np.arange(max(self.lengths.max(initial=0), 1)) < self.lengths[:, None]
         matrix = np.full(mask.shape, filler if len(mask) else 0, np.int64)
@@ -69,11 +69,11 @@ class Ragged:
 class Rows:
     """Named arrays that all have one entry for each row."""
 
-    dense: dict[str, Array]
+    dense: dict[str, NumpyArray]
     ragged: dict[str, Ragged]
 
     def __len__(self) -> int:
-        arrays: list[Array | Ragged] = [*self.dense.values(), *self.ragged.values()]
+        arrays: list[NumpyArray | Ragged] = [*self.dense.values(), *self.ragged.values()]
         return len(arrays[0]) if arrays else 0
 
     def between(self, start: int, stop: int) -> "Rows":
@@ -104,7 +104,7 @@ class Rows:
         ragged = {name: Ragged.join([part.ragged[name] for part in parts]) for name in parts[0].ragged}
         return Rows(dense, ragged)
 
-    def _or_true(self, name: str, form: Array) -> Array:
+    def _or_true(self, name: str, form: NumpyArray) -> NumpyArray:
         """Rows may leave out a mask that is true throughout."""
         return self.dense[name] if name in self.dense else np.ones((len(self), *form.shape[1:]), np.bool_)
 
@@ -134,9 +134,9 @@ class Rows:
         return Rows(dense, ragged)
 
 
-def pack_array(array: Array) -> dict[str, Any]:
+def pack_array(array: NumpyArray) -> dict[str, Any]:
     return {"dtype": array.dtype.name, "shape": list(array.shape), "data": array.tobytes()}
 
 
-def unpack_array(fields: dict[str, Any]) -> Array:
+def unpack_array(fields: dict[str, Any]) -> NumpyArray:
     return np.frombuffer(fields["data"], fields["dtype"]).reshape(fields["shape"])

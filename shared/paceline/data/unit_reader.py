@@ -16,7 +16,7 @@ from paceline.data.base_kind import Kind
 from paceline.data.formats.base import File, Query
 from paceline.data.order.shuffle import derive_seed, uniform
 from paceline.data.records import Bad, Block
-from paceline.data.split_column import splits_of
+from paceline.data.splits.column import splits_of
 
 
 def read_unit(

@@ -22,7 +22,7 @@ from paceline.bus import leader_lease as lease
 from paceline.bus.access import Access
 from paceline.bus.membership import Membership
 from paceline.checkpoint.launch_record import Launch, live_launch, members_of, newest_launch
-from paceline.checkpoint.run_folder import KNOWN_BATCH, Generation, RunFolder
+from paceline.checkpoint.run_folder import KNOWN_BATCH, GenerationClaim, RunFolder
 from paceline.config.grace_period import GRACE_SECONDS
 from paceline.launch.backends.calls import TRIES, as_outage, with_retries
 from paceline.launch.logs import folder_lines
@@ -118,7 +118,7 @@ class LocalRun:
         )
 
 
-def _signal_script(folder: RunFolder, generation: Generation) -> None:
+def _signal_script(folder: RunFolder, generation: GenerationClaim) -> None:
     """One that runs under `python` or torchrun has no Redis."""
     if generation.host != socket.gethostname():
         raise InputError(f"send SIGTERM to its process {generation.pid} on {generation.host}")

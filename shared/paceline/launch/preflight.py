@@ -31,9 +31,9 @@ from paceline.config.resolve import (
     read_sources,
     resolve,
 )
-from paceline.data.file_scan import scan_files
 from paceline.data.formats.libsvm import count_fields
 from paceline.data.kinds import kind_of
+from paceline.data.listing.file_scan import scan_files
 from paceline.data.preflight import check_data
 from paceline.launch.backends.calls import as_input_error
 from paceline.launch.nodes.join_info import REDIS_URL

@@ -23,7 +23,7 @@ from paceline.config.load import load_any_job
 from paceline.config.locations import PINNED_CODE, PINNED_TOKENIZER, copy_of, with_locations
 from paceline.config.resolve import digest_sources, read_sources
 from paceline.config.watch_section import WatchConfig
-from paceline.data.vocabulary import FILES
+from paceline.data.text.vocabulary import FILES
 from paceline.launch.supervision.subcommand import run_subcommand
 from paceline.service.resume import follow_moves
 from paceline.storage.urls import anchor
@@ -74,7 +74,7 @@ def at_step(run: PastRun, step: int) -> Iterator[RunFolder]:
     if (start.step if start else 0) == step:
         yield run.folder
     else:
-        with made_again(run, start, step) as folder:
+        with rerun_steps(run, start, step) as folder:
             if difference := first_difference(run, folder, range(start.step + 1 if start else 1, step + 1)):
                 raise JobError(f"{run.folder.location} does not repeat here: {difference}")
             yield folder
@@ -90,7 +90,7 @@ def first_difference(run: PastRun, again: RunFolder, steps: range) -> str | None
 
 
 @contextmanager
-def made_again(run: PastRun, start: CheckpointId | None, step: int) -> Iterator[RunFolder]:
+def rerun_steps(run: PastRun, start: CheckpointId | None, step: int) -> Iterator[RunFolder]:
     if not run.job.train.promises_same_bits:
         raise InputError(
             f"the steps of {run.folder.location} cannot be made again, "

@@ -84,7 +84,7 @@ class TableModule(torch.nn.Module):
             self._keep(RowGradients(wanted, values, shows, hits.astype(np.float32)))
 
         anchor = self.source.anchors[self.name] if isinstance(self.source, JobTables) else self.handle
-        return _Rows.apply(anchor, rows, keep), places  # type: ignore[no-untyped-call]
+        return _PulledRows.apply(anchor, rows, keep), places  # type: ignore[no-untyped-call]
 
     def _pull(self, keys: Keys) -> torch.Tensor:
         rows = torch.empty(len(keys), self.embedding_dim, dtype=torch.float32, device="cpu")
@@ -155,7 +155,7 @@ class EmbeddingBag(TableModule):
         return pooled.view(*offsets.shape, self.embedding_dim)
 
 
-class _Rows(torch.autograd.Function):
+class _PulledRows(torch.autograd.Function):
     """Puts pulled rows into the graph behind `anchor`, and hands their gradient to `keep`."""
 
     @staticmethod

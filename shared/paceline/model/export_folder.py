@@ -8,7 +8,7 @@ from paceline.checkpoint.shard_file import CheckpointReader
 from paceline.checkpoint.store import Manifest
 from paceline.checkpoint.weights_file import WEIGHTS_FILE, weights_contents
 from paceline.config.locations import PINNED_CODE, PINNED_TOKENIZER
-from paceline.data.vocabulary import FILES
+from paceline.data.text.vocabulary import FILES
 from paceline.storage.folder import Folder, inside
 from paceline.storage.outputs import Contents, already_there, first_conflict, write_files
 from paceline.tables.sparse.export_file import StoredTable, table_contents, table_file

@@ -10,7 +10,7 @@ import torch
 from paceline.base.errors import InputError
 from paceline.checkpoint.weights_file import WEIGHTS_FILE
 from paceline.config.data import DataConfig
-from paceline.data.classes import find_classes
+from paceline.data.class_names import find_classes
 from paceline.model.sparse_tables import JobTables
 
 Batch = dict[str, torch.Tensor]

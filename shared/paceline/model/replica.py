@@ -205,12 +205,12 @@ class Replica:
     def refusing_parameter_writes(self) -> Iterator[None]:
         """It notices a parameter that is given other memory, or written to other than through `.data`."""
 
-        def marks() -> list[tuple[int, int]]:
+        def versions() -> list[tuple[int, int]]:
             return [(0 if self._is_sharded else each.data_ptr(), each._version) for each in self._parameters]
 
-        before = marks()
+        before = versions()
         yield
-        if before != marks():
+        if before != versions():
             raise InputError(CHANGES_PARAMETERS)
 
     @cached_property

@@ -75,7 +75,7 @@ def _read(run: RunFolder, folder: str, names: Iterable[str]) -> dict[str, bytes]
 def _tokenizer_unless_same(run: RunFolder, job: Job, pins: Pins) -> dict[str, bytes]:
     if not (pin := pins.listings["train"]["pin"]):
         return {}
-    from paceline.data.vocabulary import FILES, fits_pin, load_vocabulary
+    from paceline.data.text.vocabulary import FILES, fits_pin, load_vocabulary
 
     kept = _read(run, PINNED_TOKENIZER, FILES)
     if "tokenizer.json" not in kept:

@@ -15,7 +15,7 @@ from paceline.config.data import DataConfig, Split
 from paceline.config.job import Job
 from paceline.config.locations import PINNED_TOKENIZER
 from paceline.config.section import spell
-from paceline.data.listing import class_labels
+from paceline.data.listing.list_files import class_labels
 
 Differences = dict[str, tuple[object, object]]
 

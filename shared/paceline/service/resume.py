@@ -7,7 +7,7 @@ from paceline.checkpoint.run_folder import Pins, RunFolder
 from paceline.config.job import Job
 from paceline.config.locations import locations_in, with_locations
 from paceline.config.resolve import resolve
-from paceline.data.relocation import relocate
+from paceline.data.listing.relocation import relocate
 from paceline.storage.urls import is_url
 
 

@@ -43,7 +43,7 @@ async def in_pieces(start: int, stop: int, move: Callable[[int, int], Coroutine[
 
 
 @dataclass
-class _Upload:
+class _PartialUpload:
     buffer: memoryview
     stops: dict[int, int] = field(default_factory=dict)
     """Where each piece ends, by where it starts."""
@@ -54,7 +54,7 @@ class Uploads:
     """The payloads that are being received. Their pieces may come in any order, and more than once."""
 
     def __init__(self) -> None:
-        self._open: dict[str, _Upload] = {}
+        self._open: dict[str, _PartialUpload] = {}
 
     def write(self, name: str, offset: int, data: bytes, new_buffer: Callable[[], memoryview]) -> None:
         self.place(name, offset, len(data), new_buffer)[:] = data
@@ -64,7 +64,7 @@ class Uploads:
         now, stop = time.monotonic(), offset + size
         if name not in self._open:
             recent = (each for each in self._open.items() if now - each[1].written_at < _ABANDONED_SECONDS)
-            self._open = {**dict(recent), name: _Upload(new_buffer())}
+            self._open = {**dict(recent), name: _PartialUpload(new_buffer())}
         upload = self._open[name]
         if offset < 0 or stop > len(upload.buffer):
             raise MessageError("a piece lies outside its payload")
@@ -73,7 +73,7 @@ class Uploads:
 
     def finish(self, name: str, size: int) -> memoryview | None:
         """The buffer that starts with the payload's `size` bytes, or None if a piece is missing."""
-        upload, filled = self._open.pop(name, _Upload(NO_PAYLOAD)), 0
+        upload, filled = self._open.pop(name, _PartialUpload(NO_PAYLOAD)), 0
         for start, stop in sorted(upload.stops.items()):
             if start <= filled:
                 filled = max(filled, stop)

@@ -9,7 +9,7 @@ from pydantic import Field, NonNegativeInt
 
 from paceline.base.values import FrozenModel
 
-Rows = NDArray[Any]
+TableRows = NDArray[Any]
 """A structured array of an accessor's `dtype`."""
 
 HEAD = [("key", "<u8"), ("shows", "<f4"), ("clicks", "<f4"), ("unseen", "<u2"), ("marks", "<u2")]
@@ -39,7 +39,7 @@ class Accessor(FrozenModel):
             [*HEAD, ("weights", "<f2" if self.is_half else "<f4", (self.dim,)), *state], align=True
         )
 
-    def converted(self, rows: Rows) -> Rows:
+    def converted(self, rows: TableRows) -> TableRows:
         """From a layout that differs at most in the weights' dtype."""
         if rows.dtype == self.dtype:
             return rows
@@ -56,7 +56,7 @@ SHOW_SCORE = 0.1
 """That of a show with no click."""
 
 
-def scores(rows: Rows) -> NDArray[np.float32]:
+def scores(rows: TableRows) -> NDArray[np.float32]:
     """What rows are worth keeping. A click counts 1."""
     result: NDArray[np.float32] = np.float32(SHOW_SCORE) * (rows["shows"] - rows["clicks"]) + rows["clicks"]
     return result

@@ -11,7 +11,7 @@ from paceline import Loader
 from paceline.base.errors import InputError
 from paceline.data.image import lsun
 from paceline.data.image.scan import class_names
-from paceline.data.listing import check_unchanged, list_files
+from paceline.data.listing.list_files import check_unchanged, list_files
 from paceline.data.order.cursor import counts_at
 from tests.data.image.samples import (
     KEYS,

@@ -9,8 +9,8 @@ import pytest
 
 from paceline.base.errors import InputError
 from paceline.data.counting import read_in_order
-from paceline.data.listing import list_files
-from paceline.data.split_names import divide_repository
+from paceline.data.listing.list_files import list_files
+from paceline.data.splits.names import divide_repository
 from tests.data.misreading.tables import table
 from tests.data.samples import as_jsonl, read, settings, write
 

@@ -8,7 +8,7 @@ from tokenizers import Tokenizer
 
 from paceline import Loader
 from paceline.base.errors import InputError
-from paceline.data.vocabulary import load_vocabulary
+from paceline.data.text.vocabulary import load_vocabulary
 from tests.data.samples import read, texts_in, write
 
 IDS = [*b"one", 256, *b"two and more", 256]

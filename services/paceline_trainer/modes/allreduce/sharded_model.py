@@ -33,7 +33,7 @@ _REQUEST = struct.Struct("BI?")
 """What is asked, of which unit, and whether a gradient is whole. A flag for each parameter follows."""
 
 
-class _Ask(enum.IntEnum):
+class _UnitNeed(enum.IntEnum):
     NOTHING = enum.auto()
     GATHER = enum.auto()
     FOLD = enum.auto()
@@ -74,7 +74,7 @@ class ShardedModel:
             self._keep(len(self.units) - 1)
             yield
             self._free_all()
-            while self._round(_Ask.NOTHING):
+            while self._round(_UnitNeed.NOTHING):
                 pass
         finally:
             self._free_all()
@@ -106,13 +106,13 @@ class ShardedModel:
             if self._current is not None:
                 self.units[self._current].free()
             self._current = index
-            self._round(_Ask.GATHER, index)
+            self._round(_UnitNeed.GATHER, index)
 
     def _keep(self, index: int) -> None:
         if index == self._current:
             self._current = None
         elif index not in self._kept:
-            self._round(_Ask.GATHER, index)
+            self._round(_UnitNeed.GATHER, index)
         self._kept.add(index)
 
     def _free_all(self) -> None:
@@ -150,10 +150,10 @@ class ShardedModel:
     def _send_gradient(self, index: int) -> None:
         trained, taken = self.units[index].trained, self._gradients[index]
         is_whole = self.is_last_micro_batch and len(taken) == len(trained)
-        self._round(_Ask.FOLD, index, is_whole, bytes(name in taken for name in trained))
+        self._round(_UnitNeed.FOLD, index, is_whole, bytes(name in taken for name in trained))
         del self._gradients[index]
 
-    def _round(self, ask: _Ask, index: int = 0, is_whole: bool = False, flags: bytes = b"") -> bool:
+    def _round(self, ask: _UnitNeed, index: int = 0, is_whole: bool = False, flags: bytes = b"") -> bool:
         """Returns whether any rank has asked for anything."""
         own = (_REQUEST.pack(ask, index, is_whole) + flags).ljust(self._request_size, b"\0")
         askers: dict[tuple[int, int], dict[int, bytes]] = defaultdict(dict)
@@ -161,11 +161,11 @@ class ShardedModel:
             askers[_REQUEST.unpack_from(request)[:2]][rank] = request
         with torch.no_grad():
             for (asked, unit), requests in askers.items():
-                if asked == _Ask.GATHER:
+                if asked == _UnitNeed.GATHER:
                     self._gather(self.units[unit], list(requests))
-                elif asked == _Ask.FOLD:
+                elif asked == _UnitNeed.FOLD:
                     self._fold(unit, requests)
-        return any(asked != _Ask.NOTHING for asked, _ in askers)
+        return any(asked != _UnitNeed.NOTHING for asked, _ in askers)
 
     def _gather(self, unit: ParameterUnit, takers: Sequence[int]) -> None:
         group, incoming = self._group, {}

@@ -45,7 +45,7 @@ class AllReduceTrainer(Trainer):
         self._orders: asyncio.Queue[Order] = asyncio.Queue()
         self._applied = asyncio.Event()
 
-    async def muster(self) -> Mustered:
+    async def leave_group(self) -> Mustered:
         """Leave the group. The answer waits for any step that is being applied."""
         self._leave_group()
         return await self._thread.run(self._built.held) if self._built else Mustered()
@@ -78,7 +78,7 @@ class AllReduceTrainer(Trainer):
         self._rank = self._built = self._built or kind(self._replica, order.plan)
         self._rank.join(order, group)
 
-    def hear(self, order: Order) -> None:
+    def on_message(self, order: Order) -> None:
         self._orders.put_nowait(order)
 
     async def follow_orders(self) -> None:

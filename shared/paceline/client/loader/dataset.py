@@ -16,7 +16,7 @@ from paceline.config.data import DataConfig, Split
 from paceline.data.base_kind import Encoder
 from paceline.data.chunk import Chunk
 from paceline.data.kinds import kind_of
-from paceline.data.listing import check_split, list_files
+from paceline.data.listing.list_files import check_split, list_files
 from paceline.data.order.shuffle import derive_seed
 from paceline.data.random_access import RecordIndex
 

@@ -21,13 +21,13 @@ from paceline.client.loader.worker_pool import run_in_workers
 from paceline.config.data import DataConfig, Split
 from paceline.data.counting import count_records
 from paceline.data.kinds import kind_of
-from paceline.data.listing import check_split, check_unchanged, list_files
+from paceline.data.listing.list_files import check_split, check_unchanged, list_files
+from paceline.data.listing.reading_rules import check_rules
 from paceline.data.order.batch_cutter import RankShare
 from paceline.data.order.cursor import counts_at, ends_epoch, start_of_epoch
 from paceline.data.order.lanes import Lanes
-from paceline.data.order.plans import make_plan
+from paceline.data.order.plan_selection import make_plan
 from paceline.data.pipeline import Stream, run_maker
-from paceline.data.reading_rules import check_rules
 from paceline.data.record_counts import RecordCounts
 from paceline.data.rows import Rows
 from paceline.wire.cursor import Cursor

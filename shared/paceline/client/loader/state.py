@@ -6,11 +6,11 @@ from paceline.base.digest import digest
 from paceline.base.errors import InputError
 from paceline.base.values import Json
 from paceline.config.data import DataConfig
-from paceline.data.change_detection import CANNOT_COMPARE, stamps_in, with_contents
 from paceline.data.formats.base import all_files
-from paceline.data.listing import listing_digest
+from paceline.data.listing.change_detection import CANNOT_COMPARE, stamps_in, with_contents
+from paceline.data.listing.list_files import listing_digest
+from paceline.data.listing.reading_rules import rules_of, under_first_rules
 from paceline.data.order.cursor import check_cursor
-from paceline.data.reading_rules import rules_of, under_first_rules
 from paceline.wire.cursor import Cursor
 
 VERSION = 1

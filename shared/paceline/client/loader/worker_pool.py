@@ -22,7 +22,7 @@ from paceline.client.loader.shared_chunks import Slot
 from paceline.config.data import DataConfig
 from paceline.data.order.batch_cutter import RankShare
 from paceline.data.order.plan import ChunkTask
-from paceline.data.order.plans import AnyPlan
+from paceline.data.order.plan_selection import AnyPlan
 from paceline.data.pipeline import Stream, gather_rows
 from paceline.data.record_counts import RecordCounts
 from paceline.data.rows import Rows

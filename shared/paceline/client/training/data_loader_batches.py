@@ -29,7 +29,7 @@ _ENDLESS = 100
 """A sampler with no length is taken for endless once it has given this many batches for each record."""
 
 
-class _Request(NamedTuple):
+class _BatchIndices(NamedTuple):
     epoch: int
     seed: int
     indices: Any
@@ -41,7 +41,7 @@ class _SeededBatches(Dataset[Any]):
         self._collate, self._init_worker = loader.collate_fn, loader.worker_init_fn
         self._is_batched, self._epoch = loader.batch_sampler is not None, -1
 
-    def __getitem__(self, request: _Request) -> Any:
+    def __getitem__(self, request: _BatchIndices) -> Any:
         dataset, indices = self._dataset, request.indices
         if request.epoch != self._epoch and hasattr(dataset, "set_epoch"):
             dataset.set_epoch(request.epoch)
@@ -209,7 +209,9 @@ class DataLoaderBatches:
             "data" if self._is_training else "held out",
         )
         requests = (
-            _Request(epoch, batch_seed(self._seed, f"{kind} {epoch}", number), self._order(epoch)[number])
+            _BatchIndices(
+                epoch, batch_seed(self._seed, f"{kind} {epoch}", number), self._order(epoch)[number]
+            )
             for epoch, number in places
         )
         names = ("pin_memory", "timeout", "multiprocessing_context", "prefetch_factor")

@@ -23,7 +23,7 @@ from paceline.base.values import Json
 from paceline.checkpoint.checks_record import Checks, Disagreement
 from paceline.checkpoint.folder_lease import RENEW_SECONDS
 from paceline.checkpoint.launch_record import live_launch
-from paceline.checkpoint.run_folder import SUMMARY, Generation, RunFolder, Summary
+from paceline.checkpoint.run_folder import SUMMARY, GenerationClaim, RunFolder, Summary
 from paceline.checkpoint.shard_file import CheckpointReader, DamagedCheckpoint
 from paceline.checkpoint.start_refusals import already_running
 from paceline.client.training.peers import BoundaryRequest, Peers, RestorableState
@@ -60,7 +60,7 @@ class FixedPeers(Peers):
     def is_main(self) -> bool:
         return not self._rank
 
-    def settle(self, declared: ScriptJob) -> ScriptJob:
+    def resolve_settings(self, declared: ScriptJob) -> ScriptJob:
         return declared
 
     def join(self, folder: RunFolder, script: ScriptDescribed, state: RestorableState) -> None:
@@ -178,7 +178,7 @@ class FixedPeers(Peers):
 
     def _claim(self) -> None:
         folder = self._folder
-        claim = Generation.of_this_process(folder=folder.location, job_id="", redis="", bus="")
+        claim = GenerationClaim.of_this_process(folder=folder.location, job_id="", redis="", bus="")
         generation = folder.generations.newest() + 1
         if (holder := live_launch(folder) or folder.live_generation()) or not folder.generations.claim(
             generation, claim

@@ -81,7 +81,7 @@ class Peers(ABC):
     def is_main(self) -> bool: ...
 
     @abstractmethod
-    def settle(self, declared: ScriptJob) -> ScriptJob:
+    def resolve_settings(self, declared: ScriptJob) -> ScriptJob:
         """The script's own settings, with those of whatever has started it."""
 
     @abstractmethod

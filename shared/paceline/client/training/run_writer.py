@@ -17,7 +17,7 @@ from paceline.checkpoint.saver import Snapshot
 from paceline.checkpoint.shard_file import write_shard_file
 from paceline.checkpoint.store import CHECKPOINT_SECONDS, MOST_FAILED_CHECKPOINTS, CheckpointId, Manifest
 from paceline.client.training.peers import Peers, agree_on
-from paceline.client.training.script_state import Capture, ScriptState
+from paceline.client.training.script_state import ScriptState, StateSnapshot
 from paceline.collective.group import Group
 from paceline.config.train import TrainConfig
 from paceline.model.export_folder import write_model
@@ -79,7 +79,7 @@ class RunWriter:
         except OSError as error:
             raise JobError(f"cannot write the metrics in {self._folder.location}: {error}") from None
 
-    def begin_checkpoint(self, group: Group, capture: Capture) -> None:
+    def begin_checkpoint(self, group: Group, capture: StateSnapshot) -> None:
         position = self._state.position
         checkpoint, self._tried = CheckpointId(position.step, self._generation), position.step
         names = (

@@ -13,7 +13,6 @@ from paceline.base.values import Json
 from paceline.checkpoint.run_folder import REPLAY, RunFolder, Summary
 from paceline.checkpoint.weights_file import check_exportable
 from paceline.client.training.batches import Batches, StepData
-from paceline.client.training.passes import Passes
 from paceline.client.training.peers import BoundaryRequest, Peers, agree_on
 from paceline.client.training.run_writer import RunWriter
 from paceline.client.training.script_mistakes import (
@@ -26,6 +25,7 @@ from paceline.client.training.script_mistakes import (
 )
 from paceline.client.training.script_state import ScriptState
 from paceline.client.training.step import BatchLoop, Step
+from paceline.client.training.step_runner import StepRunner
 from paceline.collective.audit import skip_advice
 from paceline.collective.group import Group
 from paceline.config.job import ScriptJob
@@ -38,7 +38,7 @@ class ScriptLoop:
     def __init__(self, job: ScriptJob, state: ScriptState, peers: Peers) -> None:
         self.total_steps: int | None = None
         self._job, self._state, self._peers, self._folder = job, state, peers, RunFolder(job.out)
-        self._passes = Passes(job, state, peers)
+        self._runner = StepRunner(job, state, peers)
         self._has_begun = False
         self._step: Step | None = None
         self._evaluations: dict[str, BatchLoop] = {}
@@ -85,7 +85,7 @@ class ScriptLoop:
             raise
 
     def evaluate(self, evaluation: BatchLoop, make: Callable[[], Batches], name: str) -> Iterator[Any]:
-        yield from self._passes.evaluate(evaluation, make, is_shared=self._step is not None)
+        yield from self._runner.evaluate(evaluation, make, is_shared=self._step is not None)
         if self._step:
             self._evaluations[name] = evaluation
         elif self._summary:
@@ -130,21 +130,21 @@ class ScriptLoop:
         def run(step: Step) -> Iterator[Any]:
             if step is not self._step:
                 raise InputError(f"step {step.number} is over, and its batches are gone")
-            return self._passes.train(step, data.batches, is_last=is_last)
+            return self._runner.train(step, data.batches, is_last=is_last)
 
         self._step, self._evaluations = (
             Step(run, self._state.position.step + 1, data.epoch, data.ends_epoch),
             {},
         )
-        self._passes.begin_step()
+        self._runner.begin_step()
         return self._step
 
     def _check_step(self, optimizer: torch.optim.Optimizer) -> None:
-        if self._passes.is_open:
+        if self._runner.is_open:
             raise InputError(
                 f"optimizer.step() belongs after the loop over the batches. If it is there, {LOOP_LEFT_EARLY}"
             )
-        bad, step = self._passes.not_finite, self._state.position.step + 1
+        bad, step = self._runner.not_finite, self._state.position.step + 1
         if (
             not bad or hasattr(optimizer, "found_inf") or step == self._job.rerun_until
         ):  # A GradScaler sets that.
@@ -155,7 +155,7 @@ class ScriptLoop:
             raise BadBatch(f"the gradient is not finite in step {step}. {way}", bad[0])
 
     def _end_step(self, data: StepData) -> None:
-        self._passes.check_closed()
+        self._runner.check_closed()
         assert self._step
         state, before, now = self._state, self._state.position, time.monotonic()
         place = {"step": before.step + 1, "epoch": data.epoch, "batches": before.batches + data.batches}
@@ -168,8 +168,8 @@ class ScriptLoop:
             "tokens": 0,
             "seconds": round(seconds, 4),
         }
-        verified = {"": before.step + 1} if self._passes.audited else before.verified
-        checked: Json = {"audited": before.audited + self._passes.audited, "verified": verified}
+        verified = {"": before.step + 1} if self._runner.audited else before.verified
+        checked: Json = {"audited": before.audited + self._runner.audited, "verified": verified}
         for name, evaluation in self._evaluations.items():
             state.results[name] = finite_or_none(evaluation.means)
             line |= {f"{name}_{key}": value for key, value in state.results[name].items()}
@@ -214,10 +214,10 @@ class ScriptLoop:
 
     def _end_by_break(self, data: StepData) -> None:
         try:
-            if self._passes.made or self._passes.is_open:
+            if self._runner.made or self._runner.is_open:
                 self._end_step(data)
             self._step, self._state.has_ended = None, True
-            self._passes.repeat_admissions()
+            self._runner.repeat_admissions()
             self._end()
         except PacelineError as error:
             self._peers.fail(self._failure(error))
@@ -242,7 +242,7 @@ class ScriptLoop:
             update={"weights_sha256": sha256, **self._results}
         )
         if self._job.rerun_until and peers.is_main:
-            self._folder.files.write(REPLAY, json.dumps(self._passes.replay).encode())
+            self._folder.files.write(REPLAY, json.dumps(self._runner.replay).encode())
         self._summary = self._folder.with_findings(self._summary, self._job.train)
         peers.end(self._summary)
         if self._job.rerun_until:

@@ -33,7 +33,7 @@ _CONTENTS = "contents"
 _MODEL = "model/"
 
 
-class Capture(NamedTuple):
+class StateSnapshot(NamedTuple):
     """Its tensors are the script's own, and change with the next step."""
 
     tensors: dict[str, torch.Tensor]
@@ -114,7 +114,7 @@ class ScriptState:
             if each not in handles
         ]
 
-    def capture(self, *, with_tables: bool = True) -> Capture:
+    def capture(self, *, with_tables: bool = True) -> StateSnapshot:
         tensors: dict[str, torch.Tensor] = {}
         first_names: dict[tuple[object, ...], str] = {}
         exported = defaultdict(list)
@@ -150,7 +150,7 @@ class ScriptState:
             )
             for name, each in tensors.items()
         )
-        return Capture(
+        return StateSnapshot(
             tensors, specs, msgpack.packb([[(each.name, each.dtype, each.shape) for each in specs], *encoded])
         )
 

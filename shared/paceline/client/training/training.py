@@ -68,7 +68,7 @@ class Training:
             "threads": threads,
             "checkpoint_every": checkpoint_every,
         }
-        job = self._peers.settle(declare_script(os.fspath(out) if out else None, seed, train))
+        job = self._peers.resolve_settings(declare_script(os.fspath(out) if out else None, seed, train))
         self._job = resolve_script(job, RunFolder(job.out))
         torch.set_num_threads(self._job.train.threads or 1)
         self._state = ScriptState({"model": model, **stateful}, self._batches(data, is_training=True))

@@ -177,7 +177,7 @@ function showTables({ tables }) {
 
 function showAudits({ audited_batches: audited, disagreements }) {
   const columns = [
-    ["Shut out", ({ member }) => member, "wrap"],
+    ["Left out", ({ member }) => member, "wrap"],
     ["Host", ({ host }) => host, "wrap"],
     ["Batch", ({ batch }) => whole(batch)],
     ["Unchecked since step", ({ back_to: step }) => whole(step)],

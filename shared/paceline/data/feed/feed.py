@@ -26,7 +26,7 @@ from paceline.data.feed.chunk_leases import ChunkLeases
 from paceline.data.feed.store import GUEST_FEEDS, JOB_FEEDS, FeedStore
 from paceline.data.order.batch_cutter import ChunkRows, Cut, RankShare
 from paceline.data.order.cursor import counts_at
-from paceline.data.order.plans import make_plan
+from paceline.data.order.plan_selection import make_plan
 from paceline.data.record_counts import RecordCounts
 from paceline.wire.cursor import Cursor
 from paceline.wire.message import Message, Outgoing

@@ -6,7 +6,7 @@ from paceline.bus.bus import Bus
 from paceline.config.data import DataConfig
 from paceline.data.feed.store import FeedStore
 from paceline.data.kinds import kind_of
-from paceline.data.rows import Batch, Rows
+from paceline.data.rows import NumpyBatch, Rows
 from paceline.wire.messages.data import BatchRef, RowRange
 
 
@@ -19,7 +19,7 @@ class Fetcher:
         self._bus = bus
         self._kind = kind_of(config)
 
-    async def fetch_parts(self, refs: Sequence[BatchRef], most_rows: int | None) -> list[list[Batch]]:
+    async def fetch_parts(self, refs: Sequence[BatchRef], most_rows: int | None) -> list[list[NumpyBatch]]:
         """Consecutive batches, each in parts of at most so many rows."""
         batches = await self.fetch_rows(refs)
         return [list(map(self._kind.collate, rows.in_parts(most_rows))) for rows in batches]

@@ -19,7 +19,7 @@ _SMALL_REMOTE_FILE = 16 << 20
 
 
 RULES = 2
-"""The version under which new files are listed; see `paceline.data.reading_rules`."""
+"""The version under which new files are listed; see `paceline.data.listing.reading_rules`."""
 
 
 @dataclass(frozen=True)

@@ -20,7 +20,7 @@ import numpy as np
 from paceline.base.errors import InputError
 from paceline.data.formats.base import File, Query
 from paceline.data.records import Places
-from paceline.data.rows import Array
+from paceline.data.rows import NumpyArray
 from paceline.storage.compression import decompress
 from paceline.storage.urls import WITHIN, is_url
 
@@ -112,7 +112,7 @@ def read_lines(file: File, query: Query, unit: int, start: int) -> Iterator[tupl
     return starmap(split, read_spans(file, query, unit, start, LINE))
 
 
-def _newlines(data: bytes) -> Array:
+def _newlines(data: bytes) -> NumpyArray:
     """Where they are. This is several times as fast as `bytes.split` and `bytes.count`."""
     return np.flatnonzero(np.frombuffer(data, np.uint8) == ord("\n"))
 

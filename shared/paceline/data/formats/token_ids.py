@@ -16,7 +16,7 @@ from paceline.base.values import Json
 from paceline.data.formats.base import File, Query
 from paceline.data.formats.spans import read_head
 from paceline.data.records import Cells
-from paceline.data.rows import Array
+from paceline.data.rows import NumpyArray
 
 NPY_MAGIC = b"\x93NUMPY"
 
@@ -28,7 +28,7 @@ _RUN_IDS = 1 << 16
 
 class TokenIds:
     def scan(self, file: File, query: Query, unit_bytes: int) -> File:
-        from paceline.data.vocabulary import load_vocabulary
+        from paceline.data.text.vocabulary import load_vocabulary
 
         if file.compression or file.size is None:
             raise InputError(f"token ids are read in place, so decompress or download {file.path}")
@@ -55,7 +55,7 @@ class TokenIds:
         step = max(_RUN_IDS // width, 1)
         with query.open(file) as stream:
 
-            def ids_between(first: int, stop: int) -> Array:
+            def ids_between(first: int, stop: int) -> NumpyArray:
                 stream.seek(layout["offset"] + first * width * dtype.itemsize)
                 return np.frombuffer(stream.read((stop - first) * width * dtype.itemsize), dtype)
 
@@ -74,7 +74,7 @@ class TokenIds:
                 yield Cells(before + starts[ours] + 1, [records])
 
 
-def _starts(ids: Array, first: int, eos_id: int | None, longest: int) -> Array:
+def _starts(ids: NumpyArray, first: int, eos_id: int | None, longest: int) -> NumpyArray:
     """The indices at which records start, in ids that start at `first`. Sound from `longest` + 1 on."""
     places = np.arange(len(ids))
     begins = np.concatenate([[first == 0], ids[:-1] == eos_id])

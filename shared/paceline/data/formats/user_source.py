@@ -22,8 +22,8 @@ from paceline.base.errors import InputError, JobError, PacelineError
 from paceline.base.user_code import load_class
 from paceline.base.values import Json
 from paceline.config.data import SourceConfig, Split
-from paceline.data.fingerprints import take_fingerprint
 from paceline.data.formats.base import File, Format, Query, find_columns
+from paceline.data.listing.fingerprints import take_fingerprint
 from paceline.data.records import Bad, Cells, replace_surrogates
 from paceline.data.source import Source
 

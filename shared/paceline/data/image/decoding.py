@@ -12,7 +12,7 @@ from typing import NamedTuple
 import numpy as np
 from PIL import ExifTags, Image, UnidentifiedImageError
 
-from paceline.data.image.structure import PNG_SIGNATURE, Jpeg, scan_jpeg, strip_png
+from paceline.data.image.jpeg_png_segments import PNG_SIGNATURE, Jpeg, scan_jpeg, strip_png
 
 MAX_PIXELS = 120_000_000
 

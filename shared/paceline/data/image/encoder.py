@@ -20,7 +20,7 @@ from paceline.data.image.decoding import BadPicture, Crop, crop_decoded, crop_pi
 from paceline.data.image.transform import SeededTransform, as_numbers
 from paceline.data.order.shuffle import derive_seed, uniform
 from paceline.data.record_counts import RecordCounts
-from paceline.data.rows import Array, Rows
+from paceline.data.rows import NumpyArray, Rows
 
 
 class ImageEncoder:
@@ -37,7 +37,7 @@ class ImageEncoder:
         """A row depends only on its record, its index and the chunk's seed."""
         records = chunk.records[start:stop]
         draws = uniform(derive_seed(chunk.seed, "crops"), np.arange(3 * start, 3 * stop)).reshape(-1, 3)
-        pixels: dict[int, Array] = {}
+        pixels: dict[int, NumpyArray] = {}
         refused = {}
         for index, (record, draw) in enumerate(zip(records, draws.tolist(), strict=True), start):
             try:
@@ -59,13 +59,13 @@ class ImageEncoder:
         rows = self._extra.added_to(Rows(dense, {}), [record.get("extra", ()) for record in records])
         return rows, chunk.count_bad(refused) if refused else RecordCounts()
 
-    def _pixels(self, record: dict[str, Any], draw: list[float], seed: int) -> Array:
+    def _pixels(self, record: dict[str, Any], draw: list[float], seed: int) -> NumpyArray:
         augment = record.get("augment", False)
         if self._transform:
             return self._transformed(whole_picture(record["image"], self._mode), augment, seed)
         return self._square(partial(crop_picture, record["image"]), augment, *draw)
 
-    def _transformed(self, picture: Image.Image, augment: bool, seed: int) -> Array:
+    def _transformed(self, picture: Image.Image, augment: bool, seed: int) -> NumpyArray:
         """Several views of the picture are stacked."""
         assert self._transform
         result = self._transform(picture, augment, seed)
@@ -81,7 +81,7 @@ class ImageEncoder:
             raise InputError("data.transform must give views of one kind and shape")
         return np.stack(arrays) if isinstance(result, list | tuple) else arrays[0]
 
-    def _any_pixels(self) -> Array:
+    def _any_pixels(self) -> NumpyArray:
         """For their shape."""
         side = self._config.short_side
         return (
@@ -92,7 +92,7 @@ class ImageEncoder:
 
     def _square(
         self, cut: Callable[[Crop, str], Image.Image], augment: bool, across: float, down: float, coin: float
-    ) -> Array:
+    ) -> NumpyArray:
         config, size = self._config, self._config.crop_size
         if not augment or config.crop == "center":
             across = down = 0.5

@@ -20,8 +20,8 @@ from paceline.data.image.label_tables import (
     split_settings,
     tables_of_splits,
 )
-from paceline.data.split_files import resolved
-from paceline.data.split_names import plain_splits
+from paceline.data.splits.files import resolved
+from paceline.data.splits.names import plain_splits
 
 log = logging.getLogger(__name__)
 

@@ -23,7 +23,7 @@ from paceline.data.image.folders import FolderPictures
 from paceline.data.image.lsun import LsunPictures
 from paceline.data.order.shuffle import derive_seed, permutation
 from paceline.data.records import Cells
-from paceline.data.rows import Array, offsets_of, ranges
+from paceline.data.rows import NumpyArray, offsets_of, ranges
 from paceline.storage.urls import is_url
 
 _UNIT_BYTES = 1 << 17
@@ -34,10 +34,10 @@ _SETS_KEPT = 16
 @dataclass(frozen=True)
 class _OpenSet:
     pictures: FolderPictures | LsunPictures
-    firsts: Array
+    firsts: NumpyArray
     """Of each group, the index of its first picture."""
-    members: Array
-    cuts: Array
+    members: NumpyArray
+    cuts: NumpyArray
     """Unit u holds the pictures `members[cuts[u]:cuts[u + 1]]`."""
 
 
@@ -109,7 +109,7 @@ def _open_groups(file: File, cache_dir: str | None) -> FolderPictures | LsunPict
     return LsunPictures(groups) if file.format == "lsun" else FolderPictures(groups, cache_dir)
 
 
-def _assign_units(layout: Json) -> tuple[Array, Array]:
+def _assign_units(layout: Json) -> tuple[NumpyArray, NumpyArray]:
     """The pictures of all units end to end, and where each unit starts."""
     groups, per_unit = layout["shelves"], layout["per_unit"]
     labels = np.repeat([group["label"] for group in groups], [group["count"] for group in groups])
@@ -124,7 +124,7 @@ def _assign_units(layout: Json) -> tuple[Array, Array]:
     return members, np.append(starts, len(members))
 
 
-def _balance(members: Array, labels: Array) -> tuple[Array, Array]:
+def _balance(members: NumpyArray, labels: NumpyArray) -> tuple[NumpyArray, NumpyArray]:
     """Repeat each class up to the size of the largest, in rounds that hold no picture twice."""
     sizes = np.bincount(labels)
     by_class = np.argsort(labels, kind="stable")

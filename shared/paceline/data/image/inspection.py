@@ -10,7 +10,7 @@ from PIL import Image
 from paceline.config.data import DataConfig
 from paceline.data.chunk import Chunk
 from paceline.data.image.scan import class_names
-from paceline.data.rows import Array, Rows
+from paceline.data.rows import NumpyArray, Rows
 
 _GAP = 2
 _CLASSES_SHOWN = 20
@@ -43,7 +43,7 @@ class ImageMeasurer:
         return facts
 
 
-def draw_sheet(images: Array) -> Image.Image:
+def draw_sheet(images: NumpyArray) -> Image.Image:
     """Images of [rows, channels, height, width], in [-1, 1], as a grid."""
     count, _, height, width = images.shape
     columns = math.ceil(math.sqrt(count))

@@ -19,7 +19,7 @@ from paceline.data.image.image_set import read_image_set
 from paceline.data.image.inspection import ImageMeasurer
 from paceline.data.image.scan import scan_pictures
 from paceline.data.records import Bad, Block, Cells
-from paceline.data.rows import Batch, Rows
+from paceline.data.rows import NumpyBatch, Rows
 
 _CHUNK_PIXEL_BYTES = 8 << 20
 _OTHER_CLASS = Bad("its class is not one of the training data")
@@ -76,7 +76,7 @@ class ImageKind(Kind):
     def encoder(self) -> Encoder:
         return ImageEncoder(self._config)
 
-    def collate(self, rows: Rows) -> Batch:
+    def collate(self, rows: Rows) -> NumpyBatch:
         pixels, labels, sound = (rows.dense[name] for name in ("pixels", "labels", "sound"))
         batch = {"labels": labels.copy(), **self._extra.collate(rows)}
         if not sound.all():
@@ -92,7 +92,7 @@ class ImageKind(Kind):
     def measurer(self) -> Measurer:
         return ImageMeasurer(self._config)
 
-    def describe(self, batch: Batch) -> str:
+    def describe(self, batch: NumpyBatch) -> str:
         images = batch["images"]
         return (
             f"images  {images.dtype} {list(images.shape)}, from {images.min():.2f} to {images.max():.2f} "

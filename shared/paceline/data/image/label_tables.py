@@ -13,15 +13,15 @@ from paceline.base.errors import InputError
 from paceline.base.values import Json
 from paceline.config.data import DataConfig, SourceConfig, Split
 from paceline.config.data_source import SPLIT_KEYS
-from paceline.data.file_scan import column_names, scan_files
 from paceline.data.formats.base import Query
 from paceline.data.formats.dispatch import read_cells, read_rows
 from paceline.data.image.columns import LABEL_COLUMNS, class_of, first_column, label_column, name_column
 from paceline.data.image.folder_listing import FolderContents, PictureFile, is_table
 from paceline.data.image.unread_labels import check_unread_labels
+from paceline.data.listing.file_scan import column_names, scan_files
 from paceline.data.records import Bad
-from paceline.data.split_column import splits_of, usual_split_columns
-from paceline.data.split_names import hinted_split
+from paceline.data.splits.column import splits_of, usual_split_columns
+from paceline.data.splits.names import hinted_split
 
 _KEYS = {"encoding", "delimiter", "quoting", "escape", "header", "columns", "sheet", "records_key"}
 _WHOLE = {"split_column": False}

@@ -16,7 +16,7 @@ from paceline.config.data import DataConfig
 from paceline.data.chunk import Chunk
 from paceline.data.image.encoder import ImageEncoder
 from paceline.data.order.lanes import Lanes
-from paceline.data.order.plans import AnyPlan
+from paceline.data.order.plan_selection import AnyPlan
 from paceline.data.pipeline import Stream, cut_batches
 from paceline.data.record_counts import RecordCounts, report_faults
 from paceline.data.rows import Rows

@@ -14,7 +14,6 @@ from itertools import chain
 from paceline.base.errors import InputError, suggest
 from paceline.base.values import Json
 from paceline.config.data import DataConfig, SourceConfig, Split
-from paceline.data.file_scan import column_names, scan_files
 from paceline.data.formats.base import File, Query, find_column
 from paceline.data.formats.detect import format_by_name, suffix_of
 from paceline.data.formats.dispatch import FILE_TYPES, read_rows
@@ -26,7 +25,8 @@ from paceline.data.image.folder_listing import is_table, list_folder
 from paceline.data.image.folders import FolderPictures
 from paceline.data.image.image_set import image_set_file
 from paceline.data.image.lsun import find_databases, scan_databases
-from paceline.data.split_files import find_files, held_out_locations, may_overlap, no_data, resolved
+from paceline.data.listing.file_scan import column_names, scan_files
+from paceline.data.splits.files import find_files, held_out_locations, may_overlap, no_data, resolved
 from paceline.storage.files import size_of
 from paceline.storage.urls import WITHIN
 

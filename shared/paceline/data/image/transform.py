@@ -13,7 +13,7 @@ from PIL import Image
 from paceline.base.errors import InputError
 from paceline.base.random_state import keeping_random_state
 from paceline.base.user_code import load_function
-from paceline.data.rows import Array
+from paceline.data.rows import NumpyArray
 
 
 class SeededTransform:
@@ -30,7 +30,7 @@ class SeededTransform:
                 ) from None
 
 
-def as_numbers(result: Any) -> Array:
+def as_numbers(result: Any) -> NumpyArray:
     if not hasattr(result, "shape"):
         raise InputError(
             f"data.transform gave {type(result).__name__}; return a picture, an array, or a list of them"

@@ -19,7 +19,7 @@ from paceline.base.values import Json
 from paceline.config.data import DataConfig
 from paceline.data.chunk import Chunk
 from paceline.data.kinds import kind_of
-from paceline.data.listing import LANE_WIDTH, is_mixed_by_tokens, open_sources
+from paceline.data.listing.list_files import LANE_WIDTH, is_mixed_by_tokens, open_sources
 from paceline.data.order.interleaving import Interleaver
 from paceline.data.order.shuffle import derive_seed, permutation
 from paceline.data.record_counts import ONE_PASS, RecordCounts, count_other_encoding

@@ -11,9 +11,9 @@ from pathlib import Path
 from paceline.base.errors import InputError, JobError
 from paceline.base.values import Json
 from paceline.data.base_kind import Kind
-from paceline.data.file_scan import scan_files
 from paceline.data.formats.base import RULES, File, Query
 from paceline.data.formats.detect import format_by_name
+from paceline.data.listing.file_scan import scan_files
 from paceline.data.records import Block
 from paceline.data.stream.base import WAY_ON, Polled
 from paceline.data.unit_reader import UnitReader, read_unit

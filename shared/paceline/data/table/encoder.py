@@ -15,7 +15,7 @@ from paceline.config.data import DataConfig
 from paceline.data.chunk import Chunk
 from paceline.data.extra_columns import ExtraColumns
 from paceline.data.record_counts import RecordCounts
-from paceline.data.rows import Array, Ragged, Rows, offsets_of, ranges
+from paceline.data.rows import NumpyArray, Ragged, Rows, offsets_of, ranges
 from paceline.data.table.keys import keys_of
 
 
@@ -53,7 +53,7 @@ class TableEncoder:
         dense["bag_sizes"], ragged = self._bags([next(columns) for _ in self._config.multi_valued], count)
         return self._extra.added_to(Rows(dense, ragged), list(zip(*columns, strict=True))), RecordCounts()
 
-    def _bags(self, columns: list[Sequence[Any]], count: int) -> tuple[Array, dict[str, Ragged]]:
+    def _bags(self, columns: list[Sequence[Any]], count: int) -> tuple[NumpyArray, dict[str, Ragged]]:
         sizes = _side_by_side([list(map(len, bags)) for bags in columns], count, np.int64)
         offsets = offsets_of(sizes.reshape(-1))
         starts = offsets[:-1].reshape(sizes.shape)
@@ -69,11 +69,11 @@ class TableEncoder:
         return sizes.astype(np.int32), ragged
 
 
-def _side_by_side(columns: list[Any], count: int, dtype: type) -> Array:
+def _side_by_side(columns: list[Any], count: int, dtype: type) -> NumpyArray:
     return np.ascontiguousarray(np.array(columns, dtype).reshape(len(columns), count).T)
 
 
-def _keys(column: str | int, values: Sequence[Any]) -> Array:
+def _keys(column: str | int, values: Sequence[Any]) -> NumpyArray:
     """Categories repeat, so each distinct one is hashed once."""
     numbers = {value: number for number, value in enumerate(dict.fromkeys(values))}
     return keys_of(column, numbers)[np.fromiter(map(numbers.__getitem__, values), np.intp, len(values))]

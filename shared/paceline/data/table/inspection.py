@@ -4,7 +4,7 @@ import numpy as np
 
 from paceline.config.data import DataConfig
 from paceline.data.chunk import Chunk
-from paceline.data.rows import Array, Batch, Rows
+from paceline.data.rows import NumpyArray, NumpyBatch, Rows
 from paceline.data.table.keys import key
 
 _ROWS_SHOWN = 8
@@ -22,8 +22,8 @@ class TableMeasurer:
             [_Numbers() for _ in config.label_columns],
             [_Numbers() for _ in config.numeric],
         )
-        self._single = [_Values() for _ in config.single_valued]
-        self._bags = [_Values() for _ in config.multi_valued]
+        self._single = [_ValueCounts() for _ in config.single_valued]
+        self._bags = [_ValueCounts() for _ in config.multi_valued]
 
     def add(self, chunk: Chunk, rows: Rows) -> None:
         self._rows += len(rows)
@@ -62,7 +62,7 @@ class _Numbers:
     def __init__(self) -> None:
         self._count, self._sum, self._least, self._most = 0, 0.0, np.inf, -np.inf
 
-    def add(self, numbers: Array) -> None:
+    def add(self, numbers: NumpyArray) -> None:
         present = numbers[~np.isnan(numbers)].astype(np.float64)
         self._count, self._sum = self._count + len(present), self._sum + present.sum()
         self._least, self._most = present.min(initial=self._least), present.max(initial=self._most)
@@ -74,12 +74,12 @@ class _Numbers:
         return f"{missing:.1%} missing; {self._least:.4g} to {self._most:.4g}, mean {mean:.4g}"
 
 
-class _Values:
+class _ValueCounts:
     def __init__(self) -> None:
         self.count = self._rows_with_any = 0
-        self._distinct: Array = np.zeros(0, np.int64)
+        self._distinct: NumpyArray = np.zeros(0, np.int64)
 
-    def add(self, keys: Array, rows_with_any: int) -> None:
+    def add(self, keys: NumpyArray, rows_with_any: int) -> None:
         self.count += len(keys)
         self._rows_with_any += rows_with_any
         if len(self._distinct) < _DISTINCT_COUNTED:
@@ -90,7 +90,7 @@ class _Values:
         return f"{1 - self._rows_with_any / rows:.1%} missing; {over}{len(self._distinct):,} distinct values"
 
 
-def describe_rows(config: DataConfig, batch: Batch) -> str:
+def describe_rows(config: DataConfig, batch: NumpyBatch) -> str:
     count, width = batch["bag_offsets"].shape
     bags = np.split(batch["bag_keys"], batch["bag_offsets"].reshape(-1)[1:])
     numeric, absent, lines = batch["numeric"], batch["missing"], []

@@ -23,12 +23,12 @@ from paceline.config.data import DataConfig, SourceConfig, Split
 from paceline.config.section import spell
 from paceline.data.base_kind import Encoder, Kind, Measurer
 from paceline.data.extra_columns import ExtraColumns
-from paceline.data.file_scan import scan_files
 from paceline.data.formats.base import File, Query
 from paceline.data.formats.dispatch import read_cells
+from paceline.data.listing.file_scan import scan_files
 from paceline.data.order.shuffle import permutation
 from paceline.data.records import Bad, Block, Cells
-from paceline.data.rows import Batch, Rows, offsets_of, ranges
+from paceline.data.rows import NumpyBatch, Rows, offsets_of, ranges
 from paceline.data.table.cells import RecordMaker, spell_label
 from paceline.data.table.encoder import TableEncoder
 from paceline.data.table.inspection import TableMeasurer, describe_rows
@@ -69,10 +69,10 @@ class TableKind(Kind):
     def encoder(self) -> Encoder:
         return TableEncoder(self._config)
 
-    def collate(self, rows: Rows) -> Batch:
+    def collate(self, rows: Rows) -> NumpyBatch:
         dense, sizes = rows.dense, rows.dense["bag_sizes"]
         missing = np.isnan(dense["numeric"])
-        batch: Batch = {
+        batch: NumpyBatch = {
             **{name: dense[name].copy() for name in ("labels", "weights") if name in dense},
             "numeric": np.where(missing, np.float32(0), dense["numeric"]),
             "missing": missing.astype(np.float32),
@@ -94,7 +94,7 @@ class TableKind(Kind):
     def measurer(self) -> Measurer:
         return TableMeasurer(self._config)
 
-    def describe(self, batch: Batch) -> str:
+    def describe(self, batch: NumpyBatch) -> str:
         return describe_rows(self._config, batch)
 
 

@@ -122,8 +122,8 @@ def response_record(row: Json, query: Query, has_template: bool) -> Any:
         return bad
     try:
         if source.chosen_column:
-            marks = {"special_tokens": "ids"} if source.special_tokens == "ids" else {}
-            return [each | marks for each in preference_records(row, source, has_template=has_template)]
+            special = {"special_tokens": "ids"} if source.special_tokens == "ids" else {}
+            return [each | special for each in preference_records(row, source, has_template=has_template)]
         if column := source.messages_column:
             record = conversation_record(message_list(row.pop(column), column), row)
         else:

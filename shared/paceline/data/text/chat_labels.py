@@ -16,14 +16,14 @@ import orjson
 
 from paceline.base.errors import InputError
 from paceline.base.values import Json
-from paceline.data.rows import Array
+from paceline.data.rows import NumpyArray
 from paceline.data.text import chat_probes
-from paceline.data.text.chat_probes import MessagePart, Span, span_by_prefix, span_by_probes
+from paceline.data.text.chat_probes import MessagePart, TextRange, span_by_prefix, span_by_probes
 from paceline.data.text.chat_template import ChatTemplate, RenderError
 from paceline.data.text.conversation import is_target
-from paceline.data.vocabulary import Vocabulary
+from paceline.data.text.vocabulary import Vocabulary
 
-Labelled = tuple[Array, Array]
+Labelled = tuple[NumpyArray, NumpyArray]
 """Ids, and for each whether it is a target."""
 
 _DROPS = "this chat template drops"
@@ -68,7 +68,7 @@ class Chat:
     def render(self, messages: list[Json]) -> str:
         return self._template.render({}, self._in_form(messages))
 
-    def find_responses(self, messages: list[Json]) -> list[Span]:
+    def find_responses(self, messages: list[Json]) -> list[TextRange]:
         """In `render(messages)`. There are none if that drops anything."""
         targets = [index for index, message in enumerate(messages) if is_target(message)]
         text, messages = self.render(messages), self._in_form(messages)
@@ -134,7 +134,7 @@ class Chat:
             return dropped if "^d^" in text else [*dropped, MessagePart(0, "documents")]
         return dropped
 
-    def _spans(self, messages: list[Json], targets: list[int], variables: Json, text: str) -> list[Span]:
+    def _spans(self, messages: list[Json], targets: list[int], variables: Json, text: str) -> list[TextRange]:
         render = partial(self._template.render, variables)
         spans = [span for index in targets if (span := span_by_prefix(render, messages, index, text))]
         if len(spans) == len(targets):
@@ -151,7 +151,9 @@ class Chat:
             raise RenderError("the chat template renders no response for it")
         return ids, labelled
 
-    def _responses(self, messages: list[Json], targets: list[int], variables: Json, text: str) -> list[Span]:
+    def _responses(
+        self, messages: list[Json], targets: list[int], variables: Json, text: str
+    ) -> list[TextRange]:
         def end_of(stop: int) -> int:
             role = self._stops_at_next_role and self._vocabulary.marker.search(text, stop)
             return role.end() if role and not text[stop : role.start()].strip() else stop
@@ -166,7 +168,7 @@ class Chat:
             return {key: self._hide_markers(item) for key, item in value.items()}
         return list(map(self._hide_markers, value)) if isinstance(value, list) else value
 
-    def tokenize(self, text: str) -> tuple[Array, Array]:
+    def tokenize(self, text: str) -> tuple[NumpyArray, NumpyArray]:
         """Ids, and the offset in `text` at which each token ends."""
         if _HIDDEN not in text:
             encoding = self._vocabulary.marked_tokenizer.encode(text, add_special_tokens=False)

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple, Protocol
 from paceline.base.values import Json
 from paceline.data.text.conversation import REASONING_KEYS, TEMPLATE_KEYS, has_content
 
-Span = tuple[int, int]
+TextRange = tuple[int, int]
 
 _ATOM = re.compile(r"<[^<>\s]*>|\[[^\[\]\s]*\]|.", re.DOTALL)
 """A character, or what may be a special token."""
@@ -61,7 +61,7 @@ def with_tags(message: Json, tag: Callable[[str], str] = lambda _: "^^") -> Json
     return message | changed
 
 
-def span_by_prefix(render: Render, messages: list[Json], index: int, text: str) -> Span | None:
+def span_by_prefix(render: Render, messages: list[Json], index: int, text: str) -> TextRange | None:
     """What a turn adds after the generation prompt. None if later turns alter it, or what comes before it."""
     if index == 0:
         return None
@@ -71,7 +71,7 @@ def span_by_prefix(render: Render, messages: list[Json], index: int, text: str) 
 
 def span_by_probes(
     render: Render, messages: list[Json], index: int, text: str, marker: re.Pattern[str]
-) -> Span:
+) -> TextRange:
     """A turn's own parts, with what stands around them both here and when it is the last turn.
 
     So it starts where the generation prompt ends, and ends with its end token.
@@ -104,7 +104,7 @@ def _ending(render: Render, messages: list[Json], *, prompt: bool) -> str:
     return text[_extent(render, messages, len(messages) - 1, text, prompt)[1] :]
 
 
-def _extent(render: Render, messages: list[Json], index: int, text: str, prompt: bool = False) -> Span:
+def _extent(render: Render, messages: list[Json], index: int, text: str, prompt: bool = False) -> TextRange:
     """From the first to the last character of `text` that comes from this message's parts."""
     tagged = with_tags(messages[index])
     tagged = tagged if tagged != messages[index] else tagged | {"content": "^0^"}

@@ -10,7 +10,7 @@ from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from paceline.base.errors import InputError
 from paceline.base.values import Json
-from paceline.data.vocabulary import Vocabulary
+from paceline.data.text.vocabulary import Vocabulary
 
 _FIXED_DATE = datetime(2025, 1, 1)  # Some templates print the date, and rows must not depend on it.
 

@@ -8,7 +8,7 @@ import numpy as np
 from tokenizers.pre_tokenizers import Digits
 
 from paceline.base.values import Json
-from paceline.data.rows import Array, offsets_of
+from paceline.data.rows import NumpyArray, offsets_of
 
 _EACH_DIGIT = {"type": "Digits", "individual_digits": True}
 _PLANE = 1 << 16
@@ -24,7 +24,7 @@ def without_digit_splitting(spec: Json) -> Json | None:
     return spec | {"pre_tokenizer": steps[1]}
 
 
-def split_at_digits(texts: list[str]) -> tuple[list[str], Array]:
+def split_at_digits(texts: list[str]) -> tuple[list[str], NumpyArray]:
     """The pieces, and the index at which each text's begin."""
     pieces = [list(filter(None, _digit().split(text))) for text in texts]
     return list(chain.from_iterable(pieces)), offsets_of(np.array(list(map(len, pieces)), np.int64))

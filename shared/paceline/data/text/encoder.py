@@ -15,11 +15,11 @@ from paceline.config.data import DataConfig
 from paceline.data.chunk import Chunk
 from paceline.data.order.shuffle import derive_seed
 from paceline.data.record_counts import RecordCounts
-from paceline.data.rows import Array, Ragged, Rows, offsets_of
+from paceline.data.rows import NumpyArray, Ragged, Rows, offsets_of
 from paceline.data.text.cells import texts_of
 from paceline.data.text.packing import Packing, lay_out
 from paceline.data.text.tokenizer_engine import TokenizerEngine
-from paceline.data.vocabulary import Vocabulary, fits_pin, load_vocabulary
+from paceline.data.text.vocabulary import Vocabulary, fits_pin, load_vocabulary
 
 
 class TextEncoder:
@@ -68,12 +68,12 @@ class TextEncoder:
             counts += RecordCounts(row_tokens=np.diff(row_ends).tolist())
         return self._fill_rows(layout, documents.values, targets), counts
 
-    def encode_response(self, record: Any) -> list[tuple[Array, Array]] | str:
+    def encode_response(self, record: Any) -> list[tuple[NumpyArray, NumpyArray]] | str:
         """The ids of a conversation or a pair and which of them get labels, or why it is bad."""
         parts = [np.array(self._vocabulary.encode(text), np.uint32) for text in _plain_texts(record)]
         return self._tokenize_record(record, parts)
 
-    def _fill_rows(self, layout: Packing, ids: Array, targets: Array | None) -> Rows:
+    def _fill_rows(self, layout: Packing, ids: NumpyArray, targets: NumpyArray | None) -> Rows:
         """A row's padding is one more run, copied from a stretch of it that follows the chunk's tokens."""
         width = self._config.max_length
         ends = offsets_of(layout.pieces_per_row)
@@ -81,7 +81,7 @@ class TextEncoder:
         starts = np.insert(layout.starts, ends[1:], len(ids))
         runs = np.insert(layout.lengths, ends[1:], padding)
 
-        def gather(values: Array, filler: int) -> Array:
+        def gather(values: NumpyArray, filler: int) -> NumpyArray:
             source = b"".join([values.data, np.full(width, filler, values.dtype).data])
             begins, stops = (np.array([starts, starts + runs]) * values.itemsize).tolist()
             pieces = [source[begin:stop] for begin, stop in zip(begins, stops, strict=True)]
@@ -104,12 +104,14 @@ class TextEncoder:
         ids[inner] = texts.values
         return Ragged(ids, offsets)
 
-    def _tokenize_one_by_one(self, chunk: Chunk) -> tuple[Ragged, Array | None, Sequence[int], RecordCounts]:
+    def _tokenize_one_by_one(
+        self, chunk: Chunk
+    ) -> tuple[Ragged, NumpyArray | None, Sequence[int], RecordCounts]:
         """With each document's record. A conversation that does not fit in a row is left out and counted."""
         texts = [text for record in chunk.records for text in _plain_texts(record)]
         encoded = self._engine.encode(texts, chunk.seed) if texts else None
         parts = iter(np.split(encoded.values, encoded.offsets[1:-1]) if encoded is not None else ())
-        kept: list[tuple[Array, Array]] = [(np.zeros(0, self._dtype), np.zeros(0, np.bool_))]
+        kept: list[tuple[NumpyArray, NumpyArray]] = [(np.zeros(0, self._dtype), np.zeros(0, np.bool_))]
         refused: dict[int, str] = {}
         overlong, owners = 0, []
         plain = self._plain_chats.encode(chunk.records, chunk.seed) if self._plain_chats else {}
@@ -132,7 +134,9 @@ class TextEncoder:
         )
         return documents, targets if self._has_responses or not targets.all() else None, owners, counts
 
-    def _tokenize_record(self, record: Any, parts: list[Array]) -> list[tuple[Array, Array]] | str:
+    def _tokenize_record(
+        self, record: Any, parts: list[NumpyArray]
+    ) -> list[tuple[NumpyArray, NumpyArray]] | str:
         """Its ids and which of them get labels, or why it is bad. `parts` are the ids of its plain texts."""
         vocabulary = self._vocabulary
         match record:
@@ -152,7 +156,7 @@ class TextEncoder:
         ids = np.concatenate([np.array(bos, np.uint32), *parts, np.array(eos, np.uint32)])
         return [(ids, np.arange(len(ids)) >= (len(bos) + len(parts[0]) if len(parts) == 2 else 0))]
 
-    def _narrow(self, ids: Array) -> Array:
+    def _narrow(self, ids: NumpyArray) -> NumpyArray:
         """With no tokenizer set, a file's ids may be any."""
         if (largest := ids.max(initial=0)) < self._vocabulary.size:
             return ids.astype(self._dtype)

@@ -9,7 +9,7 @@ from tokenizers import Tokenizer
 
 from paceline.config.data import DataConfig
 from paceline.data.rows import Ragged
-from paceline.data.vocabulary import load_vocabulary
+from paceline.data.text.vocabulary import load_vocabulary
 
 
 class EncodedFields(NamedTuple):

@@ -9,11 +9,11 @@ from paceline.config.data import DataConfig
 from paceline.data.chunk import Chunk
 from paceline.data.extra_columns import PADDING_ID, ExtraColumns
 from paceline.data.record_counts import RecordCounts
-from paceline.data.rows import Array, Ragged, Rows
+from paceline.data.rows import NumpyArray, Ragged, Rows
 from paceline.data.text.encoder import TextEncoder, check_pin
 from paceline.data.text.field_tokenizer import FieldTokenizer
 
-_Labelled = tuple[Array, Array]
+_Labelled = tuple[NumpyArray, NumpyArray]
 
 
 class FieldsEncoder:

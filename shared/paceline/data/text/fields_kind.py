@@ -16,10 +16,10 @@ from paceline.base.values import Json
 from paceline.config.data import DataConfig, SourceConfig, Split
 from paceline.data.base_kind import Encoder, Measurer
 from paceline.data.extra_columns import PADDING_ID, ExtraColumns, text_cell
-from paceline.data.file_scan import scan_files
 from paceline.data.formats.base import File, Query
+from paceline.data.listing.file_scan import scan_files
 from paceline.data.records import Bad, Block, Cells
-from paceline.data.rows import Batch, Ragged, Rows
+from paceline.data.rows import NumpyBatch, Ragged, Rows
 from paceline.data.text.cells import cells_by_name, response_record, texts_of, within_limit
 from paceline.data.text.conversation import BESIDE_MESSAGES
 from paceline.data.text.fields_encoder import FieldsEncoder
@@ -85,7 +85,7 @@ class TextFieldsKind(TextKind):
     def encoder(self) -> Encoder:
         return FieldsEncoder(self._config)
 
-    def collate(self, rows: Rows) -> Batch:
+    def collate(self, rows: Rows) -> NumpyBatch:
         sides = [name for name in ("", "rejected ") if f"{name}ids" in rows.ragged]
 
         def padded(name: str, filler: Any) -> list[Any]:
@@ -105,7 +105,7 @@ class TextFieldsKind(TextKind):
     def measurer(self) -> Measurer:
         return FieldsMeasurer(self._config)
 
-    def describe(self, batch: Batch) -> str:
+    def describe(self, batch: NumpyBatch) -> str:
         return describe_fields(self._config, batch)
 
     def _record(self, query: Query, classes: dict[str, int], row: Json) -> Json | Bad:

@@ -8,11 +8,11 @@ import numpy as np
 
 from paceline.config.data import DataConfig
 from paceline.data.chunk import Chunk
-from paceline.data.rows import Array, Batch, Rows
+from paceline.data.rows import NumpyArray, NumpyBatch, Rows
 from paceline.data.text.labels import text_classes
 from paceline.data.text.token_cells import NO_LABEL
 from paceline.data.text.tokenizer_engine import TokenizerEngine
-from paceline.data.vocabulary import Vocabulary, load_vocabulary
+from paceline.data.text.vocabulary import Vocabulary, load_vocabulary
 
 
 class TextMeasurer:
@@ -20,7 +20,7 @@ class TextMeasurer:
         self._config = config
         self._vocabulary = load_vocabulary(config.tokenizer)
         self._engine = TokenizerEngine(self._vocabulary, fast=config.tokenizer_engine == "auto")
-        self._lengths: list[Array] = [np.zeros(0, np.int64)]
+        self._lengths: list[NumpyArray] = [np.zeros(0, np.int64)]
         self._tokens = self._rows = 0
 
     def add(self, chunk: Chunk, rows: Rows) -> None:
@@ -67,7 +67,7 @@ class FieldsMeasurer:
         return facts
 
 
-def describe_fields(config: DataConfig, batch: Batch) -> str:
+def describe_fields(config: DataConfig, batch: NumpyBatch) -> str:
     """Two answers are shown as two rows."""
     ids, mask = (batch[name].reshape(-1, batch[name].shape[-1]) for name in ("input_ids", "attention_mask"))
     labels = batch["labels"].reshape(ids.shape) if config.label is None else np.full_like(ids, NO_LABEL)
@@ -84,7 +84,7 @@ def describe_fields(config: DataConfig, batch: Batch) -> str:
     )
 
 
-def describe_rows(config: DataConfig, batch: Batch) -> str:
+def describe_rows(config: DataConfig, batch: NumpyBatch) -> str:
     vocabulary = load_vocabulary(config.tokenizer)
     lines = ["(What has labels is in ⟦ ⟧, and each special token in « ».)"]
     for ids, mask, labels in zip(batch["input_ids"], batch["attention_mask"], batch["labels"], strict=True):

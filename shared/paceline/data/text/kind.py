@@ -16,10 +16,10 @@ from paceline.base.values import Json
 from paceline.config.data import DataConfig, SourceConfig, Split
 from paceline.config.data_presets import PRESETS
 from paceline.data.base_kind import Encoder, Kind, Measurer
-from paceline.data.file_scan import scan_files
 from paceline.data.formats.base import File, MissingColumn, Query
+from paceline.data.listing.file_scan import scan_files
 from paceline.data.records import Block, Cells
-from paceline.data.rows import Array, Batch, Rows
+from paceline.data.rows import NumpyArray, NumpyBatch, Rows
 from paceline.data.text.cells import document_records, response_records
 from paceline.data.text.conversation import BESIDE_MESSAGES
 from paceline.data.text.encoder import TextEncoder
@@ -27,7 +27,7 @@ from paceline.data.text.inspection import TextMeasurer, describe_rows
 from paceline.data.text.pairs import format_columns, input_columns
 from paceline.data.text.special_token_check import check_markers
 from paceline.data.text.token_cells import BESIDE_IDS, IDS_COLUMN, NO_LABEL
-from paceline.data.vocabulary import load_vocabulary
+from paceline.data.text.vocabulary import load_vocabulary
 
 
 class TextKind(Kind):
@@ -76,7 +76,7 @@ class TextKind(Kind):
     def encoder(self) -> Encoder:
         return TextEncoder(self._config)
 
-    def collate(self, rows: Rows) -> Batch:
+    def collate(self, rows: Rows) -> NumpyBatch:
         input_ids = rows.dense["ids"].astype(np.int64)
         runs = rows.ragged["runs"]
         lengths = runs.values.astype(np.int64)
@@ -102,7 +102,7 @@ class TextKind(Kind):
     def measurer(self) -> Measurer:
         return TextMeasurer(self._config)
 
-    def describe(self, batch: Batch) -> str:
+    def describe(self, batch: NumpyBatch) -> str:
         return describe_rows(self._config, batch)
 
 
@@ -143,6 +143,6 @@ def _other_column(query: Query, missing: MissingColumn) -> tuple[Query, Json]:
 
 
 @cache
-def _masks_by_padding(width: int) -> Array:
+def _masks_by_padding(width: int) -> NumpyArray:
     """Row n is the mask of a row that ends in n ids of padding. The rows overlap in memory."""
     return sliding_window_view(np.array([1, 0], np.int64).repeat(width), width)

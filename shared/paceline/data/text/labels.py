@@ -7,10 +7,10 @@ from typing import Any
 
 from paceline.base.errors import InputError
 from paceline.config.data import DataConfig
-from paceline.data.file_scan import scan_files
 from paceline.data.formats.base import Query
 from paceline.data.formats.dispatch import read_rows
 from paceline.data.image.columns import class_of
+from paceline.data.listing.file_scan import scan_files
 from paceline.data.records import Bad
 
 

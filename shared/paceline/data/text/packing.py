@@ -12,19 +12,19 @@ from dataclasses import dataclass
 import numpy as np
 
 from paceline.data.order.shuffle import permutation
-from paceline.data.rows import Array, offsets_of, ranges
+from paceline.data.rows import NumpyArray, offsets_of, ranges
 
 
 @dataclass(frozen=True)
 class Packing:
     """Pieces of the chunk's tokens, row after row."""
 
-    starts: Array
-    lengths: Array
-    pieces_per_row: Array
+    starts: NumpyArray
+    lengths: NumpyArray
+    pieces_per_row: NumpyArray
 
 
-def lay_out(lengths: Array, packing: str, max_length: int, seed: int | None) -> Packing:
+def lay_out(lengths: NumpyArray, packing: str, max_length: int, seed: int | None) -> Packing:
     """With a `seed` the rows are shuffled, so that a long document is spread over many batches."""
     offsets = offsets_of(lengths)
     if packing == "pad":
@@ -43,7 +43,7 @@ def lay_out(lengths: Array, packing: str, max_length: int, seed: int | None) -> 
     return Packing(starts[order], sizes[order], np.bincount(rows))
 
 
-def _best_fit(sizes: Array, capacity: int) -> Array:
+def _best_fit(sizes: NumpyArray, capacity: int) -> NumpyArray:
     """A row for each piece."""
     rows = np.empty(len(sizes), np.int64)
     order = np.argsort(-sizes, kind="stable")
@@ -65,6 +65,6 @@ def _best_fit(sizes: Array, capacity: int) -> Array:
     return rows
 
 
-def _in_order_of_appearance(rows: Array) -> Array:
+def _in_order_of_appearance(rows: NumpyArray) -> NumpyArray:
     _, firsts = np.unique(rows, return_index=True)
     return np.argsort(np.argsort(firsts))[rows]

@@ -16,10 +16,10 @@ import numpy as np
 import orjson
 
 from paceline.data.text.chat_labels import Chat, Labelled
-from paceline.data.text.chat_probes import Span
+from paceline.data.text.chat_probes import TextRange
 from paceline.data.text.chat_template import RenderError
 from paceline.data.text.token_ends import TokenEnds
-from paceline.data.vocabulary import Vocabulary
+from paceline.data.text.vocabulary import Vocabulary
 
 _TAG = re.compile(r"a\^(\d+)\^z")
 _PLAIN_KEYS = {"role", "content"}
@@ -33,7 +33,7 @@ class _Pattern(NamedTuple):
     bounds: list[tuple[int, int]]
     """Each answer's start and stop: a place in the tagless text, and how many messages' texts precede it."""
 
-    def find_responses(self, texts: list[str], rendered: str) -> list[Span] | None:
+    def find_responses(self, texts: list[str], rendered: str) -> list[TextRange] | None:
         """Many templates strip a message."""
         for each in (texts, list(map(str.strip, texts))):
             if "".join(chain.from_iterable(zip(self.between, [*each, ""], strict=True))) == rendered:
@@ -62,7 +62,7 @@ class PlainChats:
                 encoded[index] = [(ids, labelled)]
         return encoded
 
-    def _render(self, record: Any) -> tuple[str, list[Span]] | None:
+    def _render(self, record: Any) -> tuple[str, list[TextRange]] | None:
         if not (isinstance(record, dict) and record.keys() == {"messages"}):
             return None
         messages = orjson.loads(record["messages"])

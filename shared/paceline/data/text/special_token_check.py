@@ -15,7 +15,7 @@ from paceline.data.formats.base import File, Query
 from paceline.data.formats.dispatch import read_cells
 from paceline.data.records import Cells
 from paceline.data.text.cells import texts_of
-from paceline.data.vocabulary import load_vocabulary
+from paceline.data.text.vocabulary import load_vocabulary
 from paceline.storage.urls import is_url
 
 _MOST_FILES = 1024

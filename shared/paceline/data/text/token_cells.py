@@ -8,7 +8,7 @@ import numpy as np
 import orjson
 
 from paceline.data.records import Bad
-from paceline.data.rows import Array
+from paceline.data.rows import NumpyArray
 
 IDS_COLUMN = "input_ids"
 TARGET_MASKS = ("completion_mask", "assistant_masks", "assistant_mask", "loss_mask", "label_mask")
@@ -52,7 +52,7 @@ def token_record(cell: Any, attention: Any = None, labels: Any = None, *masks: A
     return record if targets is None else record | {"targets": targets[kept].tobytes()}
 
 
-def _numbers(cell: Any) -> Array | None:
+def _numbers(cell: Any) -> NumpyArray | None:
     """A null is NaN. NumPy prints a list with no commas, and a long one with "..." for most of it."""
     with suppress(ValueError, TypeError, OverflowError):
         if isinstance(cell, str):

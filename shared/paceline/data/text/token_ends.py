@@ -10,11 +10,11 @@ from collections.abc import Callable
 import numpy as np
 from tokenizers import decoders, normalizers
 
-from paceline.data.rows import Array
+from paceline.data.rows import NumpyArray
 from paceline.data.text.tokenizer_engine import PROBE, TokenizerEngine
-from paceline.data.vocabulary import Vocabulary
+from paceline.data.text.vocabulary import Vocabulary
 
-Tokens = tuple[Array, Array]
+Tokens = tuple[NumpyArray, NumpyArray]
 """Ids, and the offset at which each ends."""
 
 _WITHOUT_CONTINUATIONS = dict.fromkeys([*range(0xA1, 0xC0), *range(0x122, 0x144)])
@@ -49,7 +49,7 @@ class TokenEnds:
         return all(np.array_equal(ours, theirs) for ours, theirs in pairs)
 
 
-def _characters_by_id(vocabulary: Vocabulary) -> Array:
+def _characters_by_id(vocabulary: Vocabulary) -> NumpyArray:
     characters = np.zeros(vocabulary.size, np.int64)
     pieces = vocabulary.tokenizer.get_vocab()
     characters[list(pieces.values())] = [len(piece.translate(_WITHOUT_CONTINUATIONS)) for piece in pieces]

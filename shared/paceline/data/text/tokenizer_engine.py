@@ -18,7 +18,7 @@ import orjson
 from paceline.data.order.shuffle import scramble
 from paceline.data.rows import Ragged
 from paceline.data.text.digit_splitting import split_at_digits, without_digit_splitting
-from paceline.data.vocabulary import Vocabulary
+from paceline.data.text.vocabulary import Vocabulary
 
 log = logging.getLogger(__name__)
 

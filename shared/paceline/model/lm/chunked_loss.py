@@ -14,8 +14,8 @@ from paceline.data.text.token_cells import NO_LABEL
 from paceline.model.lm.forward import (
     forward,
     has_further_losses,
-    on_trial,
     pretrained_in,
+    probing,
     run_model,
     targets_of,
 )
@@ -51,7 +51,7 @@ def chunked_loss(model: Any, batch: Batch, tokens: int, *, is_packed: bool) -> t
 
 def check_chunked_loss(model: Any) -> None:
     batch = dict.fromkeys(("input_ids", "labels"), torch.tensor([[1, 2]]))
-    with on_trial(model):
+    with probing(model):
         expected = functional.cross_entropy(
             forward(model, batch, is_packed=False)[0][0], targets_of(batch)[0]
         )

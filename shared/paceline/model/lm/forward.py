@@ -56,7 +56,7 @@ def has_further_losses(model: torch.nn.Module) -> bool:
 
 def check_attention(model: Any, longest: int, *, is_packed: bool) -> None:
     size, name = min(max(longest // 2, 1), 4), type(model).__name__
-    with on_trial(model):
+    with probing(model):
         if not _is_unmoved(
             model, [[3] * size + [last] * size for last in (1, 2)], slice(size), is_packed=False
         ):
@@ -85,7 +85,7 @@ def _is_unmoved(model: Any, rows: list[list[int]], half: slice, *, is_packed: bo
 
 
 @contextmanager
-def on_trial(model: Any) -> Iterator[None]:
+def probing(model: Any) -> Iterator[None]:
     """On the CPU, which has no flash attention."""
     own = model.config._attn_implementation
     is_flash = _has_flash_attention(model.config)

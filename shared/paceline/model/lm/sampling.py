@@ -6,7 +6,7 @@ import torch
 
 from paceline.config.data import DataConfig
 from paceline.data.text.pairs import format_prompt
-from paceline.data.vocabulary import Vocabulary
+from paceline.data.text.vocabulary import Vocabulary
 
 _FIRST_QUESTION = "What can you do?"
 

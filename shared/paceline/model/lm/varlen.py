@@ -12,7 +12,7 @@ import transformers
 from torch.nn import functional
 
 from paceline.base.errors import InputError
-from paceline.model.lm.forward import VARLEN, forward, on_trial
+from paceline.model.lm.forward import VARLEN, forward, probing
 
 _HAS_KERNEL = torch.__version__ >= "2.11"
 
@@ -22,10 +22,10 @@ def use_varlen_attention(model: Any, longest: int) -> None:
     transformers.AttentionInterface.register(VARLEN, torch.compiler.disable(_attend))
     positions = torch.tensor([[0, 1, 2, 0, 1], [0, 0, 1, 2, 3]])[:, :longest]
     batch = {"input_ids": torch.arange(positions.numel()).view_as(positions), "position_ids": positions}
-    with on_trial(model):
+    with probing(model):
         expected = forward(model, batch, is_packed=True)[0]
     model.config._attn_implementation = VARLEN
-    with on_trial(model):
+    with probing(model):
         found = forward(model, batch, is_packed=True)[0]
     config = model.config.get_text_config()
     is_local = any(

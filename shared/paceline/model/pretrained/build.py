@@ -10,7 +10,7 @@ import transformers
 from paceline.base.errors import InputError, PacelineError, suggest
 from paceline.base.values import Json
 from paceline.config.data import DataConfig
-from paceline.data.vocabulary import Vocabulary, load_vocabulary
+from paceline.data.text.vocabulary import Vocabulary, load_vocabulary
 from paceline.model.device_faults import is_device_fault
 from paceline.model.pretrained.options import TransformersOptions, check_sizes
 

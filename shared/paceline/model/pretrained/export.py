@@ -12,7 +12,7 @@ from transformers.core_model_loading import revert_weight_conversion
 from paceline.base.errors import JobError
 from paceline.base.scratch_folder import scratch_folder
 from paceline.checkpoint.weights_file import WEIGHTS_FILE
-from paceline.data.vocabulary import Vocabulary
+from paceline.data.text.vocabulary import Vocabulary
 from paceline.tables.dense.arithmetic import on_one_thread
 
 _PROBE = "It's 12345.67,  DON'T!\n\n\tcafe\u0301 na\u00efve \uff21 \u4e16\u754c x_y=f(z); \U0001f600"

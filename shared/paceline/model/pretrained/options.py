@@ -11,7 +11,7 @@ from pydantic import Field, PositiveFloat, PositiveInt, model_validator
 from paceline.base.errors import InputError
 from paceline.base.values import Json
 from paceline.config.data import DataConfig
-from paceline.data.vocabulary import Vocabulary, load_vocabulary
+from paceline.data.text.vocabulary import Vocabulary, load_vocabulary
 from paceline.model.options import RecipeOptions
 from paceline.storage.model_files import read_model_file
 

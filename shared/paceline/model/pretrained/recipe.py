@@ -8,7 +8,7 @@ import torch
 
 from paceline.base.digest import digest
 from paceline.checkpoint.weights_file import WEIGHTS_FILE
-from paceline.data.vocabulary import Vocabulary, load_vocabulary
+from paceline.data.text.vocabulary import Vocabulary, load_vocabulary
 from paceline.model.pretrained import export
 from paceline.model.recipe import ReadTensors, Recipe
 from paceline.storage.model_files import read_model_file

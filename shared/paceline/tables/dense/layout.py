@@ -41,7 +41,7 @@ class Piece:
 
 @dataclass(frozen=True)
 class Layout:
-    """A run of the layout's bytes, `offset` bytes from its start. A shard holds one."""
+    """Where tensors lie in a flat buffer: a whole model's, or a shard's part, `offset` bytes into that."""
 
     offset: int
     pieces: tuple[Piece, ...]

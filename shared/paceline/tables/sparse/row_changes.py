@@ -19,7 +19,7 @@ from paceline.tables.sparse.stored_format import (
     served_dtype,
     to_values,
 )
-from paceline.wire.row_layout import Rows
+from paceline.wire.row_layout import TableRows
 
 if TYPE_CHECKING:
     from paceline.tables.sparse.table import SparseTable
@@ -30,7 +30,7 @@ _REPLACED = "replaced"
 class RowChanges(NamedTuple):
     replaced: NDArray[np.uint8]
     deleted: Keys
-    served: Rows
+    served: TableRows
 
 
 def changed_rows(table: "SparseTable", keys: Keys | None) -> Iterator[Values]:

@@ -20,7 +20,7 @@ from paceline.tables.sparse.stored_format import (
     to_values,
 )
 from paceline.tables.sparse.table import SparseTable
-from paceline.wire.row_layout import CANDIDATE, Accessor, Rows
+from paceline.wire.row_layout import CANDIDATE, Accessor, TableRows
 
 _KEY = np.dtype("<u8")
 
@@ -61,7 +61,7 @@ def replay(table: SparseTable, reader: CheckpointReader) -> None:
         table.add_rows(_without_state(table, rows), np.empty(0, CANDIDATE.dtype))
 
 
-def _without_state(table: SparseTable, stored: Rows) -> Rows:
+def _without_state(table: SparseTable, stored: TableRows) -> TableRows:
     rows = np.zeros(len(stored), table.accessor.dtype)
     for field in {"key", "shows", "clicks", "unseen", "weights"} & set(stored.dtype.names or ()):
         rows[field] = stored[field]

@@ -14,7 +14,7 @@ from paceline.tables.sparse import kernels
 from paceline.tables.sparse.arena import Arena, SpillingArena
 from paceline.tables.sparse.keys import Floats, Indices, Keys, partitions_of
 from paceline.tables.sparse.thread_pool import parallel_for
-from paceline.wire.row_layout import Accessor, Rows, scores
+from paceline.wire.row_layout import Accessor, TableRows, scores
 
 _FIRST_SLOTS = 16
 _MOST_LOAD = np.linspace(0.5, 0.75, PARTITIONS)
@@ -46,7 +46,7 @@ class RowStore:
         self._last_find: tuple[Keys, Indices] | None = None
 
     @property
-    def rows(self) -> Rows:
+    def rows(self) -> TableRows:
         """A view of all rows."""
         return self._rows[: self.count]
 
@@ -70,16 +70,16 @@ class RowStore:
         self._last_find = (keys.copy(), found) if len(keys) <= _MOST_REMEMBERED else None
         return found
 
-    def copy(self, numbers: Indices) -> Rows:
+    def copy(self, numbers: Indices) -> TableRows:
         """Whole rows. Row -1 is zeros."""
         out = np.empty((len(numbers), self.floats.shape[1]), np.float32)
         kernels.gather(self.floats, numbers, out)
         return out.reshape(-1).view(self._rows.dtype)
 
-    def write(self, numbers: Indices, rows: Rows) -> None:
+    def write(self, numbers: Indices, rows: TableRows) -> None:
         self._words[numbers] = rows.view(np.uint64).reshape(len(rows), self._words.shape[1])
 
-    def add(self, keys: Keys, rows: Rows | None = None) -> Indices:
+    def add(self, keys: Keys, rows: TableRows | None = None) -> Indices:
         """Add keys that are distinct and absent, with these rows or with zeros. Returns their numbers."""
         start, stop = self.count, self.count + len(keys)
         if stop > len(self._rows):

@@ -28,7 +28,7 @@ from paceline.tables.sparse.merging import Chains, chain, merge
 from paceline.tables.sparse.store import INDEX_BYTES, RowStore, TableFull
 from paceline.tables.sparse.thread_pool import parallel_for
 from paceline.tables.sparse.update_rule import Rules, accessor_for
-from paceline.wire.row_layout import CANDIDATE, SHOW_SCORE, Rows, scores
+from paceline.wire.row_layout import CANDIDATE, SHOW_SCORE, TableRows, scores
 
 Absent = Literal["create", "initial", "zeros"]
 """What a pull does for a key with no row: make one, give the values that it would get, or give zeros."""
@@ -154,7 +154,7 @@ class SparseTable:
                 else:
                     store.remove(cold)
 
-    def add_rows(self, rows: Rows, candidates: Rows) -> None:
+    def add_rows(self, rows: TableRows, candidates: TableRows) -> None:
         """Take stored rows of absent keys. Call `evict` after the last."""
         self._check_capacity(len(rows), len(candidates) if self.candidates else 0)
         numbers = self.store.add(rows["key"].copy(), rows)
@@ -194,7 +194,7 @@ class SparseTable:
         is_admitted: NDArray[np.bool] = uniform >= (1 - self.config.admission) ** unknown.shows.astype(float)
         return is_admitted
 
-    def _count(self, candidates: RowStore, unknown: RowGradients) -> tuple[NDArray[np.bool], Rows]:
+    def _count(self, candidates: RowStore, unknown: RowGradients) -> tuple[NDArray[np.bool], TableRows]:
         """Which keys reach the count, and what they had before. The others are counted as candidates."""
         numbers = candidates.find(unknown.keys)
         before = candidates.copy(numbers)

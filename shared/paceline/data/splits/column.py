@@ -12,7 +12,7 @@ from paceline.base.errors import InputError
 from paceline.config.data_source import HELD_OUT, SourceConfig, Split
 from paceline.data.formats.base import Query, find_column
 from paceline.data.records import Bad, is_null
-from paceline.data.split_names import hinted_split, is_split_name
+from paceline.data.splits.names import hinted_split, is_split_name
 
 _USUAL_NAME = re.compile(
     r"(data(set)?[-_ ]?)?(split|set|subset|partition|usage|fold|phase)([-_ ]?(name|type))?"

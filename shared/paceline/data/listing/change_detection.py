@@ -12,9 +12,9 @@ import xxhash
 
 from paceline.base.digest import digest
 from paceline.base.values import Json
-from paceline.data.file_scan import for_each_file
 from paceline.data.formats.base import File, all_files, with_files
 from paceline.data.image.image_set import image_set_paths
+from paceline.data.listing.file_scan import for_each_file
 from paceline.storage.files import open_file, stamp_of
 from paceline.storage.hub import is_hub_dataset
 from paceline.storage.urls import is_url

@@ -7,7 +7,7 @@ from paceline.config.section import spell
 from paceline.data.formats.base import File
 from paceline.data.formats.detect import format_by_name
 from paceline.data.formats.dispatch import FORMATS_BY_KEY
-from paceline.data.split_files import held_out_locations
+from paceline.data.splits.files import held_out_locations
 
 _TRUE_OF_ANY = {
     "text_column": "text",

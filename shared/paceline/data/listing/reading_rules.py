@@ -17,7 +17,7 @@ from paceline.base.values import Json
 from paceline.config.data import DataConfig
 from paceline.data.formats.base import RULES, File, Query, all_files, with_files
 from paceline.data.formats.dispatch import read_rows
-from paceline.data.listing import open_sources
+from paceline.data.listing.list_files import open_sources
 from paceline.data.text.conversation import holds_messages
 
 _PLAIN_ROLES = {
@@ -56,7 +56,7 @@ def _changes(query: Query, file: File) -> Iterator[str]:
     if not source.has_responses:
         return
     from paceline.data.text.chat_labels import Chat
-    from paceline.data.vocabulary import load_vocabulary
+    from paceline.data.text.vocabulary import load_vocabulary
 
     vocabulary = load_vocabulary(query.config.tokenizer)
     if source.prompt_column and vocabulary.chat_template:

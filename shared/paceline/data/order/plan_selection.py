@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from paceline.base.values import Json
 from paceline.config.data import DataConfig
-from paceline.data.listing import is_mixed_by_tokens
+from paceline.data.listing.list_files import is_mixed_by_tokens
 from paceline.data.order.batch_cutter import RankShare
 from paceline.data.order.cursor import start_of_epoch
 from paceline.data.order.plan import Plan

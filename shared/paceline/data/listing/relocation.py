@@ -9,7 +9,7 @@ from paceline.config.data import DataConfig
 from paceline.config.locations import file_of
 from paceline.data.formats.base import File, files_of
 from paceline.data.image.image_set import moved_image_set
-from paceline.data.listing import source_name
+from paceline.data.listing.list_files import source_name
 from paceline.storage.urls import WITHIN
 
 

@@ -15,8 +15,8 @@ from paceline.data.formats.base import Query
 from paceline.data.formats.detect import format_by_name, named_format, suffix_of
 from paceline.data.formats.dispatch import FILE_TYPES
 from paceline.data.formats.user_source import names_user_source
-from paceline.data.hub_splits import hub_files
-from paceline.data.split_names import hinted_split, plain_splits
+from paceline.data.splits.hub import hub_files
+from paceline.data.splits.names import hinted_split, plain_splits
 from paceline.storage.files import Sizes, distinct, expand, open_file, real_paths
 from paceline.storage.urls import WITHIN, is_url
 

@@ -35,7 +35,7 @@ class _Computed(NamedTuple):
     """Whether its worker has yet to be audited."""
 
 
-class Passes:
+class StepRunner:
     def __init__(self, job: ScriptJob, state: ScriptState, peers: Peers) -> None:
         self._job, self._state, self._peers = job, state, peers
         self.is_open = False

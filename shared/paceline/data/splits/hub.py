@@ -8,7 +8,7 @@ from paceline.base.errors import InputError, suggest
 from paceline.config.data import SourceConfig, Split
 from paceline.config.data_presets import PRESETS
 from paceline.data.formats.detect import format_by_name
-from paceline.data.split_names import divide_repository
+from paceline.data.splits.names import divide_repository
 from paceline.storage.files import Sizes, natural_order
 from paceline.storage.hub import Repository
 

@@ -15,15 +15,15 @@ from paceline.base.errors import InputError
 from paceline.base.values import Json
 from paceline.config.data import Split
 from paceline.config.data_source import SPLIT_KEYS
-from paceline.data.fingerprints import take_fingerprint
 from paceline.data.formats.base import File, MissingColumn, Query, find_column
 from paceline.data.formats.detect import detect
 from paceline.data.formats.dispatch import FORMATS, read_cells
 from paceline.data.formats.generated_text import generated_file
 from paceline.data.formats.user_source import names_user_source, scan_user_source
-from paceline.data.split_column import names_splits, splits_of, usual_split_columns
-from paceline.data.split_files import find_files
-from paceline.data.split_names import is_named_as_held_out
+from paceline.data.listing.fingerprints import take_fingerprint
+from paceline.data.splits.column import names_splits, splits_of, usual_split_columns
+from paceline.data.splits.files import find_files
+from paceline.data.splits.names import is_named_as_held_out
 from paceline.storage.hub import is_hub_dataset
 from paceline.storage.urls import is_url
 

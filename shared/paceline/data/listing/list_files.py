@@ -17,17 +17,17 @@ from paceline.base.errors import InputError
 from paceline.base.values import Json
 from paceline.config.data import DataConfig, SourceConfig, Split
 from paceline.data.base_kind import Kind
-from paceline.data.change_detection import hidden_change
-from paceline.data.file_scan import for_each_file
-from paceline.data.fingerprints import fingerprint_matches
 from paceline.data.formats.base import RULES, File, Query, all_files, files_of
 from paceline.data.image.image_set import image_set_change
 from paceline.data.kinds import kind_of
+from paceline.data.listing.change_detection import hidden_change
+from paceline.data.listing.file_scan import for_each_file
+from paceline.data.listing.fingerprints import fingerprint_matches
+from paceline.data.listing.unused_settings import check_settings_used
 from paceline.data.order.cursor import check_version
 from paceline.data.records import Bad
 from paceline.data.stream.lane import open_endless
 from paceline.data.unit_reader import SourceUnits, read_unit
-from paceline.data.unused_settings import check_settings_used
 from paceline.storage.files import size_of
 from paceline.storage.hub import is_hub_dataset
 
@@ -120,7 +120,7 @@ def check_unchanged(listing: Json, config: DataConfig) -> None:
     found = for_each_file(lambda file: _change(file, config), listed)
     changes = [change for change in found if change]
     if pin := listing["pin"]:
-        from paceline.data.vocabulary import fits_pin, load_vocabulary
+        from paceline.data.text.vocabulary import fits_pin, load_vocabulary
 
         if not fits_pin(load_vocabulary(config.tokenizer).digest, pin["digest"]):
             changes.append(f"the tokenizer {config.tokenizer} changed")

@@ -1,0 +1,1 @@
+"""Which files and records are for training, and which are held out."""
