@@ -230,6 +230,9 @@ def test_a_bad_record_has_its_file_and_line_and_spares_the_rest(tmp_path, compre
 @pytest.mark.parametrize("writer", [as_text, as_jsonl, as_csv])
 def test_an_oversized_record_is_refused_without_being_held(tmp_path, writer, compress):
     path = write(tmp_path / "a", compress(writer(["before", "x" * 12_000_000, "after"])))
+    read(
+        write(tmp_path / "b", compress(writer(TEXTS))), file_type=writer.__name__[3:]
+    )  # Imports take memory.
     tracemalloc.start()
     before, fault, after = read(path, file_type=writer.__name__[3:], max_record_bytes=100_000)
     peak = tracemalloc.get_traced_memory()[1]

@@ -3,6 +3,7 @@
 import os
 import signal
 import sys
+from contextlib import suppress
 
 import psutil
 import pytest
@@ -137,8 +138,11 @@ def test_a_process_stands_by_to_become_a_shard_that_has_no_copy(job, faults, ref
         faults.hold(35)
         run.until_step(34)
         run.until(lambda: [each.pid for each in run.members("params")] == [standby], "it is the shard")
-        threads = psutil.Process(standby).threads()
-        assert {os.getpriority(os.PRIO_PROCESS, each.id) for each in threads} == {os.nice(0)}
+        priorities = set()
+        for thread in psutil.Process(standby).threads():
+            with suppress(ProcessLookupError):  # It has ended since.
+                priorities.add(os.getpriority(os.PRIO_PROCESS, thread.id))
+        assert priorities == {os.nice(0)}
         faults.hold(None)
         run.finish().assert_equals(reference)
     assert run.folder.files.read("logs/params-0.log").count(b"holding shard 0") == 2
