@@ -138,7 +138,8 @@ def test_a_busy_hub_is_not_taken_for_a_tokenizer_that_has_no_settings(hub, monke
     (cache / "snapshots" / COMMIT / "tokenizer_config.json").unlink()
     write(cache / "refs/main", COMMIT.encode())
     monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path))
-    monkeypatch.setattr(remote, "RETRY_DELAYS", (0.0,))
+    monkeypatch.setattr(remote, "TRIES", 2)
+    monkeypatch.setattr(remote, "FIRST_PAUSE_SECONDS", 0)
     monkeypatch.setattr("huggingface_hub.utils._http.time.sleep", lambda _: None)
     hub.RequestHandlerClass = Models
     with pytest.raises(PacelineError, match="503"):

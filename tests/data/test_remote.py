@@ -33,7 +33,8 @@ FILES = {
 
 @pytest.fixture
 def server(monkeypatch):
-    monkeypatch.setattr(remote, "RETRY_DELAYS", (0.0,) * 3)
+    monkeypatch.setattr(remote, "TRIES", 4)
+    monkeypatch.setattr(remote, "FIRST_PAUSE_SECONDS", 0)
     with serving() as server:
         server.files.update(FILES)
         yield server

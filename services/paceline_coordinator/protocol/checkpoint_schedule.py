@@ -7,8 +7,8 @@ A delta for servers is written in the same way, and takes its turn with the chec
 import logging
 from collections.abc import Callable
 
-from paceline.base.errors import JobError
-from paceline.checkpoint.store import CHECKPOINT_SECONDS, MOST_FAILED_CHECKPOINTS
+from paceline.checkpoint.failures import CheckpointFailures
+from paceline.checkpoint.store import CHECKPOINT_SECONDS
 from paceline.wire.messages.shards import Position, Save, Saved, Snapped
 from paceline_coordinator.protocol.actions import Commit, Regroup
 from paceline_coordinator.protocol.delta_schedule import DeltaSchedule
@@ -32,7 +32,7 @@ class CheckpointSchedule:
         self._order_for = order_for
         self._every, self._deltas = every, deltas
         self._finished_at = now
-        self._failures = 0
+        self._failures = CheckpointFailures()
         self._saving: tuple[Save, Position] | None = None
         self._required = self._committing = False
         self._news: dict[str, Snapped | Saved] = {}
@@ -91,14 +91,10 @@ class CheckpointSchedule:
             self._deltas.finish(position, problem, now)
             return
         self._finished_at = now
-        if problem is None:
-            self.committed, self._failures = self._tried, 0
-            return
-        self._failures += 1
-        failure = f"cannot write the checkpoint of step {self._tried}: {problem}"
-        if self._required or self._failures >= MOST_FAILED_CHECKPOINTS:
-            raise JobError(f"{failure}. Earlier checkpoints are whole; mend this and run again.")
-        log.warning("%s. Training goes on, and the next one is tried when it is due.", failure)
+        if warning := self._failures.record(self._tried, problem, is_required=self._required):
+            log.warning("%s", warning)
+        else:
+            self.committed = self._tried
 
     def is_any_due(self, step: int, now: float) -> bool:
         return self.is_due(step, now) or bool(self._deltas and self._deltas.is_due(step, now))

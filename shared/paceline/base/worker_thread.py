@@ -1,8 +1,8 @@
-"""Runs blocking work off the event loop."""
+"""Runs blocking work off the calling thread."""
 
 import asyncio
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 from typing import TypeVar, TypeVarTuple
 
 T = TypeVar("T")
@@ -17,3 +17,10 @@ class WorkerThread:
 
     async def run(self, function: Callable[[*Arguments], T], *arguments: *Arguments) -> T:
         return await asyncio.get_running_loop().run_in_executor(self._executor, function, *arguments)
+
+    def submit(self, function: Callable[[*Arguments], T], *arguments: *Arguments) -> Future[T]:
+        """For a caller that has no event loop."""
+        return self._executor.submit(function, *arguments)
+
+    def close(self) -> None:
+        self._executor.shutdown()

@@ -41,7 +41,7 @@ class Connector:
             first_pause=0.01,
             longest_pause=0.25,
             give_up_after=deadline.seconds,
-            on_failure=lambda error: log_once(str(error) or "no answer"),
+            on_failure=lambda error, _: log_once(str(error) or "no answer"),
         )
         try:
             async for attempt in AsyncRetrying(lambda pause: waiter.sleep(deadline.left(pause)), **policy):

@@ -19,7 +19,6 @@ from paceline.wire.messages.shards import Position
 
 CHECKPOINT_SECONDS = 180.0
 """Between two checkpoints, unless `checkpoint_every` is set."""
-MOST_FAILED_CHECKPOINTS = 3
 _NEWEST_KEPT = 3
 FROZEN = "frozen"
 MANIFEST = "manifest.json"

@@ -4,54 +4,49 @@ import logging
 from abc import abstractmethod
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import TypeVar, cast
+from functools import partial
+from typing import TypeVar
 
 import tenacity
 
 from paceline.base.errors import InputError, JobError
+from paceline.base.retries import RetryLater, retry_policy
 from paceline.storage.seekable import SeekableFile
 from paceline.storage.urls import locate
 
 log = logging.getLogger(__name__)
 T = TypeVar("T")
 
-RETRY_DELAYS = (0.0, 0.1, 0.3, 1.0, 2.0, 4.0, 8.0)
-_LONGEST_PAUSE_SECONDS = 900.0
+TRIES, _TRIES_AT_FIRST_CONTACT = 8, 5
+FIRST_PAUSE_SECONDS = 0.125
+_MOST_RETRY_AFTER_SECONDS = 900.0
 _MOST_READ_AHEAD = 2 << 20
 _VERSION_KEYS = ("ETag", "etag", "mtime", "last_modified", "modify")
 """What one file system or another calls a file's version."""
 
 
-class TransientError(Exception):
-    """A read failed in a way that another try may not. The server may have asked for a pause, in seconds."""
+class TransientError(RetryLater):
+    """A read failed in a way that another try may not."""
 
     def __init__(self, cause: str, retry_after: float = 0.0) -> None:
-        super().__init__(cause)
-        self.retry_after = min(retry_after, _LONGEST_PAUSE_SECONDS)
+        super().__init__(cause, min(retry_after, _MOST_RETRY_AFTER_SECONDS))
 
 
 def with_retries(action: Callable[[], T], name: str, *, first_contact: bool = False) -> T:
     """A location that fails at `first_contact` is probably wrong, so that gives up sooner, as a mistake."""
-    delays = RETRY_DELAYS[:4] if first_contact else RETRY_DELAYS
-    backoff = tenacity.wait_chain(*map(tenacity.wait_fixed, delays))
-    retrying = tenacity.Retrying(
-        retry=tenacity.retry_if_exception_type(TransientError),
-        wait=lambda state: max(backoff(state), _error_of(state).retry_after),
-        stop=tenacity.stop_after_attempt(len(delays) + 1),
-        before_sleep=lambda state: log.warning(
-            "reading %r failed (%s); trying again in %g s", name, _error_of(state), state.upcoming_sleep
-        ),
-        reraise=True,
+    tries = min(TRIES, _TRIES_AT_FIRST_CONTACT) if first_contact else TRIES
+    policy = retry_policy(
+        TransientError,
+        first_pause=FIRST_PAUSE_SECONDS,
+        longest_pause=8.0,
+        tries=tries,
+        on_failure=partial(log.warning, "reading %r failed (%s); trying again in %.1f s", name),
     )
     try:
-        return retrying(action)
+        return tenacity.Retrying(**policy)(action)
     except TransientError as error:
         kind = InputError if first_contact else JobError
-        raise kind(f"cannot read {name}, after {len(delays) + 1} tries: {error}") from None
-
-
-def _error_of(state: tenacity.RetryCallState) -> TransientError:
-    return cast(TransientError, state.outcome and state.outcome.exception())
+        raise kind(f"cannot read {name}, after {tries} tries: {error}") from None
 
 
 class RemoteFile(SeekableFile):

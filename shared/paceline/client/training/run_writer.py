@@ -5,17 +5,19 @@ Files are written in the background, from a copy, and their manifest at a later 
 
 import logging
 import time
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future
 from contextlib import suppress
 from typing import NamedTuple
 
 from paceline.base.errors import JobError, PeerFault
 from paceline.base.values import Json
+from paceline.base.worker_thread import WorkerThread
+from paceline.checkpoint.failures import CheckpointFailures
 from paceline.checkpoint.metrics_log import MetricsLog
 from paceline.checkpoint.run_folder import MODEL, RunFolder
 from paceline.checkpoint.saver import Snapshot
 from paceline.checkpoint.shard_file import write_shard_file
-from paceline.checkpoint.store import CHECKPOINT_SECONDS, MOST_FAILED_CHECKPOINTS, CheckpointId, Manifest
+from paceline.checkpoint.store import CHECKPOINT_SECONDS, CheckpointId, Manifest
 from paceline.client.training.peers import Peers, agree_on
 from paceline.client.training.script_state import ScriptState, StateSnapshot
 from paceline.collective.group import Group
@@ -38,8 +40,9 @@ class _Writing(NamedTuple):
 class RunWriter:
     def __init__(self, folder: RunFolder, train: TrainConfig, state: ScriptState, peers: Peers) -> None:
         self._folder, self._train, self._state, self._peers = folder, train, state, peers
-        self._thread = ThreadPoolExecutor(1, "checkpoint")
-        self._generation = self._failures = self._tried = 0
+        self._thread = WorkerThread("checkpoint")
+        self._generation = self._tried = 0
+        self._failures = CheckpointFailures()
         self._finished_at = time.monotonic()
         self._writing: _Writing | None = None
         self._metrics: MetricsLog | None = None
@@ -109,17 +112,13 @@ class RunWriter:
             group, "a checkpoint", None if group.rank else self._commit(checkpoint, manifest, files)
         )[0]
         self._writing, self._finished_at = None, time.monotonic()
-        self._failures = self._failures + 1 if problem else 0
-        failure = f"cannot write the checkpoint of step {checkpoint.step}: {problem}"
-        if not problem:
+        if not (warning := self._failures.record(checkpoint.step, problem, is_required=is_required)):
             self._peers.saved_step = checkpoint.step
             self._state.unsaved_lines = [
                 each for each in self._state.unsaved_lines if each["step"] > checkpoint.step
             ]
-        elif is_required or self._failures >= MOST_FAILED_CHECKPOINTS:
-            raise JobError(f"{failure}. Earlier checkpoints are whole; mend this and run again.")
         elif not group.rank:
-            log.warning("%s. Training goes on, and the next one is tried when it is due.", failure)
+            log.warning("%s", warning)
 
     def write_model(self) -> str:
         """From the newest checkpoint. Returns the SHA-256 of the weights."""

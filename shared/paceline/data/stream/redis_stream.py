@@ -2,13 +2,13 @@
 
 import asyncio
 import os
-from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 from redis.asyncio import Redis
 
 from paceline.base.errors import InputError, JobError
 from paceline.base.tasks import at_most
+from paceline.base.worker_thread import WorkerThread
 from paceline.bus.connection import RedisConnection
 from paceline.data.base_kind import Kind
 from paceline.data.formats.base import Query
@@ -31,7 +31,7 @@ class RedisStream:
         ):
             raise InputError("data.stream needs its server; set data.stream_url or PACELINE_REDIS_URL")
         self._connection, self._file = RedisConnection(url), stand_in_file(f"stream {self._name}", query)
-        self._loop, self._thread = asyncio.new_event_loop(), ThreadPoolExecutor(1, "stream")
+        self._loop, self._thread = asyncio.new_event_loop(), WorkerThread("stream")
 
     def start(self) -> list[Any]:
         if (answer := self._ask("0-0", 1)) is None:
@@ -63,7 +63,7 @@ class RedisStream:
     def close(self) -> None:
         self._thread.submit(self._loop.run_until_complete, self._connection.close()).result()
         self._loop.close()
-        self._thread.shutdown()
+        self._thread.close()
 
     def _check_none_lost(self, info: dict[str, Any], last: str, count: int) -> None:
         if (added := info.get("entries-added", 0)) < count:

@@ -12,6 +12,7 @@ from dataclasses import dataclass, field
 from typing import ClassVar
 
 from paceline.base.errors import InputError, JobError
+from paceline.base.retries import RetryLater
 from paceline.checkpoint.launch_record import State
 from paceline.config.job import AnyJob
 from paceline.config.launch import LaunchConfig, Mount
@@ -21,12 +22,8 @@ HIDDEN = "<hidden>"
 """Stands for a secret wherever one would be shown."""
 
 
-class Unanswered(JobError):
+class Unanswered(RetryLater, JobError):
     """The scheduler was busy or out of reach. It may have carried out the call all the same."""
-
-    def __init__(self, message: str, retry_after: float = 0.0) -> None:
-        super().__init__(message)
-        self.retry_after = retry_after
 
 
 @dataclass(frozen=True)

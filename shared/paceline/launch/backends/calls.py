@@ -2,7 +2,6 @@
 
 import logging
 import os
-import random
 import re
 import subprocess
 from collections.abc import Callable, Iterator, Mapping
@@ -41,15 +40,10 @@ def _retrying(tries: float, **changes: Any) -> tenacity.Retrying:
         Unanswered,
         first_pause=FIRST_PAUSE_SECONDS,
         longest_pause=_LONGEST_PAUSE_SECONDS,
-        on_failure=lambda error: log.warning("%s (asking again)", error),
+        tries=tries,
+        on_failure=lambda error, _: log.warning("%s (asking again)", error),
     )
-
-    def wait(state: tenacity.RetryCallState) -> float:
-        asked = getattr(state.outcome and state.outcome.exception(), "retry_after", 0.0)
-        return float(max(policy["wait"](state) * random.uniform(0.75, 1.25), asked))
-
-    limits: dict[str, Any] = {"wait": wait, "stop": lambda state: state.attempt_number >= tries}
-    return tenacity.Retrying(**policy | limits | changes)
+    return tenacity.Retrying(**policy | changes)
 
 
 @contextmanager
