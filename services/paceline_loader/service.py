@@ -11,7 +11,6 @@ from functools import partial
 
 from paceline.base.errors import InputError, MessageError
 from paceline.base.tasks import first
-from paceline.base.values import Json
 from paceline.base.worker_thread import WorkerThread
 from paceline.bus.bus import Envelope
 from paceline.bus.queue import WorkQueue
@@ -27,6 +26,7 @@ from paceline.data.stream.lane import StreamLane
 from paceline.service.service import Service
 from paceline.service.spans import span
 from paceline.wire.codec import encode
+from paceline.wire.cursor import LaneState
 from paceline.wire.messages.data import (
     ChunkRead,
     EncodeChunk,
@@ -52,9 +52,9 @@ class LoaderService:
         self._queue = WorkQueue(self._bus, CHUNKS, CHUNKS_LIMIT)
         self._thread = WorkerThread("read")  # The only one that touches a `Lanes`.
         self._feeds: OrderedDict[str, AnyLanes] = OrderedDict()
-        self._recent: OrderedDict[tuple[str, int], tuple[bytes, Json | None]] = OrderedDict()
+        self._recent: OrderedDict[tuple[str, int], tuple[bytes, LaneState | None]] = OrderedDict()
         """Reading a chunk again can mean decompressing its files from their starts."""
-        self._outbox: asyncio.Queue[tuple[ReadChunk, bytes, Json | None]] = asyncio.Queue(1)
+        self._outbox: asyncio.Queue[tuple[ReadChunk, bytes, LaneState | None]] = asyncio.Queue(1)
         self._awaited: dict[tuple[str, int], asyncio.Task[None]] = {}
         self._direct_readers: dict[Split, AnyLanes] = {}
         self._listing_thread = WorkerThread("list")
@@ -117,8 +117,8 @@ class LoaderService:
         return None
 
     async def _await_records(
-        self, store: FeedStore, lane: StreamLane, state: Json
-    ) -> tuple[Chunk, Json] | None:
+        self, store: FeedStore, lane: StreamLane, state: LaneState
+    ) -> tuple[Chunk, LaneState] | None:
         reading = lane.reading(state)
         while self._feeds.get(store.feed) is lane:
             if not isinstance(result := await self._thread.run(reading.__next__), float):
@@ -152,7 +152,7 @@ class LoaderService:
             await self._forget(next(iter(self._feeds)))
         return lanes
 
-    def _remember(self, request: ReadChunk, result: tuple[bytes, Json | None]) -> None:
+    def _remember(self, request: ReadChunk, result: tuple[bytes, LaneState | None]) -> None:
         self._recent[request.feed, request.number] = result
         while len(self._recent) > 1 and (
             len(self._recent) > 2 * CHUNKS_LIMIT
@@ -204,7 +204,7 @@ class LoaderService:
         return Records(records=chunk.records, after=after, lanes=lanes.listing["lanes"], tally=counts)
 
 
-def _read_packed(lanes: AnyLanes, request: ReadChunk) -> tuple[bytes, Json | None]:
+def _read_packed(lanes: AnyLanes, request: ReadChunk) -> tuple[bytes, LaneState | None]:
     with span("read"):
         chunk, after = lanes.read(request.epoch, request.lane, request.state)
         return chunk.pack(), after

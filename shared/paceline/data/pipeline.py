@@ -16,7 +16,7 @@ from paceline.data.order.plan import ChunkTask
 from paceline.data.order.plan_selection import AnyPlan, make_plan
 from paceline.data.record_counts import RecordCounts
 from paceline.data.rows import Rows
-from paceline.wire.cursor import Cursor
+from paceline.wire.cursor import Cursor, LaneState
 
 T = TypeVar("T")
 Stream = Generator[tuple[Cursor, Rows], None, None]
@@ -41,7 +41,7 @@ class MadeChunk(NamedTuple, Generic[T]):
     content: T
     rows: int
     counts: RecordCounts
-    after: Json | None
+    after: LaneState | None
     """Its lane's next state."""
 
 

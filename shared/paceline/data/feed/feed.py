@@ -28,7 +28,7 @@ from paceline.data.order.batch_cutter import ChunkRows, Cut, RankShare
 from paceline.data.order.cursor import counts_at
 from paceline.data.order.plan_selection import make_plan
 from paceline.data.record_counts import RecordCounts
-from paceline.wire.cursor import Cursor
+from paceline.wire.cursor import Counts, Cursor
 from paceline.wire.message import Message, Outgoing
 from paceline.wire.messages.data import (
     BatchRef,
@@ -104,7 +104,7 @@ class Feed:
         self._held = range(0)  # The chunks that were asked for and are not yet released.
         self._encoded: dict[int, ChunkEncoded] = {}
         self._spent = 0
-        self._counts: Json = {}
+        self._counts: Counts | None = None
         self._report: Json = {}
         self._work = asyncio.Event()
         self._progress = asyncio.Event()
@@ -178,7 +178,7 @@ class Feed:
         if cut.cursor["tally"] != self._counts:
             self._counts, self._report = cut.cursor["tally"], counts_at(cut.cursor).report()
         ref = self._ref(cut.parts)
-        skipped = self._counts["skipped"]
+        skipped = cut.cursor["tally"]["skipped"]
         return BatchInfo(
             ref,
             cut.epoch,

@@ -12,11 +12,10 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from paceline.base.errors import InputError
-from paceline.base.values import Json
 from paceline.config.data import DataConfig
 from paceline.data.order.cursor import counts_at, make_cursor
 from paceline.data.record_counts import MIX_FIGURES, RecordCounts, check_mostly_good, report_faults
-from paceline.wire.cursor import Cursor
+from paceline.wire.cursor import Cursor, LaneState
 
 log = logging.getLogger(__name__)
 
@@ -55,7 +54,7 @@ class Cut:
 @dataclass
 class _HeldChunk:
     number: int
-    lanes: list[Json | None]
+    lanes: list[LaneState | None]
     lane: int
     rows: int
     used: int
@@ -75,7 +74,9 @@ class BatchCutter:
         self._next_number = 0
         self._ended = False
 
-    def add(self, number: int, lanes: list[Json | None], lane: int, rows: int, counts: RecordCounts) -> None:
+    def add(
+        self, number: int, lanes: list[LaneState | None], lane: int, rows: int, counts: RecordCounts
+    ) -> None:
         """Take the next chunk, which `lane` gave when the lanes' states were `lanes`."""
         used, self._resume_row = self._resume_row, 0
         if used > rows:

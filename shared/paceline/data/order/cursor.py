@@ -1,21 +1,24 @@
 """Makes and reads cursors."""
 
+from typing import cast
+
 from paceline.base.errors import InputError
-from paceline.base.values import Json
 from paceline.data.record_counts import RecordCounts
-from paceline.wire.cursor import Cursor
+from paceline.wire.cursor import Counts, Cursor, LaneState
 
 VERSION = 1
 
 
-def make_cursor(epoch: int, lanes: list[Json | None], lane: int, row: int, counts: RecordCounts) -> Cursor:
+def make_cursor(
+    epoch: int, lanes: list[LaneState | None], lane: int, row: int, counts: RecordCounts
+) -> Cursor:
     return {
         "version": VERSION,
         "epoch": epoch,
         "lanes": lanes,
         "lane": lane,
         "row": row,
-        "tally": counts.to_json(),
+        "tally": cast(Counts, counts.to_json()),
     }
 
 

@@ -8,10 +8,10 @@ from bisect import bisect_right
 from collections.abc import Iterator
 from itertools import accumulate
 
-from paceline.base.values import Json
 from paceline.data.order.shuffle import derive_seed, permutation
 from paceline.data.records import Block
 from paceline.data.unit_reader import SourceUnits, UnitReader
+from paceline.wire.cursor import InterleaverState
 
 _GOLDEN = 0x9E3779B97F4A7C15
 """Its multiples, modulo 2**64, are spread more evenly than random numbers."""
@@ -30,21 +30,25 @@ class Interleaver:
         self.passes = 0
         self.restore(None)
 
-    def restore(self, state: Json | None) -> None:
+    def restore(self, state: InterleaverState | None) -> None:
         state = state or {"passes": 0, "next": 0, "draws": 0, "found": False, "open": []}
         self._begin_pass(state["passes"])
-        self._next: int = state["next"]
-        self._draws: int = state["draws"]
-        self._found: bool = state["found"]
-        self._open: list[list[int]] = [list(slot) for slot in state["open"]]
+        self._next = state["next"]
+        self._draws = state["draws"]
+        self._found = state["found"]
+        self._open = [list(slot) for slot in state["open"]]
         self._fill()
         for unit in self._readers.keys() - {unit for unit, _ in self._open}:
             self._readers.pop(unit).close()
 
-    def state(self) -> Json:
-        """`open` holds [unit, place] pairs; `next` counts the units of this pass that were opened."""
-        progress = {"passes": self.passes, "next": self._next, "draws": self._draws, "found": self._found}
-        return progress | {"open": [list(slot) for slot in self._open]}
+    def state(self) -> InterleaverState:
+        return {
+            "passes": self.passes,
+            "next": self._next,
+            "draws": self._draws,
+            "found": self._found,
+            "open": [list(slot) for slot in self._open],
+        }
 
     @property
     def at_end(self) -> bool:

@@ -25,6 +25,7 @@ from paceline.data.order.shuffle import derive_seed, permutation
 from paceline.data.record_counts import ONE_PASS, RecordCounts, count_other_encoding
 from paceline.data.records import NOT_UTF8, Bad, Block
 from paceline.data.stream.lane import StreamLane
+from paceline.wire.cursor import LaneState
 
 _DRAWS_PER_CHUNK = 2 * LANE_WIDTH
 _LARGEST_WINDOW_BYTES = 64 << 20
@@ -64,13 +65,12 @@ class Lanes:
         self._draw = (-(-self._most_records // _DRAWS_PER_CHUNK), kind.chunk_bytes // _DRAWS_PER_CHUNK)
         self._interleavers: dict[int, tuple[int, list[Interleaver]]] = {}
 
-    def read(self, epoch: int, lane: int, state: Json) -> tuple[Chunk, Json | None]:
+    def read(self, epoch: int, lane: int, state: LaneState) -> tuple[Chunk, LaneState | None]:
         if lane >= self.listing["lanes"]:
             raise InputError(f"there is no lane {lane}; the data has {self.listing['lanes']}, from 0")
         interleavers = self._interleavers_of(epoch, lane)
-        states = state.get("strands") or [None] * len(interleavers)
-        for interleaver, saved in zip(interleavers, states, strict=True):
-            interleaver.restore(saved)
+        for index, interleaver in enumerate(interleavers):
+            interleaver.restore(state["strands"][index] if state.get("strands") else None)
         gathered, units_before = (
             _ChunkParts(is_first_epoch=epoch == 0),
             [each.units_read for each in interleavers],
@@ -97,7 +97,7 @@ class Lanes:
 
     def first_epoch(self) -> Iterator[tuple[Chunk, bool]]:
         """The chunks in their order, each with whether it is the last."""
-        states: dict[int, Json] = {lane: {} for lane in range(self.listing["lanes"])}
+        states: dict[int, LaneState] = {lane: {} for lane in range(self.listing["lanes"])}
         while states:
             lane = next(iter(states))
             chunk, after = self.read(0, lane, states.pop(lane))

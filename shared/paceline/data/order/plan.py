@@ -15,7 +15,7 @@ from paceline.config.data import DataConfig
 from paceline.data.order.batch_cutter import BatchCutter, Cut, RankShare
 from paceline.data.order.cursor import check_cursor, start_of_epoch
 from paceline.data.record_counts import RecordCounts
-from paceline.wire.cursor import Cursor
+from paceline.wire.cursor import Cursor, LaneState
 
 
 @dataclass(frozen=True)
@@ -23,14 +23,14 @@ class ChunkTask:
     number: int
     epoch: int
     lane: int
-    state: Json
+    state: LaneState
 
 
 @dataclass
 class IssuedTask:
     task: ChunkTask
     read: bool = False
-    after: Json | None = None
+    after: LaneState | None = None
     result: tuple[int, RecordCounts] | PacelineError | None = None
 
 
@@ -40,7 +40,7 @@ class IssuedTasks:
     def __init__(self) -> None:
         self._slots: dict[int, IssuedTask] = {}
 
-    def on_read(self, number: int, after: Json | None) -> None:
+    def on_read(self, number: int, after: LaneState | None) -> None:
         if (slot := self._slots.get(number)) and not slot.read:
             slot.read, slot.after = True, after
 
@@ -72,11 +72,11 @@ class Plan(IssuedTasks):
         self._queue: deque[IssuedTask | None] = deque()  # None marks the end of an epoch.
         # Where asking has got to. A lane stands at a state, or waits for the chunk that will give one.
         self._epoch: int = cursor["epoch"]
-        self._heads: list[Json | IssuedTask | None] = list(cursor["lanes"])
+        self._heads: list[LaneState | IssuedTask | None] = list(cursor["lanes"])
         self._turn: int = cursor["lane"]
         self._number = 0
         # Where cutting has got to.
-        self._lanes: list[Json | None] = list(cursor["lanes"])
+        self._lanes: list[LaneState | None] = list(cursor["lanes"])
 
     @property
     def finished(self) -> bool:
@@ -102,7 +102,7 @@ class Plan(IssuedTasks):
             self._turn = (self._turn + 1) % len(self._heads)
         return tasks
 
-    def on_read(self, number: int, after: Json | None) -> None:
+    def on_read(self, number: int, after: LaneState | None) -> None:
         if (slot := self._slots.get(number)) and not slot.read:
             self._heads[slot.task.lane] = after
         super().on_read(number, after)

@@ -13,13 +13,12 @@ from collections import deque
 from collections.abc import Sequence
 
 from paceline.base.errors import PacelineError
-from paceline.base.values import Json
 from paceline.config.data import DataConfig
 from paceline.data.order.batch_cutter import ChunkRows, Cut, RankShare, counted
 from paceline.data.order.cursor import check_cursor, counts_at, make_cursor
 from paceline.data.order.plan import ChunkTask, IssuedTask
 from paceline.data.record_counts import RecordCounts
-from paceline.wire.cursor import Cursor
+from paceline.wire.cursor import Cursor, LaneState
 
 
 class StreamPlan:
@@ -39,7 +38,7 @@ class StreamPlan:
         self._config, self._shard, self._cuts = config, shard, cuts
         self._waits = batches_per_step is None or shard.ranks > 1
         self._batches = shard.ranks if self._waits else batches_per_step or 1
-        self._head: Json | None = cursor["lanes"][0]
+        self._head: LaneState | None = cursor["lanes"][0]
         self._counts, self._given = counts_at(cursor), cursor["row"]
         self._queue, self._number = deque[IssuedTask](), 0
 
@@ -49,12 +48,14 @@ class StreamPlan:
         count, full = self._head.get("records", 0), self._batches * self._config.batch_size
         later = bisect_right(self._cuts, count)
         is_known = later < len(self._cuts) and self._cuts[later] <= count + full
-        end = {"until": self._cuts[later] if is_known else count + full, "is_fixed": is_known or self._waits}
+        end = LaneState(
+            until=self._cuts[later] if is_known else count + full, is_fixed=is_known or self._waits
+        )
         self._queue.append(IssuedTask(task := ChunkTask(self._number, 0, 0, end | self._head)))
         self._head, self._number = None, self._number + 1
         return [task]
 
-    def on_read(self, number: int, after: Json | None) -> None:
+    def on_read(self, number: int, after: LaneState | None) -> None:
         if (slot := self._slot(number)) and not slot.read:
             slot.read, slot.after, self._head = True, after, after
 
@@ -79,7 +80,7 @@ class StreamPlan:
             self._queue.popleft()
         return None
 
-    def _next_batch(self, task: ChunkTask, after: Json, rows: int) -> Cut:
+    def _next_batch(self, task: ChunkTask, after: LaneState, rows: int) -> Cut:
         rank, ranks = self._shard
         count = min(
             self._batches * math.ceil(rows / (self._batches * self._config.batch_size)), rows // ranks * ranks

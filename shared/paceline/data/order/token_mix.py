@@ -11,7 +11,7 @@ Its rules:
 """
 
 from collections import Counter, deque
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 
 from paceline.base.errors import InputError, PacelineError
 from paceline.base.values import Json
@@ -20,22 +20,9 @@ from paceline.data.order.batch_cutter import ChunkRows, Cut, RankShare, counted
 from paceline.data.order.cursor import check_cursor, counts_at, ends_epoch, make_cursor
 from paceline.data.order.plan import ChunkTask, IssuedTask, IssuedTasks
 from paceline.data.record_counts import RecordCounts, check_mostly_good
-from paceline.wire.cursor import Cursor
+from paceline.wire.cursor import Cursor, MixPlace, MixState
 
 _CHUNKS_HELD_FOR_EACH = 16
-
-
-@dataclass
-class _Place:
-    """Where a source stands: so many rows into the chunk that this state gives in this pass."""
-
-    passes: int
-    state: Json = field(default_factory=dict)
-    row: int = 0
-    tokens: int = 0
-    has_rows: bool = False
-    has_ended_pass: bool = False
-    """In this epoch."""
 
 
 class TokenMixPlan(IssuedTasks):
@@ -58,13 +45,12 @@ class TokenMixPlan(IssuedTasks):
             batches_per_step,
         )
         self._names = [source["name"] for source in listing["sources"]]
-        saved = cursor.get("mix") or {
-            "batches": 0,
-            "since": 1,
-            "places": [{"passes": cursor["epoch"]}] * len(self._names),
-        }
+        start = MixPlace(
+            passes=cursor["epoch"], state={}, row=0, tokens=0, has_rows=False, has_ended_pass=False
+        )
+        saved = cursor.get("mix") or MixState(batches=0, since=1, places=[start] * len(self._names))
         self._batches, self._since = saved["batches"], saved["since"]
-        self._places = [_Place(**each) for each in saved["places"]]
+        self._places = [each.copy() for each in saved["places"]]
         self._epoch, self._counts = cursor["epoch"] + ends_epoch(cursor), counts_at(cursor)
         self._queues = [deque[IssuedTask]() for _ in self._names]
         super().__init__()
@@ -84,7 +70,9 @@ class TokenMixPlan(IssuedTasks):
         ):
             if not weight or len(queue) >= ahead or (queue and not queue[-1].read):
                 continue
-            passes, state = (queue[-1].task.epoch, queue[-1].after) if queue else (place.passes, place.state)
+            passes, state = (
+                (queue[-1].task.epoch, queue[-1].after) if queue else (place["passes"], place["state"])
+            )
             tasks.append(ChunkTask(self._number, passes + (state is None), lane, state or {}))
             queue.append(self._slots.setdefault(self._number, IssuedTask(tasks[-1])))
             self._number += 1
@@ -96,9 +84,9 @@ class TokenMixPlan(IssuedTasks):
         while self._rows < self._config.batch_size * self._shard.ranks:
             since, weights = self._weights()
             if since != self._since:
-                self._since, self._places = since, [replace(place, tokens=0) for place in self._places]
+                self._since, self._places = since, [place | {"tokens": 0} for place in self._places]
             drawn = (
-                (self._places[lane].tokens / weight, lane) for lane, weight in enumerate(weights) if weight
+                (self._places[lane]["tokens"] / weight, lane) for lane, weight in enumerate(weights) if weight
             )
             if not self._draw(min(drawn)[1]):
                 return None
@@ -116,8 +104,8 @@ class TokenMixPlan(IssuedTasks):
             raise slot.result
         if not (slot and slot.read and isinstance(slot.result, tuple)):
             return False
-        (rows, counts), row, number = slot.result, place.row, slot.task.number
-        if not (row or place.passes):
+        (rows, counts), row, number = slot.result, place["row"], slot.task.number
+        if not (row or place["passes"]):
             own = {key: count for key, count in counts.counts.items() if key not in counts.of_mix}
             self._counts = counted(
                 self._counts, replace(counts, counts=own, row_tokens=[]), "train", self._config
@@ -127,35 +115,36 @@ class TokenMixPlan(IssuedTasks):
             self._shares[key] += whole * (row + 1) // parts - whole * row // parts
         if rows:
             self._shares[f"tokens:{self._names[lane]}"] += counts.row_tokens[row]
-            place.row, place.tokens, place.has_rows = row + 1, place.tokens + counts.row_tokens[row], True
+            place["row"], place["has_rows"] = row + 1, True
+            place["tokens"] += counts.row_tokens[row]
             if self._rows // self._config.batch_size == self._shard.rank:
                 first = self._parts[number].start if number in self._parts else row
                 self._parts[number] = ChunkRows(number, first, row + 1)
             self._rows += 1
-        if place.row >= rows:
+        if place["row"] >= rows:
             self._pass_chunk(lane)
         return True
 
     def _pass_chunk(self, lane: int) -> None:
         place, slot = self._places[lane], self._slots.pop(self._queues[lane].popleft().task.number)
-        place.state, place.row = slot.after or {}, 0
+        place["state"], place["row"] = slot.after or {}, 0
         if slot.after is None:
             check_mostly_good(self._counts, "train", self._config)
-            if not place.has_rows:
+            if not place["has_rows"]:
                 raise InputError(
                     f"the mix's source {self._names[lane]} has no records; check its files and min_length"
                 )
-            place.passes, place.has_ended_pass = place.passes + 1, True
+            place["passes"], place["has_ended_pass"] = place["passes"] + 1, True
 
     def _end_batches(self) -> Cut:
         epoch, parts, lanes = self._epoch, list(self._parts.values()), len(self._names)
         weights = self._config.weights_at(self._since)[1]
         if is_end := all(
-            place.has_ended_pass for place, weight in zip(self._places, weights, strict=True) if weight
+            place["has_ended_pass"] for place, weight in zip(self._places, weights, strict=True) if weight
         ):
             self._epoch, self._places = (
                 epoch + 1,
-                [replace(each, has_ended_pass=False) for each in self._places],
+                [each | {"has_ended_pass": False} for each in self._places],
             )
         self._counts += RecordCounts(counts=dict(self._shares))
         self._batches, self._rows, self._parts, self._shares = (
@@ -169,7 +158,7 @@ class TokenMixPlan(IssuedTasks):
         cursor["mix"] = {
             "batches": self._batches,
             "since": self._since,
-            "places": [dict(vars(each)) for each in self._places],
+            "places": [each.copy() for each in self._places],
         }
         return Cut(parts, epoch, cursor, min(self._slots, default=self._number))
 

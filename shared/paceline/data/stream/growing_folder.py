@@ -7,9 +7,9 @@ from bisect import bisect_left, bisect_right
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
+from typing import TypedDict
 
 from paceline.base.errors import InputError, JobError
-from paceline.base.values import Json
 from paceline.data.base_kind import Kind
 from paceline.data.formats.base import RULES, File, Query
 from paceline.data.formats.detect import format_by_name
@@ -26,13 +26,22 @@ _NAMES_KEPT = 256
 _HOW_TO_ADD = "Write each file under a name that ends in .tmp, and then rename it to one that sorts last."
 
 
+class FolderPosition(TypedDict):
+    """A place in a file. The last three keys let a resumed run notice a file that came late."""
+
+    name: str
+    size: int | None
+    unit: int | None
+    """None after the file's end."""
+    place: int
+    recent: str
+    """Checksums of the names before this one, from `since` on."""
+    since: str
+    older: int
+    """How many names come before `since`."""
+
+
 class GrowingFolder:
-    """A position has a file's `name` and `size`, and a `unit` and a `place` in it.
-
-    To show a late file after a resume, it also has checksums of the `recent` names before that one, which
-    begin at `since`, and the number of `older` ones.
-    """
-
     poll_seconds = 0.25
 
     def __init__(self, kind: Kind, query: Query) -> None:
@@ -43,20 +52,21 @@ class GrowingFolder:
         self._known: set[str] = set()
         """The names as of the last check."""
         self._file: File | None = None
-        self._reader: tuple[Json, UnitReader] | None = None
+        self._reader: tuple[FolderPosition, UnitReader] | None = None
 
-    def start(self) -> Json:
+    def start(self) -> FolderPosition:
         if not (is_url(self._root) or Path(self._root).is_dir()):
             raise InputError(f"data.follow: there is no folder {self._root}")
         return {"name": "", "size": 0, "unit": None, "place": 0, "recent": "", "since": "", "older": 0}
 
-    def poll(self, position: Json, most: int) -> Polled | None:
-        at: Json | None = position
+    def poll(self, position: FolderPosition, most: int) -> Polled | None:
+        at: FolderPosition | None = position
         while at := at if at and at["unit"] is not None else self._next_file(at or position):
-            file, reader = self._open(at)
+            unit = at["unit"] or 0
+            file, reader = self._open(at, unit)
             blocks = reader.take(most, sys.maxsize)
             if reader.place is None:
-                at = at | {"unit": at["unit"] + 1 if at["unit"] + 1 < file.units else None, "place": 0}
+                at = at | {"unit": unit + 1 if unit + 1 < file.units else None, "place": 0}
                 self.close()
             else:
                 self._reader = (at := at | {"place": reader.place}), reader
@@ -70,7 +80,7 @@ class GrowingFolder:
             self._reader[1].close()
         self._reader = None
 
-    def _next_file(self, position: Json) -> Json | None:
+    def _next_file(self, position: FolderPosition) -> FolderPosition | None:
         name = position["name"]
         if not self._is_settled(bisect_right(self._names, name)):
             self._list()
@@ -112,7 +122,7 @@ class GrowingFolder:
         is_unfinished = name.endswith((".tmp", ".part")) or any(part[0] in "._" for part in name.split("/"))
         return not is_unfinished and bool(self._query.source.file_type or format_by_name(name))
 
-    def _check(self, position: Json) -> None:
+    def _check(self, position: FolderPosition) -> None:
         name = position["name"]
         earlier = self._names[: bisect_left(self._names, name)]
         older, recent = bisect_left(earlier, position["since"]), {*position["recent"].split()}
@@ -126,7 +136,7 @@ class GrowingFolder:
         if name in self._seen and self._seen[name][0] != position["size"]:
             raise JobError(f"{self._root}/{name} has changed since the run began to read it. {_HOW_TO_ADD}")
 
-    def _open(self, position: Json) -> tuple[File, UnitReader]:
+    def _open(self, position: FolderPosition, unit: int) -> tuple[File, UnitReader]:
         path = f"{self._root}/{position['name']}"
         query = replace(self._query, source=self._query.source.model_copy(update={"path": [path]}))
         if not (self._file and self._file.path == path):
@@ -140,7 +150,7 @@ class GrowingFolder:
             )
         if not (self._reader and self._reader[0] == position):
             self.close()
-            blocks = read_unit(self._kind, query, "train", self._file, 0, position["unit"], position["place"])
+            blocks = read_unit(self._kind, query, "train", self._file, 0, unit, position["place"])
             self._reader = position, UnitReader(blocks)
         return self._file, self._reader[1]
 

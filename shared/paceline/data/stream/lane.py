@@ -19,6 +19,7 @@ from paceline.data.order.shuffle import derive_seed
 from paceline.data.record_counts import RecordCounts
 from paceline.data.records import Bad
 from paceline.data.stream.base import EndlessSource, Polled
+from paceline.wire.cursor import LaneState
 
 _DELAY_SECONDS = 1.0
 
@@ -41,13 +42,13 @@ class StreamLane:
         self._config, self._seed, self.listing = config, seed, listing
         self._source = open_endless(config)
 
-    def read(self, epoch: int, lane: int, state: Json) -> tuple[Chunk, Json]:
+    def read(self, epoch: int, lane: int, state: LaneState) -> tuple[Chunk, LaneState]:
         reading = self.reading(state)
         while isinstance(result := next(reading), float):
             time.sleep(result)
         return result
 
-    def reading(self, state: Json) -> Iterator[float | tuple[Chunk, Json]]:
+    def reading(self, state: LaneState) -> Iterator[float | tuple[Chunk, LaneState]]:
         """How long to wait before asking again, until the chunk and the state after it are there."""
         first, position = state.get("records", 0), state.get("position", self.listing["start"])
         until, parts, due = state.get("until", first + self._config.batch_size), list[Polled](), None

@@ -6,6 +6,7 @@ from pydantic import Field, NonNegativeInt, PositiveInt
 
 from paceline.base.values import FrozenModel, Json
 from paceline.wire.array import Array
+from paceline.wire.cursor import CarriedLaneState, LaneState
 from paceline.wire.message import Message
 
 Split = Literal["train", "validation", "test"]
@@ -54,12 +55,12 @@ class ReadChunk(Message):
     number: NonNegativeInt
     epoch: NonNegativeInt
     lane: NonNegativeInt
-    state: Json
+    state: CarriedLaneState
 
 
 class ChunkRead(Message):
     number: NonNegativeInt
-    after: Json | None
+    after: CarriedLaneState | None
     """The lane's state after the chunk; null at the end of its epoch."""
 
 
@@ -96,12 +97,12 @@ class ReadRecords(Message):
     split: Split = "train"
     epoch: NonNegativeInt = 0
     lane: NonNegativeInt = 0
-    state: Json = Field(default_factory=dict)
+    state: CarriedLaneState = Field(default_factory=LaneState)
 
 
 class Records(Message):
     records: list[Any]
-    after: Json | None
+    after: CarriedLaneState | None
     """The `state` to ask with next; null at the end of the lane's epoch."""
     lanes: PositiveInt
     tally: Json
