@@ -121,7 +121,7 @@ class Admissions:
 
     def _check_someone_is_left(self, now: float) -> None:
         membership, replicas = self._members.membership, self._run.job.replicas
-        needs_shards = self._run.tables or self._run.train.mode != "allreduce"
+        needs_shards = self._run.tables or not self._run.train.trainers_hold_weights
         for service, expected in {
             "trainer": replicas.trainer,
             **({"params": replicas.params} if needs_shards else {}),

@@ -26,7 +26,7 @@ _RAISED = "an exception"
 def known_bits(replica: Replica, order: Admit) -> Arithmetic:
     """The replica has its first values, and is left as it was."""
     train, device = order.plan.train, replica.placement.device
-    bits = optimizer_bits(order.plan.optimizer.name, device) if train.mode == "allreduce" else {}
+    bits = optimizer_bits(order.plan.optimizer.name, device) if train.trainers_hold_weights else {}
     if not order.batch:
         return Arithmetic(bits=bits | layer_bits(device), environment=describe_environment(device))
     bits[_NAME] = first = _compute(replica, order, seed=0)

@@ -1,4 +1,4 @@
-"""All that differs between the modes of training, as one object for each."""
+"""The state machines that coordinate each mode of training, as one object for each."""
 
 from collections.abc import Callable
 from dataclasses import dataclass

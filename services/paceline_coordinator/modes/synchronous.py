@@ -32,7 +32,7 @@ class RoundUpdates(UpdatePolicy):
         self._done: list[Done | None] = []
         self._folded: dict[str, Folded] = {}
         self._dealt: list[Task] = []
-        self._checks = StepChecks(plan, dealer) if plan.train.mode != "geo" else None
+        self._checks = StepChecks(plan, dealer) if plan.train.has_common_weights else None
         self._passed: Json | None = None
         """What the checks add to the position, once the round has passed them."""
 

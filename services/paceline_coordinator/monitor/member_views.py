@@ -27,7 +27,7 @@ def describe_stages(
         "trainer": (usage_times.batches, "batches"),
         "params": (usage_times.steps, "steps"),
     }
-    if job.train.mode == "allreduce" and not whole.service("params").spent:
+    if job.train.trainers_hold_weights and not whole.service("params").spent:
         del done["params"]  # It has work only where there are sparse tables.
     if not job.replicas.loader:  # A script loads its own data.
         done = {"trainer": done["trainer"]}

@@ -243,7 +243,7 @@ class Monitor:
             if (run := self._state.run)
             else self._earlier.disagreements,
             waves=math.ceil(self._job.train.batches_per_step / trainers)
-            if trainers and self._job.train.mode == "allreduce"
+            if trainers and self._job.train.trainers_hold_weights
             else None,
             copies=self._job.replicas.copies,
             records=throughput.line.get("records", self._earlier.records),

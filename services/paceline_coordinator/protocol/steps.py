@@ -115,7 +115,7 @@ class Steps:
 
     @property
     def is_paused(self) -> bool:
-        has_open_step = self.updates.is_computing and self._train.mode != "async"
+        has_open_step = self.updates.is_computing and not self._train.applies_each_batch
         is_between_steps = self._phase is Phase.COMPUTING and not has_open_step
         return self.pausing and is_between_steps and not (self.halting or self._checkpoints.is_busy)
 

@@ -22,7 +22,7 @@ def replay(run: str, /, *urls: str, step: int, json: bool = False) -> None:
     past = PastRun.open(run, urls)
     if not 1 <= step <= len(past.lines) + 1:
         raise InputError(f"{run} has made {len(past.lines)} steps; choose one from 1 to the next")
-    if past.job.train.mode in ("async", "geo"):
+    if not past.job.train.has_common_weights:
         raise InputError(
             f"in {past.job.train.mode} mode, a step's batches do not start from the same weights"
         )

@@ -95,7 +95,7 @@ def _records_of(batch: int, job: Job, folder: RunFolder) -> str:
     with suppress(PacelineError, OSError):
         saved = [folder.checkpoints.open(each)[0].position for each in folder.checkpoints.committed()[:1]]
         position, pins = next(iter(saved), Position()), folder.read_pins()
-        if pins and job.train.mode != "async" and (place := batch - position.batches) >= 0:
+        if pins and not job.train.applies_each_batch and (place := batch - position.batches) >= 0:
             listing = pins.listings["train"]
             plan = make_plan(job.data, listing, position.cursor, batches_per_step=job.train.batches_per_step)
             for _, records in traced_batches(job.data, job.seed, listing, plan, range(place, place + 1)):

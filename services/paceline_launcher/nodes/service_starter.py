@@ -107,7 +107,7 @@ class ServiceStarter:
 
     def _command(self, service: str, member: str) -> list[str]:
         listen, advertise = self._settings.listen, self._settings.advertise
-        is_direct = service == "params" or (service, self.job.train.mode) == ("trainer", "allreduce")
+        is_direct = service == "params" or (service == "trainer" and self.job.train.trainers_hold_weights)
         values = {
             "--job-id": self._settings.access.job_id,
             "--member": member,

@@ -19,7 +19,6 @@ import numpy as np
 
 from paceline.base.errors import JobError, MessageError, PacelineError
 from paceline.channel.memory import BufferPool
-from paceline.config.train import Mode
 from paceline.tables.dense.half_precision import narrowed, widen
 from paceline.tables.dense.table import DenseTable
 from paceline.wire.array import Array
@@ -38,6 +37,7 @@ from paceline.wire.messages.shards import (
     ShardState,
 )
 from paceline_params.job.gradient_fold import Fold
+from paceline_params.job.mode import SHARD_MODES, ShardMode
 from paceline_params.job.sparse import SparseStep, SparseTables
 from paceline_params.job.staged_gradients import StagedGradients
 
@@ -59,7 +59,7 @@ class Shard:
         self.sparse = SparseTables()
         self.position = Position()
         self.pool = BufferPool(0)
-        self._mode: Mode = "sync"
+        self._mode = ShardMode()
         self._staged = StagedGradients(self.pool)
         self._last_apply: Apply | None = None
         self._fold: Fold | None = None
@@ -73,7 +73,7 @@ class Shard:
         self.unload()
         self.slot, self.position, self.pool = load.seat, load.position, BufferPool(table.part.moving_size)
         self.table, self.sparse = table, sparse or SparseTables()
-        self._mode, self._staged = load.mode, StagedGradients(self.pool)
+        self._mode, self._staged = SHARD_MODES[load.mode], StagedGradients(self.pool)
         self.backlog = [] if load.awaits_fill else None
 
     def fill(self, load: Load, table: DenseTable, sparse: SparseTables) -> None:
@@ -83,7 +83,7 @@ class Shard:
         for each in backlog:
             if isinstance(each, Apply):
                 self.apply(each)
-            elif self._mode == "async" or each[0].step == self.position.step:
+            elif self._mode.serves(each[0].step, self.position.step):
                 self._take(table, *each)
 
     @property
@@ -106,7 +106,7 @@ class Shard:
     def open_table(self, request: Request) -> DenseTable | Declined:
         """The table, if the request is about the weights as they are now."""
         table, generation, step = self.table, self.generation, self.position.step
-        if table and request.generation == generation and (request.step == step or self._mode == "async"):
+        if table and request.generation == generation and self._mode.serves(request.step, step):
             return table
         where = f"at step {step} of generation {generation}" if table else "empty"
         return Declined(reason=f"{self.endpoint.member} is {where}")
@@ -131,8 +131,7 @@ class Shard:
             return table
         if len(pushed) != (size := narrowed(table.part, push.narrow).moving_size):
             raise MessageError(f"a push has {size:,} bytes here, not {len(pushed):,}")
-        if (push.version is None) == (self._mode == "async"):
-            raise MessageError("a push has a version in async mode, and in no other")
+        self._mode.check(push)
         for name in push.rows:
             self.sparse.gradients_in(push, name)
         if push.narrow:
@@ -173,7 +172,7 @@ class Shard:
 
     def _take(self, table: DenseTable, push: Push, pushed: memoryview) -> None:
         self._pushed_in = push.generation
-        if self._mode == "async":
+        if self._mode.stages_pushes:
             self._staged.add(push, pushed)
         else:
             self._add_to_fold(table, push, pushed)
@@ -187,7 +186,7 @@ class Shard:
     def _step(self, table: DenseTable, fold: Fold, order: Apply) -> None:
         try:
             if not order.skip:
-                self._sparse_of(fold).apply(order, self.position.step, deltas=self._mode == "geo")
+                self._sparse_of(fold).apply(order, self.position.step, deltas=self._mode.takes_deltas)
         except Exception as error:  # A table is full, or a user's rule has raised.
             self.unload()
             known = error if isinstance(error, PacelineError) else JobError(traceback.format_exc().rstrip())

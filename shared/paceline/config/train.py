@@ -109,12 +109,27 @@ class TrainConfig(Section):
         return {"lr": self.outer_lr, "momentum": self.outer_momentum, "nesterov": True}
 
     @property
+    def trainers_hold_weights(self) -> bool:
+        """Then they take the steps, and shards hold only the sparse tables."""
+        return self.mode == "allreduce"
+
+    @property
+    def applies_each_batch(self) -> bool:
+        """Then no trainer waits for another."""
+        return self.mode == "async"
+
+    @property
+    def has_common_weights(self) -> bool:
+        """Whether all the batches of a step start from the same weights."""
+        return self.mode in ("sync", "allreduce")
+
+    @property
     def shards_the_model(self) -> bool:
         return (self.mode, self.parallel) == ("allreduce", "fsdp")
 
     @property
     def promises_same_bits(self) -> bool:
-        return self.deterministic and self.mode in ("sync", "allreduce")
+        return self.deterministic and self.has_common_weights
 
     @property
     def is_audited(self) -> bool:
@@ -139,15 +154,15 @@ class TrainConfig(Section):
 
     @model_validator(mode="after")
     def _check_device(self) -> Self:
-        if self.mode == "allreduce":
+        if self.trainers_hold_weights:
             check_group_device(self.device)
-        if self.skip_non_finite and self.mode in ("async", "geo"):
+        if self.skip_non_finite and not self.has_common_weights:
             raise ValueError(
                 f"skip_non_finite makes a step again, which {self.mode} mode cannot; use skip_batches"
             )
-        if (self.tokens or self.ema_decay) and self.mode in ("async", "geo"):
+        if (self.tokens or self.ema_decay) and not self.has_common_weights:
             raise ValueError(f'tokens and ema_decay need mode = "sync" or "allreduce", not "{self.mode}"')
-        if self.precision == "float16" and self.mode in ("async", "geo"):
+        if self.precision == "float16" and not self.has_common_weights:
             raise ValueError(
                 f'{self.mode} mode has no loss scale, which float16 needs; set precision = "bfloat16"'
             )

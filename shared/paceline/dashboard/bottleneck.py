@@ -65,7 +65,7 @@ def find_bottleneck(usage: TimeUsage, job: AnyJob) -> Bottleneck | None:
 
 def _shares(usage: TimeUsage, job: AnyJob) -> dict[str, float]:
     trainers = usage.service("trainer")
-    if job.train.mode != "async":  # A spare's idleness holds nothing up.
+    if not job.train.applies_each_batch:  # A spare's idleness holds nothing up.
         at_work = min(trainers.seconds, usage.seconds * job.train.batches_per_step)
         trainers.seconds = max(at_work, sum(trainers.spent.values()))
     own = {name: trainers.share(name) for name in ("fetch", "validate")}
@@ -111,7 +111,7 @@ def _diagnose(usage: TimeUsage, job: AnyJob, shares: Mapping[str, float]) -> tup
         case "compute":
             return "trainer", "The trainers are the bottleneck", _compute_advice(job, trainers)
         case "update":
-            shards = "" if job.train.mode == "allreduce" else "replicas.params or "
+            shards = "" if job.train.trainers_hold_weights else "replicas.params or "
             return "optimizer", "The optimizer is the bottleneck", f"raise {shards}data.batch_size"
         case "validate":
             advice = "raise train.validate_every, or lower train.validation_batches"
@@ -148,15 +148,15 @@ def _straggler(usage: TimeUsage) -> str | None:
 
 
 def _compute_advice(job: AnyJob, trainers: int) -> str:
-    if job.train.mode == "async" or trainers < job.train.batches_per_step:
-        limit = "" if job.train.mode == "async" else f", up to {job.train.batches_per_step}"
+    if job.train.applies_each_batch or trainers < job.train.batches_per_step:
+        limit = "" if job.train.applies_each_batch else f", up to {job.train.batches_per_step}"
         return f"raise replicas.trainer{limit}, if there are cores or GPUs to spare"
     return "to go faster, use a faster device, or more trainers with a larger train.batches_per_step"
 
 
 def _waiting_advice(job: AnyJob, trainers: int) -> str:
     batches = job.train.batches_per_step
-    if job.train.mode == "async":
+    if job.train.applies_each_batch:
         return "raise data.batch_size, or train.max_staleness"
     if batches > trainers and batches % trainers:
         return f"set replicas.trainer to a divisor of train.batches_per_step, which is {batches}"
@@ -165,7 +165,7 @@ def _waiting_advice(job: AnyJob, trainers: int) -> str:
 
 def _part_empty_wave(job: AnyJob, trainers: int) -> str:
     batches = job.train.batches_per_step
-    if job.train.mode != "allreduce" or not 0 < trainers < batches or not (last := batches % trainers):
+    if not job.train.trainers_hold_weights or not 0 < trainers < batches or not (last := batches % trainers):
         return ""
     more = next(count for count in range(trainers, batches + 1) if not batches % count)
     return (

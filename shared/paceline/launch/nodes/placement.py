@@ -52,7 +52,7 @@ def describe_replicas(replicas: Mapping[str, int]) -> str:
 def spares_warning(trainers: int, train: TrainConfig) -> str | None:
     """In `async` mode every batch is a step of its own, so all trainers work."""
     is_unknown = isinstance(train, ScriptTrainConfig) and "batches_per_step" not in train.model_fields_set
-    if trainers <= train.batches_per_step or train.mode == "async" or is_unknown:
+    if trainers <= train.batches_per_step or train.applies_each_batch or is_unknown:
         return None
     return (
         f"a step has {train.batches_per_step} batches (train.batches_per_step), "

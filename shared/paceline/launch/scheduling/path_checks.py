@@ -27,7 +27,7 @@ def uses_of(job: AnyJob) -> list[PathUse]:
 def locations_of(job: AnyJob) -> list[PathUse]:
     if isinstance(job, ScriptJob):
         return [PathUse("out", job.out, service, writes=True) for service in ("coordinator", "trainer")]
-    savers = ["coordinator", "params", *(["trainer"] if job.train.mode == "allreduce" else [])]
+    savers = ["coordinator", "params", *(["trainer"] if job.train.trainers_hold_weights else [])]
     named = [
         ("out", job.out, savers, True),
         ("train.init_from", job.train.init_from, savers, False),
