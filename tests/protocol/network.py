@@ -14,6 +14,7 @@ class Faults:
     trainer_death: float = 0.0
     takeover: float = 0.0
     shard_death: float = 0.0
+    newcomer: float = 0.0
 
 
 class Network:

@@ -24,11 +24,11 @@ def batch_info(number):
     return BatchInfo(BatchRef(feed=f"feed:{number}", ranges=(ROW,)), 0, 1, {"next": number + 1}, 0, {})
 
 
-def pinned_run(mode, trainers, copies):
+def pinned_run(mode, trainers, copies, parallel="ddp"):
     is_counting = mode != "sync"
     optimizer = OptimizerConfig(name="sgd") if is_counting else OPTIMIZER
     tensors = (TENSORS[0].model_copy(update={"optimizer": {"lr": 1.0}}),) if is_counting else TENSORS
-    train = TRAIN.model_dump(exclude_none=True) | {"mode": mode}
+    train = TRAIN.model_dump(exclude_none=True) | {"mode": mode, "parallel": parallel}
     sections = {
         "data": {"path": "a"},
         "model": {"recipe": "lm"},

@@ -97,8 +97,7 @@ class Trainers(dict):
             return
         answers = [rank.folded]
         if isinstance(order, Save):
-            is_first = name == rank.group.plan.ranks[0]
-            answers = self.files.save(name, rank.position, order, [Saving(rank.weights if is_first else b"")])
+            answers = self.files.save(name, rank.position, order, [Saving(self.to_save(name))])
         elif isinstance(order, Apply):
             if rank.folded and rank.folded.step == order.position.step:
                 rank.weights, rank.position, rank.folded = rank.weights - rank.gradient, order.position, None
@@ -107,6 +106,12 @@ class Trainers(dict):
             answers = [Applied(shard=name, generation=order.generation, **place)]
         for answer in filter(None, answers):
             self.network.send(rank.group.coordinator, answer)
+
+    def to_save(self, name):
+        return self[name].weights if name == self[name].group.plan.ranks[0] else b""
+
+    def own_part(self, name, whole):
+        return whole
 
     def reduce(self, name, deal):
         """A rank's task. It waits for its peers' gradients, for ever if one of them is dead."""
@@ -119,7 +124,8 @@ class Trainers(dict):
         while len(gradients) < len(deal.plan.ranks):
             yield
         if task.kind == "train":
-            rank.gradient, squares = sum(gradients.values()) / 3, Array.from_numpy(np.ones(1))
+            rank.gradient = self.own_part(name, sum(gradients.values()) / 3)
+            squares = Array.from_numpy(np.ones(1))
             rank.folded = Folded(shard=name, generation=generation, step=task.step + 1, squares=squares)
             self.network.send(deal.coordinator, rank.folded)
         rank.answer = Done(trainer=name, generation=generation, serial=deal.serial, figures=figures)
@@ -184,6 +190,33 @@ class Trainers(dict):
                     yield
             is_pushed &= receipts[:1] == [Accepted()]
         return is_pushed
+
+
+class ShardedRanks(Trainers):
+    """Under FSDP a rank holds one slice of the weights, and takes nothing from one group into the next."""
+
+    def answer(self, name, order):
+        answer = super().answer(name, order)
+        return Mustered() if isinstance(answer, Mustered) else answer
+
+    def join(self, name, order):
+        rank, whole = self[name], np.zeros(SIZE, np.float32)
+        if order.stored:
+            files = order.stored.files
+            whole = np.frombuffer(b"".join(self.files[file.name][0].data for file in files), np.float32)
+            self.network.seen["sliced anew"] += order.position.step > 0 and len(files) != len(
+                order.plan.ranks
+            )
+        rank.group, rank.position, rank.folded = order, order.position, None
+        rank.weights = self.own_part(name, whole)
+        return True
+
+    def to_save(self, name):
+        return self[name].weights
+
+    def own_part(self, name, whole):
+        ranks = self[name].group.plan.ranks
+        return np.array_split(whole, len(ranks))[ranks.index(name)]
 
 
 class Saving(NamedTuple):

@@ -27,7 +27,7 @@ from paceline_coordinator.protocol.steps import Steps
 from tests.protocol.network import Network
 from tests.protocol.simulated_job import TRAIN, batch_info, pinned_run
 from tests.protocol.simulated_shards import Files, Shards
-from tests.protocol.simulated_trainers import Trainers
+from tests.protocol.simulated_trainers import ShardedRanks, Trainers
 
 
 @cache
@@ -62,15 +62,16 @@ class Reply(NamedTuple):
 
 
 class Simulation:
-    def __init__(self, seed, faults, trainers, shards, mode="sync", copies=1):
-        self.pinned = pinned_run(mode, trainers, copies)
-        self.mode = mode_of(TRAIN.model_copy(update={"mode": mode}))
+    def __init__(self, seed, faults, trainers, shards, mode="sync", copies=1, parallel="ddp"):
+        self.pinned = pinned_run(mode, trainers, copies, parallel)
+        self.mode = mode_of(self.pinned.train)
         self.rng, self.faults, self.shard_count = random.Random(seed), faults, shards
         self.network, self.membership, self.files = Network(self.rng, faults), Membership(), Files()
         self.seen, self.generation, self.names = self.network.seen, 0, 0
         self.leaders, self.lines, self.checkpoints, self.has_a_holder_lived = [], [], {}, False
         self.shards = Shards(self.network, self.files)
-        self.trainers = Trainers(self.network, self.files, self.shards, mode)
+        kind = ShardedRanks if parallel == "fsdp" else Trainers
+        self.trainers = kind(self.network, self.files, self.shards, mode)
         for _ in range(trainers):
             self.trainers.start(self.name("trainer"))
         for _ in range(shards * copies):
@@ -115,7 +116,10 @@ class Simulation:
             self.kill_one(self.shards)
             self.shards.start(self.name("shard"))
         if self.rng.random() < self.faults.takeover:
+            self.seen["takeovers"] += 1
             self.take_over()
+        if self.faults.newcomer and self.rng.random() < self.faults.newcomer:
+            self.trainers.start(self.name("trainer"))
 
     def may_lose_a_shard(self):
         """With copies, only while no shard could lose its last."""
@@ -128,6 +132,8 @@ class Simulation:
     def kill_one(self, members):
         """Only a launcher would tell of it."""
         del members[dead := self.rng.choice(sorted(members))]
+        recovery = self.leaders[-1].recovery
+        self.seen["dead holders"] += recovery.is_ready and dead in recovery.plan.holders
         furthest = [
             each for each in self.trainers.values() if each.seat and each.position.step >= len(self.lines)
         ]
@@ -153,7 +159,8 @@ class Simulation:
         """The last coordinator runs on, as one that was frozen would, until the next takeover."""
         self.generation += 1
         restore, history = RestorePoint(), history or RecoveryHistory(self.shard_count)
-        if step := max(self.checkpoints, default=0):
+        if self.checkpoints:
+            step = max(self.checkpoints)
             position, files = self.checkpoints[step]
             restore = RestorePoint(step, CheckpointId(step, 0), position, Stored(folder="", files=files))
         fence = Fence(generation=self.generation, coordinator=f"coordinator-{self.generation}")
@@ -176,7 +183,9 @@ class Simulation:
         recovery = leader.recovery
         plan, position = recovery.plan, recovery.position
         self.seen["rollbacks"] += recovery.has_loaded and bool(self.lines)
+        self.seen["steps made again"] += len(self.lines[position.step :])
         if recovery.has_loaded:
+            self.seen["first values built again"] += bool(self.lines) and not recovery.restore.stored
             self.seen["needless rollbacks"] += bool(plan.ranks and self.lines) and self.has_a_holder_lived
         self.has_a_holder_lived = True
         leader.lines = self.lines = self.lines[: position.step]

@@ -71,6 +71,48 @@ def test_a_group_goes_back_only_when_its_last_holder_has_died():
     assert seen["copies"] and seen["missed applies"], seen
 
 
+def outcome(simulation):
+    return simulation.run(), [(line["step"], line["loss"]) for line in simulation.lines]
+
+
+@pytest.fixture(scope="module")
+def calm_group():
+    weights, losses = outcome(Simulation(0, Faults(), trainers=1, shards=0, mode="allreduce"))
+    assert np.allclose(-np.frombuffer(weights, np.float32).reshape(-1, 100) * 3, np.arange(100) < 24)
+    return weights, losses
+
+
+def run_fsdp(calm_group, faults, sizes):
+    seen = Counter()
+    for seed, trainers in enumerate(sizes):
+        simulation = Simulation(seed, faults, trainers, shards=1, mode="allreduce", parallel="fsdp")
+        assert outcome(simulation) == calm_group, f"seed {seed}"
+        seen += simulation.seen
+    return seen
+
+
+@pytest.mark.parametrize(
+    ("weather", "expected"),
+    [
+        ("messages", ["dropped", "repeated"]),
+        ("trainers", ["dead holders", "steps made again"]),
+        ("coordinators", ["takeovers", "steps made again"]),
+        ("everything", ["dead holders", "takeovers", "steps made again"]),
+    ],
+    ids=WEATHER,
+)
+def test_fsdp_goes_back_to_a_checkpoint_and_ends_undisturbed(calm_group, weather, expected):
+    seen = run_fsdp(calm_group, WEATHER[weather][0], [1, 2, 3, 4, 2, 3])
+    assert all(seen[event] for event in expected), seen
+    assert bool(seen["rollbacks"]) == (weather != "messages"), seen
+    assert not seen["first values built again"], seen
+
+
+def test_fsdp_takes_in_a_newcomer_through_a_checkpoint_and_loses_no_step(calm_group):
+    seen = run_fsdp(calm_group, Faults(drop=0.1, repeat=0.2, delay=0.2, newcomer=0.01), [1, 2] * 3)
+    assert seen["sliced anew"] and not seen["steps made again"], seen
+
+
 @pytest.mark.parametrize("mode", ["sync", "async", "geo"])
 def test_with_copies_a_shards_death_costs_no_step(calm, mode):
     faults = Faults(drop=0.1, repeat=0.2, delay=0.2, trainer_death=0.003, takeover=0.005, shard_death=0.03)

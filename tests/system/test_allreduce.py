@@ -154,6 +154,29 @@ def test_fsdp_has_the_bits_of_sync(tmp_path, sections, trainers):
         Results(tmp_path / f"run-{count}").assert_equals(Results(tmp_path / "sync"))
 
 
+COMPILED = """
+import functools, os, pathlib, torch
+from torch._dynamo.backends.debugging import aot_eager
+
+def back_end(graph, inputs):
+    pathlib.Path(__file__).with_name(f"compiled-{os.getpid()}").touch()
+    return aot_eager(graph, inputs)
+
+torch.compile = functools.partial(torch.compile, backend=back_end)
+"""
+
+
+def test_fsdp_trains_a_compiled_model(tmp_path):
+    """Both passes are traced, but get no C++ kernels, since building those takes most of a minute."""
+    job = write_job(tmp_path, 3, model={"recipe": "recipes.py:Layers"})
+    with (tmp_path / "recipes.py").open("a") as recipes:
+        recipes.write(COMPILED)
+    paceline("run", job, "out=sync")
+    paceline("run", job, *FSDP, "replicas.trainer=2", "train.compile=true")
+    assert len(list(tmp_path.glob("compiled-*"))) == 2
+    Results(tmp_path / "run").assert_equals(Results(tmp_path / "sync"))
+
+
 def test_fsdp_keeps_the_bits_through_a_death_and_a_resize(job, faults, reference):
     faults.at("mid_collective", 14, "SIGKILL", "trainer")
     faults.hold(25)
