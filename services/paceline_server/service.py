@@ -21,6 +21,7 @@ from paceline.service.http import url_of
 from paceline.storage.urls import is_url
 from paceline_server.batching import Batcher
 from paceline_server.follower import Follower, ServedModel
+from paceline_server.recorder import recording
 from paceline_server.web_app import Routes
 
 log = logging.getLogger(__name__)
@@ -34,30 +35,34 @@ async def serve_run(location: str, listener: socket.socket, token: str | None, d
     leaving, batcher = asyncio.Event(), Batcher()
     for each in (signal.SIGTERM, signal.SIGINT):
         asyncio.get_running_loop().add_signal_handler(each, leaving.set)
-    routes = Routes(batcher, token)
+    routes, url = Routes(batcher, token), url_of(listener)
     runner = web.AppRunner(routes.application(), access_log=None, shutdown_timeout=_DRAIN_SECONDS)
 
     async def answer() -> None:
         await runner.setup()
         await web.SockSite(runner, listener, backlog=1024).start()
-        log.info("listening at %s", url_of(listener))
+        log.info("listening at %s", url)
         await leaving.wait()
         await runner.cleanup()
 
-    await first(answer(), batcher.run(), _follow(location, batcher, routes, device))
+    await first(answer(), batcher.run(), _follow(location, url, batcher, routes, device))
 
 
-async def _follow(location: str, batcher: Batcher, routes: Routes, device: Device | None) -> NoReturn:
+async def _follow(
+    location: str, url: str, batcher: Batcher, routes: Routes, device: Device | None
+) -> NoReturn:
     run, exported = await asyncio.to_thread(open_run_or_export, location)
     pause = _REMOTE_POLL_SECONDS if is_url(location) else _POLL_SECONDS
     while not await asyncio.to_thread(run.files.exists, PINS):
         await asyncio.sleep(pause)
-    with ExitStack() as copies:
-        trained = await asyncio.to_thread(copies.enter_context, as_trained(run))
+    with ExitStack() as stack:
+        trained = await asyncio.to_thread(stack.enter_context, as_trained(run))
         follower, trouble = Follower(trained, exported, device), ""
         routes.takes_pictures = trained.job.data.kind == "image"
         torch.set_num_threads(trained.job.train.threads or 1)
         _add_gauges(routes, batcher, follower)
+        if not exported:
+            stack.enter_context(recording(run, url, lambda: batcher.model.step if batcher.model else None))
         while True:
             try:
                 news, trouble = await asyncio.to_thread(follower.news, batcher.model), ""

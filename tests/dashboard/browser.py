@@ -46,6 +46,13 @@ def opened(browser, url, **options):
         assert not problems
 
 
+def too_small_to_tap(page):
+    """The visible controls that are under 44 px wide or high."""
+    script = """(controls) => controls.filter((each) => Math.min(each.offsetWidth, each.offsetHeight) < 44)
+        .map((each) => each.outerHTML)"""
+    return page.locator(":is(button, input, select):visible").evaluate_all(script)
+
+
 def traces(page, chart, name):
     """What a chart draws for one figure, or for the events: one trace for each run."""
     script = """([chart, name]) => (document.querySelector(`[data-chart="${chart}"] .plot`)?.data ?? [])

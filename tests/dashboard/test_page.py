@@ -1,4 +1,4 @@
-"""The dashboard in a real browser."""
+"""The dashboard of live jobs, in a real browser."""
 
 import json
 import os
@@ -9,24 +9,17 @@ from urllib.parse import urlsplit
 from urllib.request import urlopen
 
 import pytest
-from PIL import Image
 from playwright.sync_api import expect
 
-from paceline.config.job import Job
 from paceline.config.train import TrainConfig
-from paceline.dashboard.events import RunEvent, RunEvents
 from paceline.dashboard.overview import read_overview
 from paceline.dashboard.throughput import Throughput
-from tests.dashboard.browser import CHROMIUM, MISSING, chromium, opened, traces
-from tests.dashboard.runs import line_of, viewer, write_run
-from tests.protocol.simulated_job import pinned_run
+from tests.dashboard.browser import opened, traces
+from tests.dashboard.runs import line_of, viewer
 from tests.scripts.harness import python
 from tests.system.faults import Faults
 from tests.system.harness import Run, is_running, paceline, wait_until, write_job
 
-pytestmark = pytest.mark.skipif(not CHROMIUM, reason=MISSING)
-
-MARKUP = '<img src="x" onerror="document.title = 1"><a href="/">link</a>'
 LOGGING_SCRIPT = """
 import torch, paceline
 
@@ -37,12 +30,6 @@ for step in paceline.Training(loader, batches_per_step=2, model=model, out="run"
         step.log(loss=loss, largest_input=batch.max())
 """
 WANTED = "fetch('api/v1/overview').then((r) => r.json()).then((o) => o.stages[2].wanted)"
-
-
-@pytest.fixture(scope="module")
-def browser():
-    with chromium() as browser:
-        yield browser
 
 
 def drawn_step(page):
@@ -149,43 +136,6 @@ def check_the_commands(run, link, trace):
     assert len([name for kind, name in spans if kind == "steps"]) == 3
 
 
-def test_finished_runs_are_compared_and_what_they_hold_stays_text(tmp_path, browser):
-    fault = {"file": MARKUP.replace("/", ""), "line": 3, "reason": MARKUP}
-    lines = [line_of(step, 50.0 if step == 12_345 else None) for step in range(1, 30_001)]
-    one = write_run(tmp_path / "<b>one", lines, skipped_records=1, data={"bad_records": [fault]})
-    one.files.write("samples/step-00000010.txt", MARKUP.encode())
-    one.files.write(
-        "marks.json", RunEvents(marks=[RunEvent(kind="kill", time=0, step=15_000, text=MARKUP)]).dump()
-    )
-    write_run(tmp_path / "two", [line_of(step, 2.0) for step in range(1, 101)])
-    (tmp_path / "two/samples").mkdir()
-    Image.new("RGB", (24, 16)).save(tmp_path / "two/samples/step-00000100.png")
-
-    with viewer(one.location, tmp_path / "two") as url, opened(browser, url) as page:
-        long, short = wait_until(lambda: traces(page, "loss", "loss"), "the curves were drawn")
-        assert (len(long["x"]) <= 500, short["y"]) == (True, [2] * 100)
-        expect(page.locator("#actions")).to_be_hidden()
-        for part in ("#sample", "#bad-records", "#events"):
-            expect(page.locator(part)).to_contain_text(MARKUP)
-        page.locator("[data-chart=loss] .overplot .point").hover(force=True)
-        expect(page.locator("[data-chart=loss] .hovertext")).to_contain_text(MARKUP)
-        assert page.locator("main img, main a, main b").count() == 0
-
-        plot = page.locator("[data-chart=loss] .nsewdrag").bounding_box()
-        page.mouse.move(plot["x"] + 0.400 * plot["width"], plot["y"] + 100)
-        page.mouse.down()
-        page.mouse.move(plot["x"] + 0.415 * plot["width"], plot["y"] + 100, steps=3)
-        page.mouse.up()
-        wait_until(lambda: 50 in traces(page, "loss", "loss")[0]["y"], "zooming showed the spike's own step")
-        page.click("#by-seconds")
-        wait_until(lambda: traces(page, "loss", "loss")[1]["x"][-1:] == [25], "the axis showed time")
-
-        page.get_by_role("button", name="two").click()
-        expect(page.locator("#sample img")).to_have_js_property("naturalWidth", 24)
-        page.set_viewport_size({"width": 360, "height": 700})
-        wait_until(lambda: page.evaluate("document.documentElement.scrollWidth") <= 360, "it fitted a phone")
-
-
 def test_a_tab_follows_a_run_through_an_interruption_a_failure_and_its_end(tmp_path, browser):
     faults = Faults(tmp_path / "faults")
     (pace := tmp_path / "pace").write_text("0")
@@ -254,7 +204,8 @@ def test_the_other_modes_and_a_folder_in_an_object_store(tmp_path, browser, requ
             run.finish()
             expect(page.locator("#state")).to_have_text("stopped")
     with viewer(run.out) as url, opened(browser, url) as page:
-        expect(page.locator("#banner")).to_contain_text(f"checkpoint of step {run.checkpoints[0]:,}")
+        command = "the command that started it" if is_in_a_store else f"paceline run {run.out}/job.toml"
+        expect(page.locator("#banner")).to_contain_text(f"of step {run.checkpoints[0]:,} with {command}")
         wait_until(lambda: drawn_step(page) == run.summary["steps"], "the whole curve was drawn")
 
 
@@ -265,30 +216,6 @@ def test_the_figures_that_a_script_logs(tmp_path, browser):
         expect(page.locator("#banner")).to_have_text("It finished at step 20.")
         wait_until(lambda: drawn_step(page) == 20, "the whole curve was drawn")
         expect(page.locator("main")).to_contain_text(re.compile("largest input", re.IGNORECASE))
-
-
-def test_runs_side_by_side_with_a_late_plotly_and_on_a_phone(tmp_path, browser):
-    for name, lr in {"one": 0.005, "two": 0.002}.items():
-        folder = write_run(tmp_path / name, [line_of(step, lr=lr) for step in range(1, 101)])
-        job = {"out": name, "data": {"path": "a"}, "model": {"recipe": "lm"}, "train": {"steps": 100}}
-        folder.pin(Job.parse(job | {"optimizer": {"lr": lr}}), pinned_run("sync", 1, 1).pins)
-    with viewer(tmp_path / "one", tmp_path / "two") as url, opened(browser, url) as page:
-        held = []
-        page.route("**/plotly.min.js", lambda route: held.append(route))
-        page.reload(wait_until="commit")
-        expect(page.locator("#differences tbody tr")).to_have_text(["optimizer.lr0.0050.002"])
-        page.get_by_role("button", name="two").press("Enter")
-        held[0].continue_()
-        page.unroute("**/plotly.min.js")
-        expect(page.locator("[data-chart=lr] .ytick").last).to_have_text(re.compile(r"^[45]e.3$"))
-        expect(page.get_by_role("button", name="two")).to_be_focused()
-        expect(page.locator("#settings")).to_contain_text("optimizer.lr0.002")
-
-        page.set_viewport_size({"width": 360, "height": 700})
-        page.reload()
-        expect(page.locator("#name")).to_have_text("two")
-        assert page.locator("#runs th:visible").all_inner_texts() == ["Run", "State", "Steps", "Loss"]
-        assert min(each.bounding_box()["height"] for each in page.locator("button:visible").all()) >= 44
 
 
 def test_a_fault_does_not_move_the_time_left():

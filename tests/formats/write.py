@@ -14,8 +14,8 @@ import torch
 from paceline import Loader, LocalCluster, ParamClient
 from paceline.checkpoint.launch_record import Launch
 from paceline.checkpoint.run_folder import RunFolder
+from paceline.checkpoint.submission_record import Submission
 from paceline.config.launch import LaunchConfig
-from paceline.launch.submission import Submission
 from tests.system.harness import paceline
 
 HOME = "/home/example"

@@ -21,11 +21,13 @@ import torch
 from safetensors.numpy import load_file
 
 import paceline as api
+from paceline.checkpoint.run_folder import RunFolder
 from paceline.checkpoint.store import CheckpointId
+from paceline.dashboard.run_view import RunView
 from paceline_server.versions import UpdatePlan, Version, plan_update
 from tests.server.harness import rows_of, send, serving
 from tests.system.conftest import shared_run
-from tests.system.harness import Results, Run, paceline
+from tests.system.harness import Results, Run, paceline, wait_until
 from tests.system.test_sparse_tables import write_job
 
 COLUMNS = {
@@ -43,6 +45,10 @@ def finished(tmp_path_factory):
 
 def printed(*arguments, **options):
     return [float(line) for line in paceline("predict", *arguments, **options).split()]
+
+
+def shown_servers(out):
+    return {each["url"]: each["step"] for each in RunView(RunFolder(str(out))).overview()["servers"]}
 
 
 def test_every_way_to_predict_gives_the_same_digits(finished, tmp_path):
@@ -67,6 +73,7 @@ def test_every_way_to_predict_gives_the_same_digits(finished, tmp_path):
         assert server.ask("predict", b"{}", Host="attacker.example")[0] == 403
         server.process.terminate()
         assert server.process.wait() == 0
+    assert not list((tmp_path / "elsewhere").rglob("servers"))
 
 
 def test_bad_requests_get_their_cause(finished):
@@ -88,6 +95,11 @@ def test_bad_requests_get_their_cause(finished):
         assert server.ask("predict", b"", **allowed, **{"Content-Length": str(1 << 30)})[0] == 413
         assert server.predict([row | {"price": None, "tags": ["a", "b"]}], **allowed)["step"] == 40
         assert 'paceline_requests_total{status="400"} 5.0' in server.ask("metrics")[1]
+        wait_until(lambda: shown_servers(finished.out) == {server.url: 40}, "the dashboard had it")
+        (record,) = Path(finished.out, "servers").glob("*.json")
+        assert "sesame" not in record.read_text()
+        server.process.terminate()
+        assert server.process.wait() == 0 and not shown_servers(finished.out)
     command = [sys.executable, "-m", "paceline_server", "serve", finished.out, "--http=0.0.0.0:0"]
     refused = subprocess.run(command, capture_output=True, text=True, timeout=60)
     assert refused.returncode == 2 and "set PACELINE_TOKEN" in refused.stderr
@@ -147,6 +159,9 @@ def test_a_stream_is_learnt_once_and_served_through_kills(tmp_path, redis_url):
                 run.process.send_signal(signal.SIGTERM)
                 run.finish(128 + signal.SIGTERM)
                 last = server.predict(probes)
+                wait_until(
+                    lambda: shown_servers(run.out) == {server.url: last["step"]}, "its record followed"
+                )
             finally:
                 done.set()
             asking.result()

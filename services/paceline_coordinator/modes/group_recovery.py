@@ -54,15 +54,16 @@ class GroupRecovery(Recovery):
         return False
 
     def _choose_ranks(self, now: float) -> bool:
+        coming = self._membership.staying("trainer")
         if not (ready := self._membership.working("trainer")):
             if not 0 <= now - self._reminded_at < _REMIND_SECONDS:
                 self._reminded_at = now
-                self._actions.append(Event("waiting for the trainer service"))
+                reminder = "the trainers are starting" if coming else "waiting for the trainer service"
+                self._actions.append(Event(reminder))
             self._gathering_since = math.inf
             return False
         self._gathering_since = min(self._gathering_since, now)
         places = {each: place for each in ready if (place := self._ask(each, self._muster, Mustered))}
-        coming = self._membership.staying("trainer")
         expected = self._history.ranks_expected or self._run.job.replicas.trainer or 1
         expected -= sum(bool(beat.left_out) for beat in self._membership.live("trainer"))
         most = self.plan.train.batches_per_step

@@ -15,6 +15,7 @@ from paceline.base.tasks import at_most
 from paceline.base.values import MOST_REPLICAS, Json
 from paceline.bus import leader_lease as lease
 from paceline.checkpoint.run_folder import RunFolder
+from paceline.checkpoint.submission_record import current_submission
 from paceline.config.launch import SERVICES
 from paceline.dashboard.token import token_of
 from paceline.launch.service_commands import LAUNCHER
@@ -84,8 +85,6 @@ class Dashboard:
         await self._send(Stop(), self._launcher())
 
     async def _scale(self, body: Json) -> None:
-        from paceline.launch.submission import current_submission
-
         try:
             scale = Scale.model_validate(body, strict=True)
         except ValidationError:

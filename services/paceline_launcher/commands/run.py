@@ -14,12 +14,12 @@ from paceline.base.terminal import echo
 from paceline.checkpoint.launch_record import live_launch
 from paceline.checkpoint.run_folder import RunFolder, Summary
 from paceline.checkpoint.start_refusals import FINISHED
+from paceline.checkpoint.submission_record import current_submission
 from paceline.launch import run as runs
 from paceline.launch.run import Run
 from paceline.launch.script_settings import with_script_settings
 from paceline.launch.service_commands import ERROR_FILE_FLAG
 from paceline.launch.status import Status
-from paceline.launch.submission import current_submission
 from paceline.launch.supervision.error_file import writing_error_file
 from paceline_launcher.commands.run_local import join_info_for, join_instructions, report_ending, run_job
 from paceline_launcher.commands.status import describe_reason, tracking_link

@@ -13,13 +13,14 @@ from paceline.base.errors import InputError
 from paceline.base.terminal import echo, printable
 from paceline.checkpoint.launch_record import live_launch
 from paceline.checkpoint.run_folder import RunFolder
+from paceline.checkpoint.run_records import RunRecords
+from paceline.checkpoint.submission_record import current_submission
 from paceline.dashboard.overview import Overview, read_overview
 from paceline.dashboard.token import link_to
 from paceline.launch.nodes.join_info import SECRET
 from paceline.launch.nodes.secret import known_secret
 from paceline.launch.run import Run
 from paceline.launch.status import Status
-from paceline.launch.submission import current_submission
 from paceline.model.metrics import spell_figure
 
 _STALE_SECONDS = 30
@@ -28,9 +29,8 @@ _COLUMNS = ("service", "id", "host", "pid", "state")
 
 def status(run: str, /, *, json: bool = False) -> None:
     current, folder = Run(run).status(), RunFolder(run)
-    submission = current_submission(folder)
-    has_started = not submission or submission.launch(folder)
-    overview = read_overview(folder) if has_started else Overview()
+    records = RunRecords.read(folder)
+    overview = read_overview(folder) if records.has_started else Overview()
     waiting_for, bottleneck = _obstacles(current, overview)
     if not (current.has_ended or current.dashboard):
         current = replace(current, dashboard=overview.dashboard)
@@ -38,16 +38,17 @@ def status(run: str, /, *, json: bool = False) -> None:
         fields = {key: value for key, value in asdict(current).items() if key != "summary"}
         echo(dumps(fields | {"waiting_for": waiting_for, "bottleneck": bottleneck}))
         return
-    if submission:
+    if records.submission:
         job = f", as job {current.id}" if current.id else ""
         echo(f"{current.state} on {current.on}{job}{describe_reason(current)}")
         if current.url and (current.on == "dlc" or not current.has_ended):
             echo(f"track it at {tracking_link(folder, current)}")
-    if has_started:
+    if records.has_started:
         loss = "" if current.loss is None else f", loss {current.loss:.4f}"
-        if current.has_ended and not (submission or current.summary):
-            reached = max(overview.step, current.step)
-            echo(f"stopped: it was interrupted at step {reached}, and resumes from step {current.step}")
+        if current.has_ended and records.is_interrupted():
+            saved = folder.checkpoints.last_sound_step()
+            reached = max(overview.step, saved)
+            echo(f"stopped: it was interrupted at step {reached}, and resumes from step {saved}")
         else:
             echo(f"{current.state} at step {current.step}{loss}")
         if current.validation:

@@ -1,15 +1,16 @@
 """One run as the dashboard sees it: through its folder. It blocks, and is for one thread at a time."""
 
 import re
-import shlex
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 
 from paceline.base.url_secrets import redact
 from paceline.base.values import Json
 from paceline.checkpoint.best_step import figures_in
-from paceline.checkpoint.launch_record import live_launch
 from paceline.checkpoint.metrics_log import last_validation
-from paceline.checkpoint.run_folder import JOB, SAMPLES, RunFolder
+from paceline.checkpoint.run_folder import SAMPLES, RunFolder
+from paceline.checkpoint.run_records import RunRecords
+from paceline.checkpoint.server_record import server_records
 from paceline.checkpoint.shard_file import DamagedCheckpoint
 from paceline.checkpoint.store import CheckpointId
 from paceline.config.resolve import flatten
@@ -21,7 +22,9 @@ from paceline.dashboard.overview import Overview, read_overview
 
 _SAMPLE = re.compile(r"step-(\d+)\.(txt|png)")
 _SAMPLES_LISTED = 100
-_FROM_SUMMARY = {"state", "error", "loss", "validation", "seconds", "skipped_records", "audited_batches"}
+_FROM_SUMMARY = {"error", "loss", "validation", "seconds", "skipped_records", "audited_batches"}
+_OF_PROCESSES = {"error", "bottleneck", "stages", "members", "throughput", "seconds_behind"}
+_WHILE_RUNNING = {"seconds_left", "stalled_seconds", "notice", "waiting_for"}
 
 
 class RunView:
@@ -39,22 +42,25 @@ class RunView:
         self._sizes: dict[CheckpointId, int] = {}
 
     def overview(self) -> Json:
-        folder, overview = self.folder, self._live() or self._stored_overview()
-        has_ended, launch = overview.state not in ("pending", "running"), live_launch(folder)
+        folder, live, records = self.folder, self._live(), self._records()
+        overview, submission = live or self._stored_overview(records), records.submission
+        has_ended = overview.state not in ("pending", "running")
         shown = overview.model_dump(exclude={"dashboard", "is_watched"})
-        if launch:
+        if records.launch and records.launch.is_live():
             for stage in shown["stages"]:
-                stage["wanted"] = launch.replicas.get(stage["service"])
-        deltas = folder.deltas.listed() if overview.records is not None or not has_ended else []
-        is_resumable = has_ended and overview.state != "succeeded" and folder.files.exists(JOB)
+                stage["wanted"] = (submission or records.launch).replicas.get(stage["service"])
+        parent, servers = folder.read_parent(), server_records(folder)
         return shown | {
             "checkpoint_step": next((each.step for each in folder.checkpoints.committed()), None),
-            "delta_step": deltas[-1].step if deltas else None,
-            "parent": parent.model_dump(include={"run", "step"})
-            if (parent := folder.read_parent())
-            else None,
-            "is_interrupted": has_ended and not self._live() and not folder.read_summary(),
-            "resume": shlex.join(["paceline", "run", folder.files.url(JOB)]) if is_resumable else None,
+            "delta_step": self._delta_step() if overview.records is not None or not has_ended else None,
+            "parent": parent and parent.model_dump(include={"run", "step"}),
+            "servers": [
+                each.model_dump(include={"url", "host", "pid", "step"}) for each in servers if each.is_live()
+            ],
+            "submission": submission
+            and submission.model_dump(include={"on", "id", "reason"}) | {"has_started": records.has_started},
+            "is_interrupted": not live and records.is_interrupted(),
+            "resume": records.resume_command(folder) if overview.state in ("failed", "stopped") else None,
         }
 
     def settings(self) -> Json:
@@ -89,25 +95,44 @@ class RunView:
     def sample(self, name: str) -> bytes | None:
         return self.folder.files.read(f"{SAMPLES}/{name}") if _SAMPLE.fullmatch(name) else None
 
-    def _stored_overview(self) -> Overview:
-        """overview.json may be stale, so the summary and the live processes decide the state."""
-        overview, summary = read_overview(self.folder), self.folder.read_summary()
-        if not summary and (live_launch(self.folder) or self.folder.live_generation()):
-            state = "running" if overview.state == "running" else "pending"
+    def _records(self) -> RunRecords:
+        """A launcher notes the summary's state in its own record only later, and on a full disk never."""
+        records = RunRecords.read(self.folder)
+        if records.launch and records.summary:
+            return records._replace(launch=records.launch.model_copy(update={"state": records.summary.state}))
+        return records
+
+    def _stored_overview(self, records: RunRecords) -> Overview:
+        """overview.json may be stale, or that of an earlier launch."""
+        overview, state, summary = read_overview(self.folder), records.state(), records.summary
+        if records.has_started and state in ("pending", "running"):
             return overview.model_copy(update={"state": state})
-        ended: Json = {"state": "stopped", "seconds_left": None, "stalled_seconds": None, "notice": None}
+        stale = _WHILE_RUNNING if records.has_started else _WHILE_RUNNING | _OF_PROCESSES
+        known: Json = {name: Overview.model_fields[name].default for name in stale} | {"state": state}
         if summary:
-            ended |= summary.model_dump(include=_FROM_SUMMARY)
-            ended |= {
+            known |= summary.model_dump(include=_FROM_SUMMARY)
+            known |= {
                 "step": summary.steps,
                 "disagreements": tuple(summary.disagreements),
                 "bad_records": tuple(summary.data.get("bad_records", ())),
             }
-        if not ended.get("validation"):  # The last launch may have been too short for one.
-            ended["validation"] = (
+        else:
+            known["step"] = max(overview.step, self.folder.checkpoints.last_sound_step())
+        if not known.get("validation"):  # The last launch may have been too short for one.
+            known["validation"] = (
                 figures_in(last_validation(self.folder.files), "validation") or overview.validation
             )
-        return overview.model_copy(update=ended)
+        if state == "failed" and records.submission and not known.get("error"):
+            known["error"] = records.submission.reason
+        return overview.model_copy(update=known)
+
+    def _delta_step(self) -> int | None:
+        """Of the newest that a server would take."""
+        for delta in reversed(self.folder.deltas.listed()):
+            with suppress(DamagedCheckpoint):
+                if self.folder.deltas.open(delta):
+                    return delta.step
+        return None
 
     def _size(self, checkpoint: CheckpointId) -> int | None:
         if checkpoint not in self._sizes:

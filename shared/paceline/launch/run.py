@@ -13,6 +13,7 @@ from paceline.base.values import MOST_REPLICAS
 from paceline.checkpoint.best_step import figures_in
 from paceline.checkpoint.metrics_log import last_validation
 from paceline.checkpoint.run_folder import RunFolder, open_run
+from paceline.checkpoint.submission_record import current_submission
 from paceline.config.launch import SERVICES
 from paceline.config.load import dump_job, load_any_job
 from paceline.launch.backends.calls import as_input_error, as_outage
@@ -24,7 +25,6 @@ from paceline.launch.scheduling.scheduled_run import ScheduledRun
 from paceline.launch.scheduling.submit import describe_submission, submit_to_scheduler
 from paceline.launch.script_settings import with_script_settings
 from paceline.launch.status import Status
-from paceline.launch.submission import current_submission
 
 Location = str | os.PathLike[str]
 

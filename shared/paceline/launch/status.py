@@ -1,10 +1,11 @@
 """Where a job stands, in the same terms on every back end, for programs and for `paceline status`."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from paceline.base.values import Json
 from paceline.checkpoint.launch_record import Launch, State
 from paceline.checkpoint.run_folder import Summary
+from paceline.checkpoint.run_records import RunRecords
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -44,15 +45,13 @@ class Status:
 
 
 def recorded_status(launch: Launch | None, summary: Summary | None) -> Status:
-    """What a run folder alone says: by its live launcher's record, or else by its summary."""
-    job_id = launch.job_id if launch else None
-    if launch and launch.is_live():
-        shared = {"state", "step", "loss", "restarts", "dashboard", "replicas", "members"}
-        return Status(id=job_id, url=launch.dashboard, **launch.model_dump(include=shared))
+    """With the figures of the live launcher's record, or else those of the summary."""
+    status = Status(state=RunRecords(launch, summary).state(), id=launch.job_id if launch else None)
+    if launch and not status.has_ended:
+        shared = {"step", "loss", "restarts", "dashboard", "replicas", "members"}
+        return replace(status, url=launch.dashboard, **launch.model_dump(include=shared))
     if summary:
-        fields = summary.model_dump(
-            include={"state", "loss", "validation", "restarts", "error", "exit_status"}
-        )
+        fields = summary.model_dump(include={"loss", "validation", "restarts", "error", "exit_status"})
         reason = summary.error or ""
-        return Status(id=job_id, reason=reason, step=summary.steps, summary=summary.model_dump(), **fields)
-    return Status(id=job_id, state="stopped", reason="its processes are gone", exit_status=1)
+        return replace(status, reason=reason, step=summary.steps, summary=summary.model_dump(), **fields)
+    return replace(status, reason="its processes are gone", exit_status=1)

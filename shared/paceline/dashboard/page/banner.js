@@ -6,6 +6,7 @@ import { hasEnded, stateOf } from "./theme.js";
 
 export function showRunState(overview) {
   if (hasEnded(overview)) return showState(stateOf(overview), ...ending(overview));
+  if (overview.submission?.has_started === false) return showState("pending", queued(overview.submission));
   const isStalled = overview.stalled_seconds != null && (overview.records == null || overview.waiting_for);
   const stall = isStalled && `No step has finished for ${duration(overview.stalled_seconds)}.`;
   const notice = (isStalled || overview.state === "pending") && overview.notice;
@@ -21,8 +22,13 @@ export function showState(state, ...parts) {
   document.body.classList.toggle("stale", state === "reconnecting");
 }
 
+function queued({ on, id }) {
+  const sentence = `It was submitted to ${on}${id ? ` as job ${id}` : ""}, and has not started. `;
+  return el("p", {}, sentence, el("code", {}, "paceline status"), ` asks ${on} about it.`);
+}
+
 function ending(overview) {
-  const { state, error, resume } = overview;
+  const { state, error, resume, submission } = overview;
   const [step, saved] = [whole(overview.step), overview.checkpoint_step];
   if (state === "succeeded") return [`It finished at step ${step}.`];
   const how = overview.is_interrupted ? "was interrupted" : state === "failed" ? "failed" : "was stopped";
@@ -30,8 +36,8 @@ function ending(overview) {
   const [cause, traceback] = splitError(error ?? "");
   return [
     cause && el("p", {}, el("strong", {}, cause)),
-    `It ${how} at step ${step}.`,
-    resume && el("p", {}, `${from} `, el("code", {}, resume)),
+    submission?.has_started === false ? `It ${how} before it started on ${submission.on}.` : `It ${how} at step ${step}.`,
+    el("p", {}, `${from} `, resume ? el("code", {}, resume) : "the command that started it."),
     traceback && el("pre", {}, traceback),
   ];
 }

@@ -2,15 +2,17 @@
 
 import { hasToken, postAction, setToken } from "./api.js";
 import { $, el } from "./dom.js";
-import { whole } from "./format.js";
+import { duration, whole } from "./format.js";
 
 const CHECKPOINT_MS = 60000;
+const TOAST_MS = 5000;
 
 let toastTimer;
 let askedCheckpoint = null;
 
 export function setUpButtons(currentOverview) {
   $("checkpoint").onclick = async () => {
+    if (isSaved(currentOverview())) return toast(savedAlready(currentOverview()));
     askedCheckpoint = { before: currentOverview().checkpoint_step, at: performance.now() };
     showButtons(currentOverview(), true);
     if (!(await perform("checkpoint", {}, "A checkpoint is on its way."))) askedCheckpoint = null;
@@ -33,13 +35,22 @@ export function setUpButtons(currentOverview) {
 }
 
 export function showButtons(overview, isConnected) {
-  if (askedCheckpoint && overview.checkpoint_step !== askedCheckpoint.before) {
-    toast(`The checkpoint of step ${whole(overview.checkpoint_step)} is written.`);
-    askedCheckpoint = null;
-  }
-  if (performance.now() - askedCheckpoint?.at > CHECKPOINT_MS) askedCheckpoint = null;
+  if (askedCheckpoint && reportCheckpoint(overview, askedCheckpoint)) askedCheckpoint = null;
   for (const button of $("actions").children) button.disabled = !isConnected;
   $("checkpoint").disabled ||= Boolean(askedCheckpoint);
+}
+
+const isSaved = (overview) => overview.checkpoint_step === overview.step;
+const savedAlready = (overview) => `Step ${whole(overview.step)} is saved already.`;
+
+// Returns whether the wait for it is over.
+function reportCheckpoint(overview, { before, at }) {
+  const late = `No checkpoint has come in ${duration(CHECKPOINT_MS / 1000)}. The job may be stalled, or still writing it.`;
+  if (overview.checkpoint_step !== before) toast(`The checkpoint of step ${whole(overview.checkpoint_step)} is written.`);
+  else if (isSaved(overview)) toast(savedAlready(overview));
+  else if (performance.now() - at > CHECKPOINT_MS) toast(late, CHECKPOINT_MS);
+  else return false;
+  return true;
 }
 
 export async function askForToken() {
@@ -70,8 +81,8 @@ function confirmed(id) {
   });
 }
 
-function toast(text) {
+function toast(text, shownMs = TOAST_MS) {
   Object.assign($("toast"), { textContent: text, hidden: false });
   clearTimeout(toastTimer);
-  toastTimer = setTimeout(() => ($("toast").hidden = true), 5000);
+  toastTimer = setTimeout(() => ($("toast").hidden = true), shownMs);
 }

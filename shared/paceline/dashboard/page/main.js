@@ -7,7 +7,7 @@ import { askForToken, setUpButtons, showButtons } from "./controls.js";
 import { $ } from "./dom.js";
 import { moment, percent } from "./format.js";
 import { EVENT_STYLES, hasEnded } from "./theme.js";
-import { showCheckpoints, showEvents, showOverview, showRuns, showSettings } from "./panels.js";
+import { showCheckpoints, showEvents, showOverview, showRuns, showServers, showSettings } from "./panels.js";
 import { showSamples } from "./samples.js";
 
 const POLL_MS = 1000;
@@ -90,7 +90,7 @@ function show() {
 function showConnectionError(error) {
   if (chosen?.overview) showButtons(chosen.overview, false);
   if (error?.status) return showState("reconnecting", `The server says: ${error.message}`);
-  if (chosen?.overview && hasEnded(chosen.overview)) return;
+  if (chosen?.overview && hasEnded(chosen.overview)) return showServers([]); // The rest stays true.
   const since = lastAnswerAt ? ` since ${moment(lastAnswerAt)}` : "";
   const hint = chosen ? ` If the run has ended, this shows it: paceline dashboard ${chosen.location}` : "";
   showState("reconnecting", `The server has not answered${since}.${hint}`);

@@ -25,6 +25,7 @@ export function showOverview(overview) {
   showBottleneck(overview);
   showPipeline(overview);
   showMembers(overview);
+  showServers(overview.servers);
   showTables(overview);
   showAudits(overview);
   showBadRecords(overview);
@@ -83,6 +84,16 @@ export function showCheckpoints(checkpoints, events) {
     ["Size", (each) => (each.bytes == null ? "damaged" : bytes(each.bytes)), "number"],
   ];
   fill($("checkpoints"), heading("Checkpoints"), checkpoints.length ? table(columns, checkpoints) : empty("None yet."));
+}
+
+export function showServers(servers) {
+  const columns = [
+    ["Address", ({ url, pid }) => el("code", { title: `process ${pid}` }, url), "wrap"],
+    ["Host", ({ host }) => host, "minor"],
+    ["Serves", ({ step }) => (step == null ? "nothing yet" : `step ${whole(step)}`), "number"],
+  ];
+  $("servers").hidden = !servers.length;
+  fill($("servers"), heading("Servers"), table(columns, servers));
 }
 
 function showFigures(overview) {
@@ -183,7 +194,7 @@ function showAudits({ audited_batches: audited, disagreements }) {
     ["Unchecked since step", ({ back_to: step }) => whole(step)],
   ];
   const found = disagreements.length ? table(columns, disagreements) : empty("No disagreement.");
-  fill($("audits"), heading("Audits", `${whole(audited)} batches computed again`), found);
+  fill($("audits"), heading("Audits", `${whole(audited)} ${audited === 1 ? "batch" : "batches"} computed again`), found);
 }
 
 function showBadRecords({ skipped_records: skipped, bad_records: records }) {

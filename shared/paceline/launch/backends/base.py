@@ -14,9 +14,9 @@ from typing import ClassVar
 from paceline.base.errors import InputError, JobError
 from paceline.base.retries import RetryLater
 from paceline.checkpoint.launch_record import State
+from paceline.checkpoint.submission_record import Submission
 from paceline.config.job import AnyJob
 from paceline.config.launch import LaunchConfig, Mount
-from paceline.launch.submission import Submission
 
 HIDDEN = "<hidden>"
 """Stands for a secret wherever one would be shown."""

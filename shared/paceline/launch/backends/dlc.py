@@ -16,6 +16,7 @@ from paceline.base.errors import InputError, PacelineError
 from paceline.base.terminal import echo
 from paceline.base.values import Json
 from paceline.checkpoint.launch_record import State
+from paceline.checkpoint.submission_record import Submission
 from paceline.config.job import AnyJob
 from paceline.config.launch import LaunchConfig, Mount, mebibytes
 from paceline.launch.backends.base import JobPayload, Scheduler, SchedulerReport, Unanswered
@@ -23,7 +24,6 @@ from paceline.launch.backends.calls import retry_until_found, with_retries
 from paceline.launch.backends.dlc_api import DlcApi, NoSuchJob, Throttled
 from paceline.launch.nodes.job_bundle import BUNDLE, as_variable
 from paceline.launch.nodes.placement import needs_of
-from paceline.launch.submission import Submission
 
 log = logging.getLogger(__name__)
 

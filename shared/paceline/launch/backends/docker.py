@@ -15,6 +15,7 @@ from pathlib import Path
 from paceline.base.errors import InputError
 from paceline.base.values import Json
 from paceline.checkpoint.launch_record import State
+from paceline.checkpoint.submission_record import Submission
 from paceline.config.job import AnyJob
 from paceline.config.launch import Mount, mebibytes
 from paceline.launch.backends.base import (
@@ -28,7 +29,6 @@ from paceline.launch.backends.calls import Program
 from paceline.launch.nodes.job_bundle import BUNDLE, as_variable
 from paceline.launch.nodes.join_info import HTTP_PORT, SECRET, container_command
 from paceline.launch.nodes.placement import HEAD
-from paceline.launch.submission import Submission
 
 docker = Program(
     "docker",

@@ -10,6 +10,7 @@ from contextlib import suppress
 
 from paceline.base.errors import InputError
 from paceline.base.values import Json
+from paceline.checkpoint.submission_record import Submission
 from paceline.config.launch import SERVICES, LaunchConfig
 from paceline.launch.backends.base import (
     JobPayload,
@@ -27,7 +28,6 @@ from paceline.launch.backends.kubernetes_manifests import (
     objects_of,
 )
 from paceline.launch.nodes.placement import HEAD
-from paceline.launch.submission import Submission
 
 kubectl = Program(
     "kubectl",

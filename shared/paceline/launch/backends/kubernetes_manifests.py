@@ -10,12 +10,12 @@ import re
 import yaml
 
 from paceline.base.values import Json
+from paceline.checkpoint.submission_record import Submission
 from paceline.config.launch import Mount, Resources, mebibytes
 from paceline.launch.backends.base import HIDDEN, JobPayload
 from paceline.launch.nodes.job_bundle import BUNDLE, as_variable
 from paceline.launch.nodes.join_info import HTTP_PORT, REDIS_PORT, container_command
 from paceline.launch.nodes.placement import HEAD
-from paceline.launch.submission import Submission
 
 INSTANCE = "app.kubernetes.io/instance"
 COMPONENT = "app.kubernetes.io/component"

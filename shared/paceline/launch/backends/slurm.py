@@ -10,6 +10,7 @@ from pathlib import Path
 
 from paceline.base.errors import InputError
 from paceline.checkpoint.launch_record import State
+from paceline.checkpoint.submission_record import Submission
 from paceline.config.job import AnyJob
 from paceline.config.launch import Mount
 from paceline.launch.backends.base import JobPayload, Scheduler, SchedulerReport, Unanswered
@@ -18,7 +19,6 @@ from paceline.launch.nodes.job_bundle import BUNDLE, as_variable
 from paceline.launch.nodes.join_info import REDIS_URL, port_for
 from paceline.launch.nodes.placement import needs_of
 from paceline.launch.service_commands import command_of
-from paceline.launch.submission import Submission
 
 _GET = "Run this on a login node of the cluster."
 _OUTAGES = r"timed out|unable to contact|temporarily|zero bytes|connect(ion)? (failure|refused|reset)"

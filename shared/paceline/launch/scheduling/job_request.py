@@ -3,6 +3,8 @@
 import json
 import logging
 import os
+import re
+import secrets
 import tempfile
 import threading
 from collections.abc import Iterator, Mapping, Sequence
@@ -13,6 +15,7 @@ from paceline.base.digest import digest
 from paceline.base.errors import InputError
 from paceline.base.url_secrets import URL_SECRETS, known_secrets
 from paceline.checkpoint.run_folder import SUBMISSIONS, RunFolder
+from paceline.checkpoint.submission_record import Submission, newest_number
 from paceline.config.job import AnyJob, Job, ScriptJob
 from paceline.config.load import dump_job, load_any_job, load_launch
 from paceline.launch.backends.base import HIDDEN, JobPayload
@@ -22,7 +25,6 @@ from paceline.launch.nodes.join_info import SECRET
 from paceline.launch.scheduling.environment import settings_to_pass_on, uses_of_settings, warn_of_missing_keys
 from paceline.launch.scheduling.path_checks import PathUse, by_service, check_mounted, is_elsewhere, uses_of
 from paceline.launch.service_commands import override
-from paceline.launch.submission import Submission, new_name, newest_number
 
 log = logging.getLogger(__name__)
 
@@ -63,7 +65,7 @@ class JobRequest:
             folder=self.folder.location,
             number=newest_number(self.folder) + 1,
             on=self.scheduler.NAME,
-            name=name or new_name(self._out),
+            name=name or _job_name(self._out),
             config=self.scheduler.config,
             files=str(self.folder.files.local_path(SUBMISSIONS) or self._runs / SUBMISSIONS),
             replicas=replicas,
@@ -146,3 +148,9 @@ def _with_variables(variables: Mapping[str, str]) -> Iterator[None]:
             for name in variables.keys() - before.keys():
                 del os.environ[name]
             os.environ.update(before)
+
+
+def _job_name(out: str) -> str:
+    """Fit for any scheduler, and as a host name, with a service's name after it."""
+    words = re.findall(r"[a-z0-9]+", out.rstrip("/").rpartition("/")[2].lower())
+    return "-".join(filter(None, ("paceline", "-".join(words)[:24].strip("-"), secrets.token_hex(4))))

@@ -18,13 +18,13 @@ from dataclasses import replace
 from paceline.base.errors import InputError, PacelineError
 from paceline.checkpoint.json_file import Document
 from paceline.checkpoint.run_folder import SUBMISSIONS, RunFolder, Summary
+from paceline.checkpoint.submission_record import Submission, current_submission
 from paceline.launch.backends.base import SchedulerReport
 from paceline.launch.backends.calls import CALL_SECONDS, TRIES, as_outage, retry_until_found, with_retries
 from paceline.launch.backends.selection import scheduler_for
 from paceline.launch.logs import folder_lines, scheduler_lines
 from paceline.launch.nodes.secret import forget_secret
 from paceline.launch.status import Status, recorded_status
-from paceline.launch.submission import Submission, current_submission
 from paceline.wire.messages.members import Ending
 
 log = logging.getLogger(__name__)

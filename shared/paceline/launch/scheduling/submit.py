@@ -7,12 +7,12 @@ from paceline.base.errors import JobError, PacelineError, error_for
 from paceline.checkpoint.launch_record import live_launch
 from paceline.checkpoint.run_folder import RunFolder
 from paceline.checkpoint.start_refusals import already_running, finished_already
+from paceline.checkpoint.submission_record import Submission
 from paceline.launch.backends.base import JobPayload, Unanswered
 from paceline.launch.backends.calls import as_input_error, as_outage, with_retries
 from paceline.launch.nodes.secret import secret_for
 from paceline.launch.scheduling.job_request import JobRequest
 from paceline.launch.scheduling.scheduled_run import ScheduledRun, refuse_if_submitted
-from paceline.launch.submission import Submission
 
 _TRIES = 8
 
