@@ -1,6 +1,7 @@
 """Follows each tutorial, block by block. One that starts with a file's name, as a comment, is that file."""
 
 import ast
+import os
 import random
 import re
 import shlex
@@ -11,6 +12,7 @@ from pathlib import Path
 
 import pytest
 
+from tests.manual.test_snippets import snippet
 from tests.ports import free_port
 from tests.recipes.samples import (
     write_chats,
@@ -66,6 +68,31 @@ def test_script():
     alone, together, _ = follow("script.md")
     assert alone.startswith("best loss 0.0") and alone in together
     assert Results(Path("runs/train").absolute()).summary["weights_sha256"] in together
+
+
+def test_the_readmes_kill():
+    """On the tutorial's script, which waits in its fifth step until the kill."""
+    wait = '    while step.number == 5 and os.path.exists("hold"):\n        time.sleep(0.05)\n'
+    script = snippet("docs/tutorials/script.md", "# train.py").replace("epochs=10", "epochs=1")
+    script = script.replace("    optimizer.step()\n", wait + "    optimizer.step()\n")
+    Path("train.py").write_text("import os, time\n" + script)
+    alone, start, kill, logs, compare = snippet("README.md", "trainer-0", "sh").splitlines()
+    shell(alone)
+    Path("hold").touch()
+    with ExitStack() as cleanup:
+        cleanup.callback(subprocess.run, [sys.executable, "-m", "paceline_launcher", "stop", "runs/rough"])
+        cleanup.callback(Path("hold").unlink, missing_ok=True)
+        python("-m", "paceline_launcher", *shlex.split(start, comments=True)[1:])  # Warm, unlike the shell's.
+        shell(kill)
+        Path("hold").unlink()
+        assert "trainer-0 was killed by SIGKILL" in shell(logs)
+        calm, rough = re.findall("[0-9a-f]{64}", shell(compare))
+    assert calm == rough
+
+
+def shell(line):
+    environment = os.environ | {"PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}"}
+    return subprocess.check_output(line, shell=True, text=True, env=environment, timeout=DEADLINE_SECONDS)
 
 
 def test_text():
