@@ -1,4 +1,5 @@
 import gzip
+import json
 import pickle
 import random
 
@@ -7,13 +8,16 @@ from torch.utils.data import DataLoader
 
 from paceline import Dataset, InputError, Loader
 from paceline.data import random_access
+from paceline.data.text.vocabulary import load_vocabulary
 from tests.data import user_sources
+from tests.data.chat_templates import each, prompting
 from tests.data.image import samples as images
 from tests.data.samples import as_csv, as_json, as_jsonl, as_parquet, as_text, documents, plain, write
 from tests.data.table import samples as tables
 
 TEXTS = documents(150)
 ROWS = tables.table(150)
+CHAT_TEMPLATE = each("{{ m.role }}: {{ m.content }}<eos>") + prompting("assistant: ")
 TEXT = {"max_length": 60, "packing": "pad"}
 FILES = {
     "a.txt": (as_text(TEXTS), TEXT),
@@ -37,11 +41,20 @@ def make_source(name, folder):
         return still | {"path": folder}
     if name == "own":
         return TEXT | {"path": f"{user_sources.__file__}:Squares", "source_options": {"bad": 7}}
+    if name == "chats":
+        load_vocabulary("bytes").save(tokenizer := folder / "tokenizer")
+        write(tokenizer / "chat_template.jinja", CHAT_TEMPLATE.encode())
+        chats = [
+            [{"role": "user", "content": "Far?"}, {"role": "assistant", "content": f"{n} km"}]
+            for n in range(40)
+        ]
+        path = write(folder / "a.jsonl", "\n".join(json.dumps({"messages": chat}) for chat in chats).encode())
+        return TEXT | {"path": path, "messages_column": "messages", "tokenizer": str(tokenizer)}
     data, keys = FILES[name]
     return keys | {"path": write(folder / name, data)}
 
 
-@pytest.mark.parametrize("name", [*FILES, "folder", "lsun", "own"])
+@pytest.mark.parametrize("name", [*FILES, "folder", "lsun", "own", "chats"])
 def test_a_plain_data_loader_gives_the_batches_of_loader(tmp_path, monkeypatch, name):
     monkeypatch.setattr(random_access, "_BYTES_KEPT", 0)
     monkeypatch.setattr(random_access, "_PAGE_BYTES", 500)
@@ -60,8 +73,14 @@ def test_it_works_in_a_data_loaders_workers(tmp_path, name):
     dataset = Dataset(**make_source(name, tmp_path))
     expected = list(map(plain, DataLoader(dataset, batch_size=7)))
     assert list(map(plain, DataLoader(dataset, batch_size=7, num_workers=2))) == expected
-    copy = pickle.loads(pickle.dumps(dataset))  # As workers get it where they are not forked.
-    assert list(map(plain, DataLoader(copy, batch_size=7))) == expected
+
+
+@pytest.mark.parametrize("name", [*FILES, "folder", "lsun", "own", "chats"])
+def test_a_used_dataset_or_loader_can_be_sent_to_workers_that_are_not_forked(tmp_path, name):
+    keys = make_source(name, tmp_path)
+    for source in (Dataset(**keys), Loader(**keys, shuffle=False)):
+        expected = list(map(plain, source))
+        assert list(map(plain, pickle.loads(pickle.dumps(source)))) == expected
 
 
 def test_crops_follow_the_seed_and_the_epoch(tmp_path):

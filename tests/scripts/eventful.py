@@ -37,7 +37,7 @@ training = paceline.Training(
     loader, batches_per_step=4, model=model, out=here / "calm", threads=1, **stateful
 )
 training.state["noise"], forgotten = 0.0, 0
-print("starting")
+print("the script begins")
 
 for step in tqdm(training.steps(epochs=20)):
     if step.number == 6:

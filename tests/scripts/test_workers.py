@@ -74,7 +74,7 @@ def test_a_run_moves_from_python_to_workers_unless_its_script_or_arguments_have_
     assert "eventful.py has changed" in python(script, "a", status=1)
     shutil.copy(script.parent / "calm/pinned/code/eventful.py", script)
     output = paceline("run", script, "replicas.trainer=2", "watch.tensorboard=true", "--", "a")
-    assert [output.count(text) for text in ("starting\n", "epoch 5 is over")] == [1, 1]
+    assert [output.count(text) for text in ("the script begins", "epoch 5 is over")] == [1, 1]
     (run := Results(script.parent / "calm")).assert_equals(calm)
     events = EventAccumulator(f"{run.out}/tensorboard").Reload()
     assert [each.step for each in events.Scalars("train/noise")] == list(range(15, 31))

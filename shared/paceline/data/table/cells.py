@@ -200,6 +200,9 @@ class _CachedConverter:
             return list(map(self._convert_text, repeat(column), cells))
         return _each(self._convert, column, cells)
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _CachedConverter, (self._convert,)  # A DataLoader's worker starts with an empty cache.
+
 
 def _each(convert: Callable[[Any], Any], column: str | int, cells: list[Any]) -> list[Any]:
     converted = []
