@@ -51,6 +51,7 @@ def test_failing_all_it_prints_the_command_to_run(programs):
         find_server()
 
 
+@pytest.mark.cold
 def test_the_private_server_starts_under_a_locale_that_is_not_installed(monkeypatch):
     for name in ("LANG", "LC_ALL"):
         monkeypatch.setenv(name, "xx_YY.UTF-8")
