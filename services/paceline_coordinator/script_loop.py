@@ -5,6 +5,7 @@ import logging
 import time
 
 from paceline.base.tasks import at_most
+from paceline.service.spans import note_step
 from paceline.wire.message import Message
 from paceline_coordinator.job_state import Controls, JobState
 from paceline_coordinator.members import Members
@@ -24,6 +25,7 @@ async def steer_script(
     def on_message(message: Message) -> None:
         saved = steering.saved_step
         steering.on_message(message)
+        note_step(steering.position.step)
         if (step := steering.saved_step) > saved:
             log.info("checkpoint of step %d committed", step)
             state.events.add("checkpoint", f"checkpoint of step {step} committed", step, time.time())

@@ -22,7 +22,7 @@ from paceline.config.data_source import HELD_OUT
 from paceline.config.job import Job
 from paceline.data.feed.feed import Feed, sweep_feeds
 from paceline.data.splits.held_out_parts import parts_of
-from paceline.service.spans import record
+from paceline.service.spans import note_step, record
 from paceline.wire.cursor import Cursor
 from paceline.wire.message import Message, Outgoing
 from paceline.wire.messages.shards import Save
@@ -175,6 +175,7 @@ class TrainingLoop:
             self._checkpoints.is_asked_for |= self._controls.wants_checkpoint
             self._controls.wants_checkpoint = False
             actions, self._state.position = steps.advance(self._members.membership, now), steps.position
+            note_step(steps.position.step)
             await self._perform(actions, feed)
             if steps.is_finished or steps.is_halted:
                 return

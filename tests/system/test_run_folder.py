@@ -42,6 +42,11 @@ def swap_two_ids(tokenizer):
     tokenizer.write_text(json.dumps(spec))
 
 
+def test_the_coordinators_log_names_the_step_that_it_has_reached(lm):
+    lines = (lm / "run/logs/coordinator-0.log").read_text()
+    assert "step=4 INFO checkpoint of step 4 committed" in lines
+
+
 def test_a_run_without_its_checkpoints_is_not_trained_over_and_its_model_still_serves(lm):
     tools = [("eval", lm / "run", "--json"), ("sample", lm / "run", "--length", 8)]
     said = [paceline(*tool) for tool in tools]
