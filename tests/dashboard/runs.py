@@ -85,7 +85,7 @@ def write_submission(folder, **fields):
 
 
 @contextmanager
-def served_page(folder):
+def served_page(folder, **options):
     """The link to a page such as a coordinator serves, and the names of the actions that it has taken."""
     taken, app, loop = [], web.Application(), asyncio.new_event_loop()
 
@@ -100,7 +100,7 @@ def served_page(folder):
         await web.TCPSite(runner, "127.0.0.1", 0).start()
 
     actions = {name: action(name) for name in ("checkpoint", "scale", "stop")}
-    DashboardApp([RunView(folder)], "127.0.0.1", "right", actions).add_to(app)
+    DashboardApp([RunView(folder)], "127.0.0.1", "right", actions, **options).add_to(app)
     runner = web.AppRunner(app, shutdown_timeout=0.1, handler_cancellation=True)
     (thread := threading.Thread(target=loop.run_forever)).start()
     try:

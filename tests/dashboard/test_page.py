@@ -11,11 +11,12 @@ from urllib.request import urlopen
 import pytest
 from playwright.sync_api import expect
 
+from paceline.checkpoint.run_folder import Summary
 from paceline.config.train import TrainConfig
 from paceline.dashboard.overview import read_overview
 from paceline.dashboard.throughput import Throughput
 from tests.dashboard.browser import opened, traces
-from tests.dashboard.runs import line_of, viewer
+from tests.dashboard.runs import line_of, served_page, viewer, write_run
 from tests.scripts.harness import python
 from tests.system.faults import Faults
 from tests.system.harness import Run, is_running, paceline, wait_until, write_job
@@ -183,6 +184,16 @@ def test_a_tab_follows_a_run_through_an_interruption_a_failure_and_its_end(tmp_p
             page.evaluate("delete document.hidden")
             paceline("run", job)
             expect(page.locator("#banner")).to_have_text("It finished at step 40.")
+
+
+def test_a_hidden_tab_that_first_reaches_the_server_after_the_end_shows_it(tmp_path, browser):
+    folder = write_run(tmp_path / "run", [line_of(1)])
+    with served_page(folder, presence_seconds=0) as (url, _), opened(browser, url) as page:
+        wait_until(lambda: drawn_step(page) == 1, "the curve was drawn")
+        page.evaluate("Object.defineProperty(document, 'hidden', {value: true})")
+        page.wait_for_event("requestfinished", lambda request: "presence" in request.url)
+        folder.write_summary(Summary(state="failed", steps=1, error="it broke"))
+        expect(page.locator("#state")).to_have_text("failed")
 
 
 @pytest.mark.parametrize(("mode", "is_in_a_store"), [("async", False), ("geo", False), ("sync", True)])

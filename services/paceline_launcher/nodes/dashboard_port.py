@@ -29,7 +29,7 @@ def bind_dashboard(address: Address, folder: RunFolder) -> socket.socket:
 
 
 async def show_the_end(listener: socket.socket, folder: RunFolder, secret: str | None) -> None:
-    """For a moment, and only if a page is open."""
+    """For a moment, and only if a page is open. A hidden tab looks each time its `presence` is answered."""
 
     def build() -> "Application":
         from aiohttp.web import Application
@@ -38,7 +38,7 @@ async def show_the_end(listener: socket.socket, folder: RunFolder, secret: str |
         from paceline.dashboard.web_app import DashboardApp
 
         token, app = token_of(secret) if secret else None, Application()
-        DashboardApp([RunView(folder)], listener.getsockname()[0], token, {}).add_to(app)
+        DashboardApp([RunView(folder)], listener.getsockname()[0], token, {}, presence_seconds=0).add_to(app)
         return app
 
     with suppress(OSError):

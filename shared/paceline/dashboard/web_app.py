@@ -50,11 +50,16 @@ class ApiError(Exception):
 
 class DashboardApp:
     def __init__(
-        self, runs: Sequence[RunView], host: str, token: str | None, actions: Mapping[str, ActionHandler]
+        self,
+        runs: Sequence[RunView],
+        host: str,
+        token: str | None,
+        actions: Mapping[str, ActionHandler],
+        presence_seconds: float = PRESENCE_SECONDS,
     ) -> None:
         """`host` is the address that the server is bound to."""
         self._runs, self._token, self._actions = runs, token, actions
-        self.watched_at = -math.inf
+        self._presence_seconds, self.watched_at = presence_seconds, -math.inf
         self._is_loopback = is_loopback(host)
         self._thread = WorkerThread("dashboard")
         self._files = {path.name: path for path in _PAGE.iterdir() if path.suffix in _TYPES}
@@ -91,8 +96,7 @@ class DashboardApp:
     async def _presence(self, request: web.Request) -> web.Response:
         """It is held open, so that even a hidden tab notices at once when this server goes."""
         self._authorize_read(request)
-        self.watched_at = time.monotonic()
-        await asyncio.sleep(PRESENCE_SECONDS)
+        await asyncio.sleep(self._presence_seconds)
         return _json({})
 
     async def _part(self, request: web.Request) -> web.Response:
@@ -132,6 +136,7 @@ class DashboardApp:
     def _authorize_read(self, request: web.Request) -> None:
         if not self._needs_no_token(request):
             self._require_token(request)
+        self.watched_at = time.monotonic()
 
     def _needs_no_token(self, request: web.Request) -> bool:
         """Another site can point its own name at loopback, so the name that was asked for counts too."""

@@ -112,12 +112,12 @@ async function poll() {
   setTimeout(poll, POLL_MS);
 }
 
-// A hidden tab does not poll. When this request breaks, the job may have ended, and its last state is there only briefly.
+// A hidden tab does not poll. When this request ends, the job may have ended, and its last state is there only briefly.
 async function stayPresent() {
   const askedAt = performance.now();
   const hasBroken = await get("presence").then(() => false, () => true);
   isCutOff ||= hasBroken;
-  if (hasBroken && lastAnswerAt) await update();
+  if (lastAnswerAt) update(); // Not awaited: the job may end while the charts are drawn.
   setTimeout(stayPresent, Math.max(askedAt + POLL_MS - performance.now(), 0));
 }
 
