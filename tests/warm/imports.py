@@ -8,6 +8,7 @@ import importlib.util
 import os
 import re
 import sys
+import weakref
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
@@ -69,6 +70,8 @@ def _lasting():
     """A collection in a fork would copy every page that it scans."""
     gc.disable()
     yield
+    for finalizer in weakref.finalize._registry:
+        finalizer.atexit = False  # torch would take its operators apart in each fork.
     gc.freeze()
     gc.enable()
     _use_huge_pages()

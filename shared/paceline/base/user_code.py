@@ -64,7 +64,9 @@ def _load_module(spec: str, key: str) -> tuple[Path, str, ModuleType]:
 def imported_beside(file: Path) -> list[str]:
     """The relative paths of a user's file, and of the modules from its folder that it uses."""
     found = {path.relative_to(file.parent).as_posix() for path in named_in_imports(file)}
-    for name, module in list(sys.modules.items()):
+    beside = {path.name.partition(".")[0] for path in file.parent.iterdir()}
+    for name in list(sys.modules):
+        module = sys.modules.get(name) if name.partition(".")[0] in beside else None
         source = vars(module).get("__file__") if isinstance(module, ModuleType) else None
         if isinstance(source, str) and source.startswith(str(file.parent)):
             relative = Path(os.path.relpath(source, file.parent))
