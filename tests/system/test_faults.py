@@ -1,7 +1,6 @@
 """Every service is killed and frozen at every chosen point, and the weights are the undisturbed run's."""
 
 import os
-import re
 import signal
 import sys
 from contextlib import suppress
@@ -9,6 +8,7 @@ from contextlib import suppress
 import psutil
 import pytest
 
+from paceline.dashboard.overview import read_overview
 from tests.system.harness import Run, is_running, paceline, running, wait_until
 
 SERVICES = ["loader", "tokenizer", "trainer", "params", "coordinator", "redis"]
@@ -83,6 +83,7 @@ def test_nothing_outlives_a_killed_launcher_and_the_same_command_resumes(job, fa
     faults.hold(25)
     with Run(job, env=faults.env) as run:
         run.until(lambda: 20 in run.checkpoints, "a checkpoint")
+        run.until(lambda: read_overview(run.folder).step == 24, "the overview had the last step")
         assert "already running" in paceline("run", job, status=2)
         family, private_folder = run.descendants(), run.launch.private_folder
         os.kill(run.members("loader")[0].pid, signal.SIGSTOP)
@@ -90,7 +91,7 @@ def test_nothing_outlives_a_killed_launcher_and_the_same_command_resumes(job, fa
         wait_until(lambda: not any(map(is_running, family)), "the family's end")
     assert len(family) in (7, 8)  # A process may stand by for the shard.
     assert not os.path.exists(private_folder)  # noqa: PTH110
-    assert re.search("interrupted at step 2[0-5], and resumes from step 20", paceline("status", run.out))
+    assert "interrupted at step 24, and resumes from step 20" in paceline("status", run.out)
     assert "resuming from the checkpoint of step 20" in paceline("run", job)
     run.assert_equals(reference)
 
