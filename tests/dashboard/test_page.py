@@ -215,7 +215,7 @@ def test_the_other_modes_and_a_folder_in_an_object_store(tmp_path, browser, requ
             run.finish()
             expect(page.locator("#state")).to_have_text("stopped")
     with viewer(run.out) as url, opened(browser, url) as page:
-        command = "the command that started it" if is_in_a_store else f"paceline run {run.out}/job.toml"
+        command = f"paceline run {run.out}/job.toml"
         expect(page.locator("#banner")).to_contain_text(f"of step {run.checkpoints[0]:,} with {command}")
         wait_until(lambda: drawn_step(page) == run.summary["steps"], "the whole curve was drawn")
 

@@ -149,6 +149,18 @@ def test_a_run_folder_on_s3(job, faults, reference, bucket):
     assert not (job.parent / "run").exists()
 
 
+def test_a_run_on_s3_resumes_from_its_own_job_file(job, reference, bucket):
+    out = f"{bucket}/tiny"
+    assert "a run whose training has begun" in paceline("run", f"{out}/job.toml", status=2)
+    assert "only a run folder's job.toml" in paceline("run", f"{out}/other.toml", status=2)
+    with Run(job, "train.steps=20", out=out) as run:
+        run.finish()
+    assert f'out = "{out}"' in paceline("run", f"{out}/job.toml", "train.steps=40", "--dry-run")
+    assert "resuming from the checkpoint of step 20" in paceline("run", f"{out}/job.toml", "train.steps=40")
+    run.assert_equals(reference)
+    assert "finished" in paceline("run", f"{out}/job.toml", "--detach")
+
+
 def test_a_claim_on_s3_is_kept_although_its_put_is_repeated(bucket, monkeypatch):
     folder = open_folder(bucket)
 

@@ -26,7 +26,7 @@ from paceline_launcher.commands.status import describe_reason, tracking_link
 
 
 def run(
-    job: Path,
+    job: str,
     /,
     *overrides: str,
     on: str = "local",
@@ -53,7 +53,7 @@ def run(
         return run_job(job, with_script_settings(job, overrides), listen)
 
 
-def _submit(path: Path, overrides: Sequence[str], on: str, listen: str | None, detach: bool) -> int:
+def _submit(path: str, overrides: Sequence[str], on: str, listen: str | None, detach: bool) -> int:
     run = runs.submit(path, *overrides, on=on, listen=listen)
     folder = RunFolder(run.location)
     submission, launch = current_submission(folder), live_launch(folder)

@@ -24,7 +24,7 @@ from paceline_launcher.nodes.head_startup import JoinSettings, run_head
 _RECORDS_SHOWN = 8
 
 
-def run_job(path: Path, overrides: Sequence[str], listen: str | None = None) -> int:
+def run_job(path: str | Path, overrides: Sequence[str], listen: str | None = None) -> int:
     from paceline.launch import preflight  # It loads the data's libraries, which submitting may not need.
 
     job, folder = preflight.load_checked_job(path, overrides)

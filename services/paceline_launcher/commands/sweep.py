@@ -46,7 +46,7 @@ def sweep(job: Path, /, *settings: str, on: str = "local") -> int:
         echo(f"run {number} of {len(folders)}: {out}", flush=True)
         try:
             own = [*overrides[choice], override("out", out)]
-            status = run(job, *own, on=on) or status
+            status = run(str(job), *own, on=on) or status
             summaries[choice] = RunFolder(out).read_summary() or _ending(job, own, on)
         except PacelineError as error:
             echo(f"error: {error}", file=sys.stderr)

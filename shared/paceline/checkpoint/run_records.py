@@ -53,8 +53,8 @@ class RunRecords(NamedTuple):
         return self.has_started and not self.summary and self.state() == "stopped"
 
     def resume_command(self, folder: RunFolder) -> str | None:
-        """None unless the folder is on a disk and has its job file, since `paceline run` takes no URL."""
-        if not (folder.files.local_path(JOB) and folder.files.exists(JOB)):
+        """None until the folder has its job file."""
+        if not folder.files.exists(JOB):
             return None
         on = ["--on", self.submission.on] if self.submission else []
         return shlex.join(["paceline", "run", folder.files.url(JOB), *on])

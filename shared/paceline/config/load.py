@@ -10,6 +10,7 @@ from typing import Any, TypeVar
 import tomli_w
 
 from paceline.base.errors import InputError
+from paceline.base.url_secrets import redact
 from paceline.base.user_code import names_code
 from paceline.base.values import Json
 from paceline.config.data import DataConfig
@@ -19,6 +20,7 @@ from paceline.config.launch import LaunchConfig, LaunchJob
 from paceline.config.locations import as_seen_from
 from paceline.config.section import Section
 from paceline.config.table import anchor_rule
+from paceline.storage.folder import open_folder
 from paceline.storage.urls import anchor, is_url
 
 J = TypeVar("J", bound=Section)
@@ -28,16 +30,16 @@ _DEEPEST_NESTING = 32
 
 
 def load_job(path: str | Path, overrides: Iterable[str] = ()) -> Job:
-    return _load(Job, Path(path), overrides)
+    return _load(Job, path, overrides)
 
 
 def load_any_job(path: str | Path, overrides: Iterable[str] = ()) -> AnyJob:
     """`path` may be a script itself. Relative paths then start at the working folder, as they do for it."""
-    return _load(ScriptJob, Path(path), overrides) if names_script(path) else load_job(path, overrides)
+    return _load(ScriptJob, path, overrides) if names_script(path) else load_job(path, overrides)
 
 
 def names_script(path: str | Path) -> bool:
-    return "script" in _read(Path(path))
+    return "script" in _read(path)
 
 
 def load_trainer_job(path: str | Path) -> TrainerJob:
@@ -50,7 +52,7 @@ def load_data(path: str | Path) -> tuple[int, DataConfig]:
 
 
 def load_launch(path: str | Path, overrides: Iterable[str] = ()) -> LaunchJob:
-    return _load(LaunchJob, Path(path), overrides)
+    return _load(LaunchJob, path, overrides)
 
 
 def load_out(path: str | Path) -> str:
@@ -78,7 +80,7 @@ def load_shard_job(path: str | Path) -> TablesJob:
 def load_run_job(raw: bytes, run: str, pins: Callable[[], bytes]) -> Job:
     """From the job.toml of a run folder, which may be at a URL. `pins` reads its pins.json."""
     path = f"{run}/job.toml"
-    return _parse(Job, _of_run(_decode(raw, path), run, pins), path, Path() if is_url(run) else Path(run))
+    return _parse(Job, _of_run(_decode(raw, path), run, pins), path, folder_of(path))
 
 
 def dump_job(job: AnyJob) -> str:
@@ -87,11 +89,16 @@ def dump_job(job: AnyJob) -> str:
     return tomli_w.dumps(job.model_dump(exclude_none=True, exclude=unset))
 
 
-def _load(kind: type[J], path: Path, overrides: Iterable[str] = ()) -> J:
-    values = {"out": _default_out(path), **_read(path)}
+def folder_of(path: str | Path) -> Path:
+    """That of a job file. One at a URL has none on this machine, and takes the working folder."""
+    return Path() if is_url(str(path)) else Path(path).parent
+
+
+def _load(kind: type[J], path: str | Path, overrides: Iterable[str] = ()) -> J:
+    values = {"out": _default_out(Path(path)), **_read(path)}
     for override in overrides:
         _override(values, override)
-    return _parse(kind, values, str(path), Path() if path.suffix == ".py" else path.parent)
+    return _parse(kind, values, redact(str(path)), Path() if Path(path).suffix == ".py" else folder_of(path))
 
 
 def _parse(kind: type[J], values: Json, path: str, folder: Path) -> J:
@@ -112,7 +119,26 @@ def _default_out(path: Path) -> str:
     return str(path.absolute().with_name("runs") / path.stem) if path.suffix == ".py" else f"runs/{path.stem}"
 
 
-def _read(path: Path) -> Json:
+def _read(path: str | Path) -> Json:
+    return _read_at_url(str(path)) if is_url(str(path)) else _read_on_disk(Path(path))
+
+
+def _read_at_url(url: str) -> Json:
+    run, _, name = url.rpartition("/")
+    shown = redact(url)
+    if name != "job.toml":
+        raise InputError(f"{shown}: only a run folder's job.toml can be read from a URL; download this file")
+    try:
+        files = open_folder(run)
+        raw, pins = files.read(name, 0, _LARGEST_FILE_BYTES + 1), files.read("pins.json")
+    except OSError as error:
+        raise InputError(f"cannot read the job file {shown}: {error}") from None
+    if not (raw and pins):
+        raise InputError(f"{shown} is not the job.toml of a run whose training has begun")
+    return _of_run(_decode(raw, shown), anchor(run, Path()), lambda: pins)
+
+
+def _read_on_disk(path: Path) -> Json:
     if path.suffix == ".py":
         if not path.is_file():
             raise InputError(f"there is no script {path}. `paceline init script` writes one.")

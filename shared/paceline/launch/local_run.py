@@ -11,7 +11,6 @@ import socket
 import time
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
-from pathlib import Path
 
 from paceline.base.blocking import run_in_own_loop
 from paceline.base.errors import InputError, JobError
@@ -41,7 +40,7 @@ _SCALE_SECONDS = 30
 _RESEND_SECONDS = 0.2
 
 
-def start_launcher(folder: RunFolder, job: Path, overrides: Sequence[str], listen: str | None) -> None:
+def start_launcher(folder: RunFolder, job: str, overrides: Sequence[str], listen: str | None) -> None:
     """Returns once a trainer has accepted the recipe, if it has any, so that mistakes still show here."""
     arguments = [*([f"--listen={listen}"] if listen else []), "--", job, *overrides]
     run_subcommand("launcher", "run", *arguments, detach_when=lambda pid: _has_begun(folder, pid))

@@ -50,7 +50,7 @@ from paceline.tables.sparse.update_rule import Rules
 _REDIS_SECONDS = 5
 
 
-def load_checked_job(path: Path, overrides: Sequence[str]) -> tuple[AnyJob, RunFolder]:
+def load_checked_job(path: str | Path, overrides: Sequence[str]) -> tuple[AnyJob, RunFolder]:
     job = load_any_job(path, overrides)
     with as_input_error(job.out):
         refuse_if_submitted(folder := RunFolder(job.out))

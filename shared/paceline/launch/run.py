@@ -6,7 +6,6 @@ import time
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import replace
-from pathlib import Path
 
 from paceline.base.errors import InputError, error_for, suggest
 from paceline.base.values import MOST_REPLICAS
@@ -114,24 +113,26 @@ def submit(job: Location, /, *overrides: str, on: str = "local", listen: str | N
         listen: HOST or HOST:PORT of this machine, at which others may join a local job.
     """
     _check_choice(on, listen)
-    overrides = tuple(with_script_settings(Path(job), overrides))
+    job = os.fspath(job)
+    overrides = tuple(with_script_settings(job, overrides))
     if on != "local":
-        return Run(submit_to_scheduler(Path(job), overrides, on).location)
-    folder = RunFolder(load_any_job(Path(job), overrides).out)
+        return Run(submit_to_scheduler(job, overrides, on).location)
+    folder = RunFolder(load_any_job(job, overrides).out)
     with as_input_error(folder.location):
-        start_launcher(folder, Path(job), overrides, listen)
+        start_launcher(folder, job, overrides, listen)
     return Run(folder.location)
 
 
 def dry_run(job: Location, /, *overrides: str, on: str = "local") -> str:
     """Check a job file, and return exactly what `submit` would run or send, less its secrets."""
     _check_choice(on, None)
-    overrides = tuple(with_script_settings(Path(job), overrides))
+    job = os.fspath(job)
+    overrides = tuple(with_script_settings(job, overrides))
     if on != "local":
-        return describe_submission(Path(job), overrides, on)
+        return describe_submission(job, overrides, on)
     from paceline.launch import preflight
 
-    checked, _ = preflight.load_checked_job(Path(job), overrides)
+    checked, _ = preflight.load_checked_job(job, overrides)
     preflight.check_redis()
     replicas = describe_replicas(checked.replica_counts())
     return f"{dump_job(checked)}\n# would start {replicas}, to train:\n# {preflight.check_model(checked)}"

@@ -17,7 +17,7 @@ from paceline.base.url_secrets import URL_SECRETS, known_secrets
 from paceline.checkpoint.run_folder import SUBMISSIONS, RunFolder
 from paceline.checkpoint.submission_record import Submission, newest_number
 from paceline.config.job import AnyJob, Job, ScriptJob
-from paceline.config.load import dump_job, load_any_job, load_launch
+from paceline.config.load import dump_job, folder_of, load_any_job, load_launch
 from paceline.launch.backends.base import HIDDEN, JobPayload
 from paceline.launch.backends.selection import scheduler_for
 from paceline.launch.nodes.job_bundle import JobBundle
@@ -32,7 +32,7 @@ _environment_lock = threading.Lock()
 
 
 class JobRequest:
-    def __init__(self, path: Path, overrides: Sequence[str], on: str) -> None:
+    def __init__(self, path: str | Path, overrides: Sequence[str], on: str) -> None:
         settings = load_launch(path, overrides)
         launch, self._out = settings.launch, settings.out
         is_own_command = on == "dlc" and launch.dlc.command
@@ -49,7 +49,7 @@ class JobRequest:
         self._uses = [*uses_of(self.job), *uses_of_settings(from_shell)] if self.job else []
         check_mounted(self._uses, self.scheduler)
         self._bundle = JobBundle.of(self.job).dump() if self.job else None
-        self._runs = path.absolute().parent / "runs"
+        self._runs = folder_of(path).absolute() / "runs"
         self._is_out_elsewhere = is_elsewhere(PathUse("out", self._out, "coordinator"), self.scheduler)
         local_record = self._runs / f"{Path(self._out).name}-{digest(self._out)[:8]}"
         self.folder = RunFolder(str(local_record) if self._is_out_elsewhere else self._out)

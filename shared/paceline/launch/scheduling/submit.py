@@ -1,7 +1,6 @@
 """Submits a job to a scheduler, once. The run folder knows its name before the scheduler does."""
 
 from collections.abc import Sequence
-from pathlib import Path
 
 from paceline.base.errors import JobError, PacelineError, error_for
 from paceline.checkpoint.launch_record import live_launch
@@ -17,7 +16,7 @@ from paceline.launch.scheduling.scheduled_run import ScheduledRun, refuse_if_sub
 _TRIES = 8
 
 
-def describe_submission(path: Path, overrides: Sequence[str], on: str) -> str:
+def describe_submission(path: str, overrides: Sequence[str], on: str) -> str:
     request = JobRequest(path, overrides, on)
     request.resolve_config()
     with as_input_error(request.folder.location):
@@ -26,7 +25,7 @@ def describe_submission(path: Path, overrides: Sequence[str], on: str) -> str:
     return text
 
 
-def submit_to_scheduler(path: Path, overrides: Sequence[str], on: str) -> RunFolder:
+def submit_to_scheduler(path: str, overrides: Sequence[str], on: str) -> RunFolder:
     """Returns the folder that remembers the job. One that has finished already is not queued again."""
     request = JobRequest(path, overrides, on)
     request.resolve_config()
