@@ -1,7 +1,7 @@
-"""For GEO-SGD and for deltas: the keys of a table that have changed since each of some marks. No I/O.
+"""For GEO-SGD: the keys of a table that have changed since each of some marks. No I/O.
 
 A standalone shard sets a mark for each client when that asks, and a job's shard one for each of the last
-rounds or deltas. For a mark that is unknown the answer is "all". A mark whose backlog outgrows the table is
+rounds. For a mark that is unknown the answer is "all". A mark whose backlog outgrows the table is
 dropped, so a dead client costs no more than that.
 """
 

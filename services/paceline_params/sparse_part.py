@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 from paceline.base.errors import InputError, MessageError
 from paceline.checkpoint.shard_file import CheckpointReader, Values
 from paceline.config.table import TableConfig
-from paceline.tables.sparse import saving
+from paceline.tables.sparse import row_changes, saving
 from paceline.tables.sparse.gradients import RowGradients, check_finite
 from paceline.tables.sparse.keys import Floats, Keys, partitions_of
 from paceline.tables.sparse.stored_format import as_served
@@ -32,12 +32,6 @@ class SparsePart(SparseTable):
     def __init__(self, name: str, config: TableConfig, slot: ShardSlot, rules: Rules) -> None:
         super().__init__(name, config, slot.index, slot.count, rules)
         self.changes = ChangedKeys()
-        self.unserved = ChangedKeys()
-        """In a job, the keys that were stepped or removed since each of the last deltas."""
-
-    def remove(self, keys: Keys) -> None:
-        self.unserved.record(keys, self.store.count)
-        super().remove(keys)
 
     def serve(self, call: calls.TableCall, payload: memoryview, allocate: Allocator, factor: float) -> Reply:
         """`factor` is what the table's schedule multiplies the learning rate by."""
@@ -74,20 +68,20 @@ class SparsePart(SparseTable):
                 raise MessageError(f"the sparse table {self.name!r} cannot take it")
         return DONE
 
-    def state(self, mode: calls.SaveMode = "checkpoint", threshold: float = 0.0) -> Iterator[Values]:
-        """What a save writes, piece by piece. The table must not change until the last is taken."""
-        if mode == "checkpoint":
+    def state(self, save: calls.WriteSave | None = None) -> Iterator[Values]:
+        """What a save writes, or else a checkpoint. The table must not change until the last is taken."""
+        if not save or save.mode == "checkpoint":
             return saving.checkpoint(self)
-        return saving.base_or_delta(self, threshold, whole=mode == "base")
+        return row_changes.by_partition(self, save.save, save.threshold, whole=save.mode == "base")
 
-    def load(self, mode: calls.SaveMode, saves: list[Stored]) -> None:
-        """Fill an empty table from a checkpoint, or from a base and its deltas."""
-        if mode == "checkpoint":
+    def load(self, saves: list[Stored], base: str | None = None) -> None:
+        """Fill an empty table from a checkpoint, or from a base and its deltas, whose last is `base`."""
+        if not base:
             saving.restore(self, CheckpointReader(saves[0]), saves[0].accessors[self.name])
             return
         for stored in saves:
             saving.replay(self, CheckpointReader(stored))
-        self.deltas.mark_all_served()
+        self.deltas.start_from(base, threshold=0.0)
         self.evict()
 
     def assign_own(self, keys: Keys, values: Floats) -> None:

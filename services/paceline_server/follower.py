@@ -131,7 +131,7 @@ class Follower:
         try:
             dense = {each.name: list(reader.read(each.name, 0, each.count)) for each in model.tensors}
             tables = {
-                each.name: read_changes(reader, each.name, each.config.dim, len(manifest.files))
+                each.name: read_changes(reader, each.name, each.config.dim, range(len(manifest.files)))
                 for each in model.tables
             }
         except DamagedCheckpoint:

@@ -86,13 +86,13 @@ class ShardThread(ProfiledThread):
 
             own = sparse.by_name[spec.name] = SparsePart(spec.name, spec.config, order.seat, self._rules)
             if order.stored and spec.name in order.stored.accessors:
-                own.load("checkpoint", [order.stored])
+                own.load([order.stored])
             elif file := (order.stored and order.stored.table_files.get(spec.name)) or (
                 not order.position.batches and spec.config.init_from
             ):
                 own.assign_own(*read_table_file(file))
             if order.tracks_changes:
-                own.unserved.set_mark(order.position.version)
+                own.deltas.start_from(order.position.version, threshold=None)
         return weights, table, sparse
 
 

@@ -8,8 +8,8 @@ from numpy.typing import NDArray
 
 from paceline.base.errors import MessageError
 from paceline.checkpoint.shard_file import Values
+from paceline.tables.sparse import row_changes
 from paceline.tables.sparse.gradients import RowGradients
-from paceline.tables.sparse.row_changes import changed_rows
 from paceline.wire.array import Array
 from paceline.wire.codec import MAX_MESSAGE_BYTES
 from paceline.wire.messages.parameters import PullChanges, PulledChanges, PulledRows, PullRows, Push
@@ -20,7 +20,6 @@ if TYPE_CHECKING:
     from paceline_params.sparse_part import SparsePart
 
 _ROUNDS_KEPT = 4
-_VERSIONS_KEPT = 3
 
 
 class SparseTables:
@@ -37,8 +36,7 @@ class SparseTables:
 
     def delta(self, since: str, version: str) -> Iterator[Values]:
         for table in self.by_name.values():
-            yield from changed_rows(table, table.unserved.since(since))
-            table.unserved.set_mark(version, _VERSIONS_KEPT)
+            yield from row_changes.by_shard(table, version, since)
 
     def pull(self, pull: PullRows) -> PulledRows:
         table = self._table(pull.table)
@@ -94,7 +92,6 @@ class SparseStep:
                 scaled = mean.times(-1.0 if deltas else order.clip_scale)
                 table.push(scaled, order.lr_factor, draw=position.batches, deltas=deltas)
                 table.changes.record(mean.keys)
-                table.unserved.record(mean.keys, table.store.count)
             if (every := table.config.shrink_every) and position.step // every > before // every:
                 shrunk = table.shrink()
             if shrunk or table.evicted > evicted:

@@ -53,10 +53,11 @@ class DensePart:
                 raise MessageError(f"the dense table {call.table!r} cannot take it, with {size:,} bytes")
         return DONE
 
-    def state(self, mode: calls.SaveMode = "checkpoint", threshold: float = 0.0) -> Iterator[Values]:
-        return (each for each in self._table.state() if mode == "checkpoint" or each.slot == VALUE)
+    def state(self, save: calls.WriteSave | None = None) -> Iterator[Values]:
+        is_checkpoint = not save or save.mode == "checkpoint"
+        return (each for each in self._table.state() if is_checkpoint or each.slot == VALUE)
 
-    def load(self, mode: calls.SaveMode, saves: list[Stored]) -> None:
+    def load(self, saves: list[Stored], base: str | None = None) -> None:
         """Shards that were saved amid pushes differ in their step counts. The one read last counts."""
         files = sorted(saves[-1].files, key=self._holds_our_start)
         self._table.restore(CheckpointReader(saves[-1].model_copy(update={"files": files})))

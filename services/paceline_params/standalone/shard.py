@@ -48,10 +48,8 @@ class TableEntry:
     used: bool = True
     restored_from: tuple[str, ...] = ()
     saved_since: bool = False
-    delta_base: str | None = None
-    """The base or delta that its changes count from."""
     last_checkpoint: str | None = None
-    last_base_or_delta: str | None = None
+    last_base: str | None = None
     """The saves that it was last written to, committed or not."""
     grown_from: dict[str, str] = field(default_factory=dict)
     """By folder, the saves that it was loaded from or written to, with nothing lost since."""
@@ -74,7 +72,7 @@ class StandaloneShard:
         for name, entry in tables.items():
             if not entry.lost:
                 entry.part = self._new_part(entry.definition)
-                entry.part.load("checkpoint", [stored])
+                entry.part.load([stored])
             self.tables[name] = entry
 
     def restore(self) -> None:
@@ -185,16 +183,16 @@ class StandaloneShard:
             self._check_grown_from(old, call.folder)
         tables, follows = {name: self.tables[name] for name in call.tables}, {}
         for name, entry in tables.items():
-            if call.mode == "delta" and entry.definition.sparse:
-                if entry.delta_base is None:
+            if call.mode == "delta" and entry.sparse:
+                if (base := entry.sparse.deltas.base) is None:
                     raise InputError(f"table {name!r} has no base for a delta to follow; save a base first")
-                follows[name] = entry.delta_base
+                follows[name] = base
         for entry in tables.values():
             if call.mode == "checkpoint":
                 entry.last_checkpoint = call.save
-            else:
-                entry.last_base_or_delta = call.save
-        state = chain.from_iterable(_part(each).state(call.mode, call.threshold) for each in tables.values())
+            elif call.mode == "base":
+                entry.last_base = call.save
+        state = chain.from_iterable(_part(each).state(call) for each in tables.values())
         file = write_shard_file(call.folder, manifests.file_name(call.save, self.slot.index), state)
         return calls.SaveWritten(file=file, follows=follows)
 
@@ -226,17 +224,13 @@ class StandaloneShard:
                 open_folder(call.folder).remove(manifests.file_name(call.save, self.slot.index))
             return
         for entry in filter(None, map(self.tables.get, call.tables)):
-            if call.mode != "delta" and call.save in (entry.last_checkpoint, entry.last_base_or_delta):
+            if call.save in (entry.last_checkpoint, entry.last_base):
                 entry.grown_from[call.folder] = call.save
             if call.mode == "checkpoint":
                 entry.folders = (call.folder,)
                 entry.saved_since |= entry.last_checkpoint == call.save
-            elif entry.last_base_or_delta == call.save:
-                if entry.sparse:
-                    entry.sparse.deltas.confirm()
-                entry.delta_base = call.save
-            else:  # Another base or delta, or a load, came between.
-                entry.delta_base = None
+            elif entry.sparse:
+                entry.sparse.deltas.confirm(call.save)
 
     def _stage(self, call: calls.StageTables) -> None:
         if call.change in self.staged:
@@ -269,8 +263,8 @@ class StandaloneShard:
             manifests.check_fit(definition, part.accessor, folder, manifest)
         if saves:
             _, last = saves[-1]
-            part.load(last.mode, [manifest.stored(folder) for folder, manifest in saves])
-            entry.delta_base = None if last.mode == "checkpoint" else last.save
+            stored = [manifest.stored(folder) for folder, manifest in saves]
+            part.load(stored, base=None if last.mode == "checkpoint" else last.save)
         return entry
 
 

@@ -1,18 +1,22 @@
-"""A shard's part of a job's delta: the tensor `tables/NAME/INDEX`, with up to three slots.
+"""A table's part of a base or a delta, in a job or standalone: tensors `tables/NAME/N` with up to three slots.
 
 A reader empties the partitions in `replaced`, removes the keys in `deleted`, and sets the rows in `served`.
+In a save N is a partition, so that any number of shards can load it. In a job's delta, which is written often
+and read whole, N is a shard.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from paceline.checkpoint.shard_file import CheckpointReader, Values
-from paceline.tables.sparse.keys import Keys
+from paceline.config.table import PARTITIONS
+from paceline.tables.sparse.keys import Indices, Keys, split
 from paceline.tables.sparse.stored_format import (
     DELETED,
+    REPLACED,
     SERVED,
     as_served,
     read_partition,
@@ -24,8 +28,6 @@ from paceline.wire.row_layout import TableRows
 if TYPE_CHECKING:
     from paceline.tables.sparse.table import SparseTable
 
-_REPLACED = "replaced"
-
 
 class RowChanges(NamedTuple):
     replaced: NDArray[np.uint8]
@@ -33,25 +35,33 @@ class RowChanges(NamedTuple):
     served: TableRows
 
 
-def changed_rows(table: "SparseTable", keys: Keys | None) -> Iterator[Values]:
-    """With no `keys`, all rows."""
-    store, index = table.store, table.partitions.start
-    if keys is None:
-        yield to_values(table.name, index, _REPLACED, np.array(table.partitions, np.uint8))
-        yield to_values(table.name, index, SERVED, as_served(store.rows))
-    else:
-        numbers = store.find(keys)
-        yield to_values(table.name, index, DELETED, keys[numbers < 0])
-        yield to_values(table.name, index, SERVED, as_served(store.copy(numbers[numbers >= 0])))
+def by_partition(table: "SparseTable", version: str, threshold: float, *, whole: bool) -> Iterator[Values]:
+    """A base if `whole`, and else a delta. Once it is safely written, call `table.deltas.confirm`."""
+    deleted, rows = table.deltas.stage(version, threshold, whole=whole)
+    deleted_in, rows_in = split(deleted, PARTITIONS), split(table.store.rows["key"][rows], PARTITIONS)
+    for partition in table.partitions:
+        yield from _slots(table, partition, deleted[deleted_in[partition]], rows[rows_in[partition]])
 
 
-def read_changes(reader: CheckpointReader, table: str, dim: int, shards: int) -> RowChanges:
+def by_shard(table: "SparseTable", version: str, since: str) -> Iterator[Values]:
+    """A delta from the version `since` or, if the table does not know that, all rows."""
+    table.deltas.confirm(since)
+    shard = table.partitions.start
+    if whole := table.deltas.base is None:
+        yield to_values(table.name, shard, REPLACED, np.array(table.partitions, np.uint8))
+    yield from _slots(table, shard, *table.deltas.stage(version, None, whole=whole))
+
+
+def read_changes(reader: CheckpointReader, table: str, dim: int, tensors: Iterable[int]) -> RowChanges:
     dtypes: dict[str, np.dtype[Any]] = {
-        _REPLACED: np.dtype("u1"),
+        REPLACED: np.dtype("u1"),
         DELETED: np.dtype("<u8"),
         SERVED: served_dtype(dim),
     }
-    return RowChanges._make(
-        np.concatenate([read_partition(reader, table, index, slot, dtype) for index in range(shards)])
-        for slot, dtype in dtypes.items()
-    )
+    found = [[read_partition(reader, table, each, *slot) for slot in dtypes.items()] for each in tensors]
+    return RowChanges._make(map(np.concatenate, zip(*found, strict=True)))
+
+
+def _slots(table: "SparseTable", tensor: int, deleted: Keys, rows: Indices) -> Iterator[Values]:
+    yield to_values(table.name, tensor, DELETED, deleted)
+    yield to_values(table.name, tensor, SERVED, as_served(table.store.copy(rows)))

@@ -8,21 +8,10 @@ from collections.abc import Iterator
 import numpy as np
 
 from paceline.checkpoint.shard_file import CheckpointReader, Values
-from paceline.tables.sparse.keys import partitions_of
-from paceline.tables.sparse.stored_format import (
-    CANDIDATES,
-    DELETED,
-    ROWS,
-    SERVED,
-    as_served,
-    read_partition,
-    served_dtype,
-    to_values,
-)
+from paceline.tables.sparse.row_changes import read_changes
+from paceline.tables.sparse.stored_format import CANDIDATES, ROWS, read_partition, to_values
 from paceline.tables.sparse.table import SparseTable
 from paceline.wire.row_layout import CANDIDATE, Accessor, TableRows
-
-_KEY = np.dtype("<u8")
 
 
 def checkpoint(table: SparseTable) -> Iterator[Values]:
@@ -42,23 +31,13 @@ def restore(table: SparseTable, reader: CheckpointReader, stored_as: Accessor) -
         table.evict()
 
 
-def base_or_delta(table: SparseTable, threshold: float, *, whole: bool) -> Iterator[Values]:
-    """A base if `whole`, and else a delta. Once it is safely written, call `table.deltas.confirm`."""
-    deleted = table.deltas.stage(threshold, whole=whole)
-    partitions = partitions_of(deleted)
-    for partition in table.partitions:
-        rows = table.store.copy(table.deltas.staged_in(partition))
-        yield to_values(table.name, partition, DELETED, deleted[partitions == partition])
-        yield to_values(table.name, partition, SERVED, as_served(rows))
-
-
 def replay(table: SparseTable, reader: CheckpointReader) -> None:
-    """Apply a base to an empty table, or the next delta. Last, call `table.deltas.mark_all_served`."""
+    """Apply a saved base to an empty table, or the next delta. Last, call `table.deltas.start_from`."""
     for partition in table.partitions:
-        rows = read_partition(reader, table.name, partition, SERVED, served_dtype(table.config.dim))
-        table.remove(read_partition(reader, table.name, partition, DELETED, _KEY).copy())
-        table.remove(rows["key"].copy())
-        table.add_rows(_without_state(table, rows), np.empty(0, CANDIDATE.dtype))
+        changes = read_changes(reader, table.name, table.config.dim, [partition])
+        table.remove(changes.deleted)
+        table.remove(changes.served["key"].copy())
+        table.add_rows(_without_state(table, changes.served), np.empty(0, CANDIDATE.dtype))
 
 
 def _without_state(table: SparseTable, stored: TableRows) -> TableRows:

@@ -1,7 +1,7 @@
 """A sparse table in a shard's file: raw rows, by partition, so that any number of shards can load it.
 
 Each partition is a tensor of bytes named `tables/NAME/PARTITION`. A checkpoint has its slots `rows` and
-`candidates`, in their accessors' layouts. A base or a delta has `served` and `deleted`.
+`candidates`, in their accessors' layouts. `row_changes` has those of a base or a delta.
 """
 
 import sys
@@ -12,7 +12,7 @@ import numpy as np
 from paceline.checkpoint.shard_file import CheckpointReader, Values
 from paceline.wire.row_layout import TableRows
 
-ROWS, CANDIDATES, SERVED, DELETED = "rows", "candidates", "served", "deleted"
+ROWS, CANDIDATES, SERVED, DELETED, REPLACED = "rows", "candidates", "served", "deleted", "replaced"
 
 
 def served_dtype(dim: int) -> np.dtype[Any]:

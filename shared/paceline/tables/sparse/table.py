@@ -81,6 +81,7 @@ class SparseTable:
                 self._check_capacity(len(firsts))
                 created = self._create(keys[missing[firsts]])
                 self.store.rows["weights"][created] = values[firsts]
+                self.deltas.note_change(keys[missing])
                 self.evict()
         return out
 
@@ -106,6 +107,7 @@ class SparseTable:
             unknown = merge(gradients.at(missing))
             numbers[numbers < 0] = self._admit(unknown, draw)
         self._update(numbers, gradients, chains, self.config.lr * lr_factor, draw, deltas)
+        self.deltas.note_change(gradients.keys)
         self.store.promote(numbers)
         self.evict()
 
@@ -120,6 +122,7 @@ class SparseTable:
             self.candidates.remove(new[self.candidates.find(new) >= 0])
         self.store.rows["weights"][numbers] = values[last].clip(*self._bounds)
         self.store.rows["marks"][numbers] |= kernels.CHANGED
+        self.deltas.note_change(unique)
         for slot in self.accessor.slots if self.config.optimizer == "ftrl" else ():
             self.store.rows[slot][numbers] = 0  # Its weights follow from its state.
         self._raise_scores(numbers)
@@ -135,6 +138,7 @@ class SparseTable:
         """Decay the counts, and remove the rows that score too low or are unseen for too long."""
         threshold = self.config.shrink_threshold if threshold is None else threshold
         cold = self._age(self.store, threshold)
+        self.deltas.note_change(None)
         self.remove(cold)
         if self.candidates:
             self.candidates.remove(self._age(self.candidates, threshold))
