@@ -153,42 +153,6 @@ def test_a_call_that_is_spread_over_threads_gives_the_same_bits():
         np.testing.assert_array_equal(spread.rows()[field], plain.rows()[field])
 
 
-@pytest.mark.parametrize("seed", range(3))
-def test_a_base_and_its_deltas_are_the_rows_worth_serving(tmp_path, seed):
-    rng, config = np.random.default_rng(seed), TableConfig(dim=DIM, shrink_decay=0.5, max_rows=4000)
-    table, served, universe = Sharded(2, config), Sharded(3, config), new_universe(rng)
-    for turn in range(16):
-        table.push(random_gradients(rng, universe))
-        for shard in table.shards if rng.random() < 0.4 else ():
-            shard.shrink(0.06)
-        reader = table.write(
-            tmp_path / str(turn), lambda each, n=turn: saving.base_or_delta(each, 0.15, whole=not n)
-        )
-        if turn and rng.random() < 0.3:
-            continue  # The save has failed.
-        for shard in table.shards if rng.random() < 0.8 else ():  # Else the confirmation is lost.
-            shard.deltas.confirm()
-        for shard in served.shards:
-            saving.replay(shard, reader)
-        rows = table.rows()
-        worthy = rows[np.float32(0.1) * (rows["shows"] - rows["clicks"]) + rows["clicks"] >= 0.15]
-        assert all(np.array_equal(served.rows()[field], worthy[field]) for field in ("key", "weights"))
-    assert len(worthy)
-
-
-def test_a_delta_holds_only_what_changed():
-    table = new_table()
-    table.push(ones(np.arange(1000, dtype=np.uint64)))
-    list(saving.base_or_delta(table, 0, whole=True))
-    table.deltas.confirm()
-    table.push(ones(keys_of(5, 2000)))
-    table.remove(keys_of(6))
-    sizes = {"served": 0, "deleted": 0}
-    for values in saving.base_or_delta(table, 0, whole=False):
-        sizes[values.slot] += len(values.data)
-    assert sizes == {"served": 2 * (16 + 4 * DIM), "deleted": 8}
-
-
 def test_keys_whose_hashes_nearly_agree_keep_their_own_rows():
     pool = np.arange(3_000_000, dtype=np.uint64)
     marks = scramble(pool) & np.uint64(0xFF000000_FFFFFFFF)

@@ -34,6 +34,16 @@ class DeltaTracker:
         self._store = store
         self._forget()
 
+    def _forget(self) -> None:
+        self.base: str | None = None
+        """The version that the next delta counts from."""
+        self._staged: str | None = None
+        self._threshold: float | None = None
+        self._unconfirmed = _NO_KEYS
+        self._changed: list[Keys] | None = None
+        self._removed: list[Keys] = []
+        self._changed_count = self._removed_count = 0
+
     def start_from(self, version: str, threshold: float | None) -> None:
         """The table has just been loaded from this version."""
         self._forget()
@@ -90,13 +100,3 @@ class DeltaTracker:
             self.base, self._unconfirmed = version, _NO_KEYS
         elif version != self.base:
             self.base = None
-
-    def _forget(self) -> None:
-        self.base: str | None = None
-        """The version that the next delta counts from."""
-        self._staged: str | None = None
-        self._threshold: float | None = None
-        self._unconfirmed = _NO_KEYS
-        self._changed: list[Keys] | None = None
-        self._removed: list[Keys] = []
-        self._changed_count = self._removed_count = 0

@@ -1,4 +1,4 @@
-"""A table's part of a base or a delta, in a job or standalone: tensors `tables/NAME/N` with up to three slots.
+"""A table's part of a base or a delta, in a job or standalone: tensors `tables/NAME/N`, with three slots.
 
 A reader empties the partitions in `replaced`, removes the keys in `deleted`, and sets the rows in `served`.
 In a save N is a partition, so that any number of shards can load it. In a job's delta, which is written often
