@@ -16,6 +16,11 @@ class RetryLater(Exception):
         self.retry_after = retry_after
 
 
+def backoff(earlier: int, first_pause: float, longest_pause: float) -> float:
+    """The pause that follows so many earlier ones."""
+    return min(first_pause * 2.0 ** min(earlier, 64), longest_pause)
+
+
 def retry_policy(
     on: type[BaseException] | tuple[type[BaseException], ...],
     *,
@@ -29,13 +34,13 @@ def retry_policy(
 
     Giving up raises the last error. `on_failure` is told of each other one, and of the pause that follows.
     """
-    backoff = tenacity.wait_exponential(first_pause, longest_pause)
     jitter = random.SystemRandom()  # A retry must not move a script's own random state.
 
     def wait(state: tenacity.RetryCallState) -> float:
         error = state.outcome and state.outcome.exception()
         asked = error.retry_after if isinstance(error, RetryLater) else 0.0
-        return max(backoff(state) * jitter.uniform(0.75, 1.25), asked)
+        pause = backoff(state.attempt_number - 1, first_pause, longest_pause)
+        return max(pause * jitter.uniform(0.75, 1.25), asked)
 
     def before_sleep(state: tenacity.RetryCallState) -> None:
         if state.outcome and (error := state.outcome.exception()):

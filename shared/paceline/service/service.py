@@ -5,6 +5,7 @@ A service's command is `serve("tokenizer", options, job_file, main)`, where `asy
 """
 
 import asyncio
+import itertools
 import logging
 import math
 import os
@@ -23,6 +24,7 @@ import uvloop
 
 from paceline.base.address import Address
 from paceline.base.errors import JobError, PacelineError
+from paceline.base.retries import backoff
 from paceline.base.tasks import first
 from paceline.bus import leader_lease as lease
 from paceline.bus.access import Access
@@ -167,10 +169,9 @@ class Service:
 
     async def _miss_coordinator(self) -> None:
         """One that was frozen or cut off while its job ended has missed the news."""
-        pause, led_at = 2.0, math.inf
-        while True:
-            await asyncio.sleep(pause)
-            pause = min(2 * pause, 60.0)
+        led_at = math.inf
+        for looks in itertools.count():
+            await asyncio.sleep(backoff(looks, 2.0, 60.0))
             if not (self.needs_coordinator and self.heartbeats.heartbeat.ready):
                 continue
             if await lease.holder(self.bus):

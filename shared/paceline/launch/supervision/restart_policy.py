@@ -14,6 +14,8 @@ from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 from typing import Literal
 
+from paceline.base.retries import backoff
+
 MOST_CRASHES = 6
 MOST_EXITS = 20
 """Kills from outside count only here. Most are harmless, but some are the out-of-memory killer's."""
@@ -95,7 +97,7 @@ class RestartPolicy:
     def note_exit(self, slot: ProcessSlot, status: int, now: float, has_error: bool = False) -> ExitDecision:
         if not self.is_wanted(slot):
             return "ignore"
-        pause = min(0.125 * 2 ** min(slot.exits, 16), _LONGEST_PAUSE_SECONDS) if slot.exits else 0
+        pause = backoff(slot.exits, 0.125, _LONGEST_PAUSE_SECONDS) if slot.exits else 0
         slot.is_filled, slot.not_before, slot.kill_at = False, now + pause, math.inf
         slot.exits += 1
         slot.crashes += status not in _FROM_OUTSIDE
