@@ -4,12 +4,12 @@ The first to answer sets the bits that the others must match, in this launch and
 """
 
 import asyncio
-import logging
 import time
 from contextlib import suppress
 from typing import NoReturn
 
 from paceline.base.errors import JobError
+from paceline.base.events import Event, announce, warn
 from paceline.base.tasks import cancel
 from paceline.bus.membership import MemberGone
 from paceline.checkpoint.checks_record import ArithmeticChange
@@ -25,8 +25,6 @@ from paceline_coordinator.members import Members
 from paceline_coordinator.protocol.actions import Regroup
 from paceline_coordinator.protocol.pinned_run import PinnedRun
 from paceline_coordinator.run_folder_io import FolderThread
-
-log = logging.getLogger(__name__)
 
 _PATIENCE_SECONDS = 60.0
 """How long a job whose members are all left out waits for another, if one has worked before."""
@@ -51,7 +49,7 @@ class Admissions:
             return
         listing = self._run.pins.listings["train"]
         if job.data.is_endless:
-            log.info("waiting for the first records")
+            announce(Event("waiting for the first records"))
         async with Feed(
             members.bus,
             members.membership,
@@ -100,7 +98,7 @@ class Admissions:
                 )
                 answer = await self._members.ask(beat.member, order, Admitted)
                 if answer.problem:
-                    log.warning("%s on %s is left out: %s", beat.member, beat.host, answer.problem)
+                    warn(f"{beat.member} on {beat.host} is left out: {answer.problem}")
                     return True
                 await self._expect(beat.service, answer.arithmetic)
                 if answer.arithmetic.bits.keys() <= expected.bits.keys():
@@ -113,7 +111,7 @@ class Admissions:
         self._checks = before.expecting(service, found, replace=is_accepted) if found.bits else before
         if is_accepted and (text := differences(found, before.expected_of(service))):
             step = await self._disk.run(self._disk.folder.checkpoints.last_sound_step)
-            log.warning("the arithmetic of the %s changes after step %d: %s", service, step, text)
+            warn(f"the arithmetic of the {service} changes after step {step}: {text}")
             changes = (*self._checks.arithmetic_changes, ArithmeticChange(after_step=step, differences=text))
             self._checks = self._checks.model_copy(update={"arithmetic_changes": changes})
         if self._checks != before:

@@ -1,8 +1,8 @@
 """Turns the shards' files into a checkpoint. It blocks, and so runs on the run folder's thread."""
 
-import logging
 from contextlib import suppress
 
+from paceline.base.events import Event, announce, warn
 from paceline.checkpoint.best_step import BestStep
 from paceline.checkpoint.deltas import DeltaManifest
 from paceline.checkpoint.metrics_log import MetricsLog
@@ -13,8 +13,6 @@ from paceline.wire.messages.model import ShardFile
 from paceline_coordinator.modes.mode import mode_of
 from paceline_coordinator.protocol.actions import Commit, Regroup
 from paceline_coordinator.protocol.pinned_run import PinnedRun
-
-log = logging.getLogger(__name__)
 
 _MOST_BASES = 100
 
@@ -93,7 +91,7 @@ class Committer:
         store.commit(CheckpointId(position.step, self._generation), manifest)
         self.frozen = tuple(file for file in manifest.files if file.is_frozen)
         self._versions_saved = [*self._versions_saved[-_MOST_BASES:], position.version]
-        log.info("checkpoint of step %d committed", position.step)
+        announce(Event(f"checkpoint of step {position.step} committed", "checkpoint", position.step))
         try:
             keep = run.job.train.keep_checkpoints  # More epochs go on from the one before a short step.
             is_short = mode_of(run.train).updates.was_cut_short(position, run.job.train)
@@ -106,4 +104,4 @@ class Committer:
             store.prune_frozen(self.frozen, self._generation)
             self._folder.deltas.prune(CheckpointId(position.step, self._generation))
         except OSError as error:
-            log.warning("cannot delete older checkpoints now: %s", error)
+            warn(f"cannot delete older checkpoints now: {error}")

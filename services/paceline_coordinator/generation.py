@@ -1,7 +1,6 @@
 """One generation, from its claim to its end: the I/O around `Recovery`."""
 
 import asyncio
-import logging
 import shlex
 import time
 from contextlib import closing, suppress
@@ -9,6 +8,7 @@ from dataclasses import replace
 from typing import NoReturn
 
 from paceline.base.errors import BadBatch, InputError
+from paceline.base.events import Event, announce
 from paceline.base.tasks import cancel, first
 from paceline.base.values import Json
 from paceline.bus.membership import MemberGone
@@ -30,7 +30,7 @@ from paceline_coordinator.job_state import Controls, JobState
 from paceline_coordinator.members import Members
 from paceline_coordinator.modes.mode import mode_of
 from paceline_coordinator.pin_run_inputs import Pinner
-from paceline_coordinator.protocol.actions import Ask, Event, GroupBroken, Regroup, SkipBatch
+from paceline_coordinator.protocol.actions import Ask, GroupBroken, MemberLost, Regroup, SkipBatch
 from paceline_coordinator.protocol.pinned_run import PinnedRun
 from paceline_coordinator.protocol.recovery import Recovery
 from paceline_coordinator.protocol.recovery_history import RecoveryHistory, RestoreFailed
@@ -39,8 +39,6 @@ from paceline_coordinator.restore_point import find_restore_point
 from paceline_coordinator.run_folder_io import FolderThread
 from paceline_coordinator.script_loop import steer_script
 from paceline_coordinator.training_loop import TrainingLoop, open_metrics
-
-log = logging.getLogger(__name__)
 
 _WATCH_SECONDS = 1.0
 _HALT_SECONDS = 5.0
@@ -75,7 +73,7 @@ class GenerationRunner:
         try:
             return await first(self._work(job, bus_id, is_checked), self._watch(bus_id), self._renew(claim))
         except MemberGone as gone:
-            raise Regroup(str(gone)) from None
+            raise MemberLost(gone.member, gone.left) from None
         except BadBatch as error:
             raise BadBatch(
                 str(error).replace("replay RUN", f"replay {shlex.quote(self._disk.folder.location)}"),
@@ -225,9 +223,7 @@ class GenerationRunner:
         actions = recovery.advance(time.monotonic())
         self._state.shards = recovery.shards or self._state.shards
         for event in (action for action in actions if isinstance(action, Event)):
-            log.log(logging.WARNING if event.kind == "warning" else logging.INFO, "%s", event.text)
-            if event.kind:
-                self._state.events.add(event.kind, event.text, event.step, time.time())
+            announce(event)
         await self._members.bus.send_all(action for action in actions if isinstance(action, Outgoing))
         return [action for action in actions if isinstance(action, Ask)]
 
@@ -272,13 +268,11 @@ class GenerationRunner:
             await disk.run(metrics.publish)
         if steps.is_finished and not members.service.leaving.is_set():
             if steps.position.step == run.train.steps != run.job.train.steps:
-                log.info(
-                    "the run ends here, since its learning rate has decayed to 0 (optimizer.decay_steps)"
-                )
+                cause = "its learning rate has decayed to 0 (optimizer.decay_steps)"
+                announce(Event(f"the run ends here, since {cause}"))
             if best.is_out_of_patience:
-                log.info(
-                    "the run ends here, since %s has stopped improving (train.patience)", run.train.keep_best
-                )
+                cause = f"{run.train.keep_best} has stopped improving (train.patience)"
+                announce(Event(f"the run ends here, since {cause}"))
             step = best.step or steps.position.step
             sha256 = await export(members, disk, recovery, step, is_last=step == steps.position.step)
             return self.summary("succeeded").model_copy(update={"weights_sha256": sha256})

@@ -8,7 +8,6 @@ from paceline.base.values import Json
 from paceline.bus.keys import EVENTS_KEPT
 from paceline.data.feed.feed import Feed
 from paceline.wire.messages.shards import Position
-from paceline_coordinator.monitor.event_log import EventLog
 from paceline_coordinator.protocol.pinned_run import PinnedRun
 
 
@@ -32,4 +31,3 @@ class JobState:
     """Of the metrics. An object store gets them late, and Redis may lose them."""
     accepting: set[str] = field(default_factory=set)
     """Under `train.accept_new_arithmetic`, the services whose first member is yet to set the bits anew."""
-    events: EventLog = field(default_factory=EventLog)

@@ -1,11 +1,11 @@
 """Pins a run's files, model and defaults at its first launch, and holds later launches to them."""
 
-import logging
 import math
 from collections.abc import Iterable
 from pathlib import Path
 
 from paceline.base.errors import InputError
+from paceline.base.events import Event, announce
 from paceline.base.scratch_folder import scratch_folder
 from paceline.base.slow_wait_warning import warning_if_slow
 from paceline.base.user_code import names_code
@@ -29,8 +29,6 @@ from paceline_coordinator.members import Members
 from paceline_coordinator.modes.mode import mode_of
 from paceline_coordinator.protocol.pinned_run import PinnedRun
 from paceline_coordinator.run_folder_io import FolderThread
-
-log = logging.getLogger(__name__)
 
 
 class Pinner:
@@ -113,7 +111,7 @@ class Pinner:
                     count, counted = count + 1, cut.epoch + 1
                     await feed.release(cut)
         steps = math.ceil(count * epochs // counted / job.train.batches_per_step)
-        log.info("the schedule spans the %s steps of train.epochs", f"{steps:,}")
+        announce(Event(f"the schedule spans the {steps:,} steps of train.epochs"))
         return steps
 
     def _load_schedule(self, spec: str) -> None:
@@ -149,5 +147,5 @@ class Pinner:
                 "Give them the same job file, and each job its own --job-id."
             )
         trained = sum(tensor.count for tensor in model.tensors if tensor.role == "trained")
-        log.info("the model has %s trained parameters", f"{trained:,}")
+        announce(Event(f"the model has {trained:,} trained parameters"))
         return model

@@ -4,13 +4,13 @@ import math
 from dataclasses import replace
 
 from paceline.base.errors import JobError, PacelineError
+from paceline.base.events import Event
 from paceline.checkpoint.run_folder import RunFolder
 from paceline.checkpoint.store import CheckpointId
 from paceline.config.job import Job
 from paceline.config.resolve import check_length
 from paceline.model.warm_start import warm_start
 from paceline_coordinator.modes.mode import mode_of
-from paceline_coordinator.protocol.actions import Event
 from paceline_coordinator.protocol.pinned_run import PinnedRun
 from paceline_coordinator.protocol.recovery_history import RestorePoint
 

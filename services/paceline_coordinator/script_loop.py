@@ -1,17 +1,15 @@
 """The I/O around `ScriptSteering`."""
 
 import asyncio
-import logging
 import time
 
+from paceline.base.events import Event, announce
 from paceline.base.tasks import at_most
 from paceline.service.spans import note_step
 from paceline.wire.message import Message
 from paceline_coordinator.job_state import Controls, JobState
 from paceline_coordinator.members import Members
 from paceline_coordinator.protocol.script_steering import ScriptSteering
-
-log = logging.getLogger(__name__)
 
 _TICK_SECONDS = 0.1
 
@@ -27,8 +25,7 @@ async def steer_script(
         steering.on_message(message)
         note_step(steering.position.step)
         if (step := steering.saved_step) > saved:
-            log.info("checkpoint of step %d committed", step)
-            state.events.add("checkpoint", f"checkpoint of step {step} committed", step, time.time())
+            announce(Event(f"checkpoint of step {step} committed", "checkpoint", step))
         state.position = steering.position
         news.set()
 

@@ -1,11 +1,11 @@
 """The coordinator service: it takes the lease, leads one generation after another, and ends the job."""
 
 import asyncio
-import logging
 import time
 from contextlib import suppress
 
 from paceline.base.errors import JobError, PacelineError, error_for
+from paceline.base.events import Event, announce, warn
 from paceline.base.tasks import at_most, first
 from paceline.bus import leader_lease as lease
 from paceline.bus.membership import HEARTBEAT_SECONDS
@@ -21,15 +21,13 @@ from paceline.wire.messages.training import Answer
 from paceline_coordinator.generation import GenerationRunner
 from paceline_coordinator.job_state import Controls, JobState
 from paceline_coordinator.members import Members
-from paceline_coordinator.monitor.log_forwarding import LogForwarder
+from paceline_coordinator.monitor.event_forwarding import EventForwarder
 from paceline_coordinator.monitor.monitor import Monitor
 from paceline_coordinator.monitor.tensorboard import check_installed
 from paceline_coordinator.monitor.web import Dashboard
 from paceline_coordinator.protocol.actions import Regroup
 from paceline_coordinator.protocol.recovery_history import RecoveryHistory
 from paceline_coordinator.run_folder_io import FolderThread
-
-log = logging.getLogger(__name__)
 
 _FINISH_SECONDS = 5.0
 _TRACKER_SECONDS = 20.0
@@ -46,7 +44,7 @@ class Coordinator:
         self._dashboard = Dashboard(self._members, self._disk.folder)
         service.add_pages = self._dashboard.add_to
         service.gauges.append(self._dashboard.gauges)
-        self._log_forwarder = LogForwarder(service.bus, self._note_log_line)
+        self._events = EventForwarder(service.bus, self._show_on_dashboard)
         self._is_stopping = False
         self._summary_at_start: Summary | None = None
 
@@ -67,13 +65,13 @@ class Coordinator:
             self._lead_or_stand_by(),
             self._read_inbox(),
             self._halt_when_leaving(),
-            self._log_forwarder.forward(),
+            self._events.forward(),
             self._members.membership.watch(self._service.bus),
         )
 
-    def _note_log_line(self, text: str, is_warning: bool) -> None:
+    def _show_on_dashboard(self, event: Event) -> None:
         if monitor := self._dashboard.monitor:
-            monitor.note_log_line(text, is_warning=is_warning)
+            monitor.on_event(event)
 
     async def _read_inbox(self) -> None:
         async for delivery in self._service.inbox():
@@ -119,7 +117,7 @@ class Coordinator:
                 self._dashboard.monitor = None
                 self._trackers.abandon()
                 await lease.give_up(service.bus, service.member)
-            log.warning("%s has lost the lease to another coordinator", service.member)
+            warn(f"{service.member} has lost the lease to another coordinator")
 
     async def _stand_by(self) -> None:
         service, membership = self._service, self._members.membership
@@ -127,7 +125,7 @@ class Coordinator:
         while (now_holding := await lease.take(service.bus, service.member, gone)) != service.member:
             if now_holding != holder and membership.is_live(now_holding):
                 holder = now_holding
-                log.info("%s stands by while %s leads job %r", service.member, holder, service.bus.job_id)
+                announce(Event(f"{service.member} stands by while {holder} leads job {service.bus.job_id!r}"))
             gone = now_holding if membership.departure(now_holding) else ""
             await membership.changed(0 if gone else HEARTBEAT_SECONDS)
 
@@ -138,7 +136,7 @@ class Coordinator:
             try:
                 summary = await runner.serve(self._job, is_checked=was_running or bool(self._state.run))
             except Regroup as reason:
-                log.warning("%s", reason)
+                announce(reason.event)
                 if await lease.take(self._service.bus, self._service.member) != self._service.member:
                     return None
                 continue
@@ -162,7 +160,7 @@ class Coordinator:
         summary = await self._disk.run(self._disk.folder.read_summary)
         if summary in (None, self._summary_at_start):
             return False
-        log.info("the job has ended under another coordinator")
+        announce(Event("the job has ended under another coordinator"))
         return True
 
     async def _end(self, summary: Summary, generation: int) -> None:
@@ -181,7 +179,7 @@ class Coordinator:
 
     async def _dismiss(self, finish: Finish) -> None:
         membership, deadline = self._members.membership, time.monotonic() + _FINISH_SECONDS
-        await self._log_forwarder.flush_to_bus()
+        await self._events.flush_to_bus()
         told = {self._service.member}
         while time.monotonic() < deadline:
             untold = {beat.member for beat in membership.known()} - told

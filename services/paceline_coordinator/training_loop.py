@@ -2,12 +2,12 @@
 
 import asyncio
 import itertools
-import logging
 import math
 import time
 from collections.abc import Awaitable, Sequence
 
 from paceline.base.errors import JobError, PacelineError
+from paceline.base.events import Event, announce, warn
 from paceline.base.tasks import at_most, first
 from paceline.base.values import Json
 from paceline.bus import keys
@@ -46,8 +46,6 @@ from paceline_coordinator.protocol.recovery import Recovery
 from paceline_coordinator.protocol.steps import Steps
 from paceline_coordinator.protocol.validation_pass import Validation
 from paceline_coordinator.run_folder_io import FolderThread
-
-log = logging.getLogger(__name__)
 
 _TICK_SECONDS = 0.2
 _STALL_SECONDS = 10.0
@@ -135,7 +133,7 @@ class TrainingLoop:
         except (PacelineError, Regroup) as error:
             if not self.steps.failure:
                 raise
-            log.warning("the steps since the last checkpoint could not be saved: %s", error)
+            warn(f"the steps since the last checkpoint could not be saved: {error}")
         finally:
             self._members.listener = self._state.feed = None
         if self.steps.failure:
@@ -204,6 +202,8 @@ class TrainingLoop:
                     self._validations.put_nowait(action)
                 case Commit():
                     self._commits.put_nowait(action)
+                case Event():
+                    announce(action)
         if commands:
             await self._bus.connection.run(*commands)
         for action in actions:
@@ -263,7 +263,7 @@ class TrainingLoop:
             if batch and count > most:
                 batch = None
                 if split not in self._cut_short:
-                    log.info("%s stops after %d batches (train.validation_batches)", split, count - 1)
+                    announce(Event(f"{split} stops after {count - 1} batches (train.validation_batches)"))
                 self._cut_short.add(split)
             validation.offer(batch)
             self._news.set()
@@ -278,19 +278,16 @@ class TrainingLoop:
         while True:
             commit = await self._commits.get()
             problem = await self._disk.run(self._committer.commit, commit)
-            if commit and commit.since is None and not problem:
-                step = commit.position.step
-                if self._recovery.filling.wants_checkpoint:
-                    manifest, stored = await self._disk.run(
-                        self._disk.folder.checkpoints.open, CheckpointId(step, self._generation)
-                    )
-                    self._recovery.filling.offer(manifest.position, stored)
-                self._state.events.add(
-                    "checkpoint", f"checkpoint of step {step} committed", step, time.time()
+            if not commit:
+                continue
+            if commit.since is None and not problem and self._recovery.filling.wants_checkpoint:
+                manifest, stored = await self._disk.run(
+                    self._disk.folder.checkpoints.open, CheckpointId(commit.position.step, self._generation)
                 )
-            if commit:
-                self._checkpoints.finish(problem, time.monotonic())
-                self._news.set()
+                self._recovery.filling.offer(manifest.position, stored)
+            if warning := self._checkpoints.finish(problem, time.monotonic()):
+                announce(warning)
+            self._news.set()
 
     def _save_order(self, step: int) -> Save:
         folder = self._disk.folder.checkpoints.url(CheckpointId(step, self._generation))
@@ -313,7 +310,7 @@ class TrainingLoop:
         self._heard_at, self._trouble = now, ""
         if isinstance(message, Done) and message.carrier and message.carrier not in self._carriers:
             self._carriers.add(message.carrier)
-            log.info("parameters travel by %s", message.carrier)
+            announce(Event(f"parameters travel by {message.carrier}"))
 
     def _time_starvation(self) -> None:
         now, since = time.time(), self._starved_since
@@ -328,4 +325,4 @@ class TrainingLoop:
         silent = [shard for shard in self._plan.holders if not membership.is_live(shard)]
         if silent or self._trouble or not membership.working("trainer"):
             awaited = f"{', '.join(silent)} to be heard again, or a spare" if silent else "a trainer"
-            log.warning("step %d is waiting for %s%s", self.steps.position.step + 1, awaited, self._trouble)
+            warn(f"step {self.steps.position.step + 1} is waiting for {awaited}{self._trouble}")

@@ -1,17 +1,24 @@
 """Events, usage windows, spans, traces and TensorBoard's files, without a job."""
 
+import asyncio
+import logging
 import time
 
 import pytest
 
+from paceline.base.events import Event, warn
+from paceline.base.tasks import cancel
+from paceline.bus import keys
 from paceline.bus.membership import Membership
 from paceline.dashboard.trace import StepEnd, Timeline, Track, to_chrome
 from paceline.service import spans, usage
 from paceline.storage.folder import open_folder
-from paceline.wire.messages.members import AskUsage, Heartbeat, Left
+from paceline.wire.messages.members import AskUsage, Heartbeat, Left, Notice
+from paceline_coordinator.monitor.event_forwarding import EventForwarder
 from paceline_coordinator.monitor.event_log import EventLog
 from paceline_coordinator.monitor.tensorboard import TensorBoardWriter
 from paceline_coordinator.monitor.usage_windows import UsageWindows
+from paceline_coordinator.protocol.actions import MemberLost, departure_event
 from tests.dashboard.runs import line_of
 
 
@@ -30,7 +37,7 @@ def test_kills_joins_and_silences_are_marked_once_but_not_the_first_gathering():
     on_message(beat("trainer-0-aaaaaa"), beat("trainer-1-bbbbbb"), now=0, is_training=False)
     crash = Left(member="trainer-0-aaaaaa", crash="was killed by SIGKILL")
     on_message(crash, now=0.1)
-    event_log.add_departure(crash, 7, 0.2)
+    event_log.add(departure_event(crash), 7, 0.2)
     for tick in range(1, 15):
         on_message(beat("trainer-0-cccccc"), now=0.4 * tick)
     on_message(beat("trainer-1-bbbbbb"), Left(member="trainer-0-cccccc"), now=6)
@@ -44,19 +51,35 @@ def test_kills_joins_and_silences_are_marked_once_but_not_the_first_gathering():
     assert list(event_log.restarts(["trainer-0-dddddd", "trainer-1-bbbbbb"]).values()) == [1, 0]
 
 
-@pytest.mark.parametrize("kinds", [("kill", "warning"), ("warning", "warning", "kill")])
-def test_a_warning_that_repeats_a_mark_is_left_out(kinds):
-    event_log = EventLog()
-    for kind in kinds:
-        event_log.add(kind, "params-0 was killed", 5, 0.0)
-    assert [event.kind for event in event_log.events] == ["kill"]
+def test_a_death_that_ends_a_generation_is_listed_once_and_a_reminder_once_a_step():
+    event_log, crash = EventLog(), Left(member="params-0", crash="was killed")
+    waiting, back = Event("waiting", "warning"), Event("params-0 is back", "join", member="params-0")
+    for event in (MemberLost("params-0", crash).event, Event("no kind"), waiting, waiting):
+        event_log.add(event, 5, 0.0)
+    for event in (departure_event(crash), waiting, back, departure_event(crash)):
+        event_log.add(event, 6, 0.0)
+    assert [(event.kind, event.step) for event in event_log.events] == [
+        *[("kill", 5), ("warning", 5)],
+        *[("warning", 6), ("join", 6), ("kill", 6)],
+    ]
+
+
+async def test_events_of_any_thread_are_forwarded_and_log_records_are_not(bus):
+    shown = asyncio.Queue()
+    forwarding = asyncio.create_task(EventForwarder(bus, shown.put_nowait).forward())
+    await asyncio.sleep(0)
+    logging.getLogger("a_library").warning("not the job's")
+    await asyncio.to_thread(warn, "skipping caf\udce9.txt")
+    assert await shown.get() == Event("skipping caf\\udce9.txt", "warning")
+    assert (await anext(bus.follow(keys.EVENTS))).message == Notice(text="skipping caf\\udce9.txt")
+    await cancel(forwarding)
 
 
 def test_many_checkpoints_crowd_out_no_kill():
     event_log = EventLog()
-    event_log.add("kill", "gone", 0, 0.0)
+    event_log.add(Event("gone", "kill"), 0, 0.0)
     for step in range(1, 301):
-        event_log.add("checkpoint", "saved", step, step)
+        event_log.add(Event("saved", "checkpoint"), step, step)
     assert [event.step for event in event_log.events] == [0, *range(101, 301)]
 
 

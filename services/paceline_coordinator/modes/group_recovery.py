@@ -12,10 +12,11 @@ Shards hold only the sparse tables, and with none there are no shards. To the ru
 import math
 from typing import Any
 
+from paceline.base.events import Event
 from paceline.checkpoint.shard_file import DamagedCheckpoint
 from paceline.wire.messages.group import Join, Joined, Muster, Mustered
 from paceline.wire.messages.shards import Position, ShardState
-from paceline_coordinator.protocol.actions import Event, GroupBroken, Regroup
+from paceline_coordinator.protocol.actions import GroupBroken, Regroup
 from paceline_coordinator.protocol.recovery import Recovery, RecoveryPhase
 
 _GATHER_SECONDS = 20.0

@@ -8,14 +8,15 @@ import re
 from collections import Counter
 from collections.abc import Iterable
 
+from paceline.base.events import Event, EventKind
 from paceline.bus.membership import Membership
-from paceline.dashboard.events import EventKind, RunEvent
-from paceline.wire.messages.members import Left
+from paceline.dashboard.events import RunEvent
+from paceline_coordinator.protocol.actions import departure_event
 
 _KEPT_OF_A_KIND = 200
 _LOST_SECONDS = 5.0
 _LONGEST_TEXT = 500
-_NEARBY = 10
+_DEPARTURES: tuple[EventKind, ...] = ("kill", "leave")
 
 
 class EventLog:
@@ -29,48 +30,50 @@ class EventLog:
     def restore(self, earlier: Iterable[RunEvent]) -> None:
         self.events[:0] = earlier
 
-    def add(self, kind: EventKind, text: str, step: int, now: float, member: str | None = None) -> None:
-        text = text[:_LONGEST_TEXT]
-        if same := next(
-            (event for event in self.events[-_NEARBY:] if (event.step, event.text) == (step, text)), None
-        ):
-            if kind == "warning":
-                return
-            if same.kind == "warning":  # The coordinator warns of a shard's death too.
-                self.events.remove(same)
-        alike = [event for event in self.events if event.kind == kind]
+    def add(self, event: Event, step: int, now: float) -> None:
+        """`step` is the one that the job is at."""
+        if not event.kind:
+            return
+        step, text = step if event.step is None else event.step, event.text[:_LONGEST_TEXT]
+        new = RunEvent(kind=event.kind, time=now, step=step, text=text, member=event.member)
+        if self._is_repeat(new):
+            return
+        alike = [each for each in self.events if each.kind == new.kind]
         if len(alike) >= _KEPT_OF_A_KIND:
             self.events.remove(alike[0])
-        self.counts[kind] += 1
-        self.events.append(RunEvent(kind=kind, time=now, step=step, text=text, member=member))
-
-    def add_departure(self, left: Left, step: int, now: float) -> None:
-        """Once for each member, though two coordinators may hear of it."""
-        if not any(event.member == left.member and event.kind in ("kill", "leave") for event in self.events):
-            text = f"{left.member} {left.crash or 'left'}"
-            self.add("kill" if left.crash else "leave", text, step, now, left.member)
+        self.counts[new.kind] += 1
+        self.events.append(new)
 
     def observe(self, membership: Membership, step: int, now: float, is_training: bool) -> None:
         for member in sorted(self._present):
             if left := membership.departure(member):
                 self._present.remove(member)
-                self.add_departure(left, step, now)
+                self.add(departure_event(left), step, now)
             elif membership.silence(member) > _LOST_SECONDS:
                 self._present.remove(member)
                 self._lost.add(member)
-                self.add("kill", f"{member} fell silent", step, now, member)
+                self.add(Event(f"{member} fell silent", "kill", member=member), step, now)
         for beat in membership.live():
             if beat.ready and beat.member not in self._present:
                 self._present.add(beat.member)
                 if is_training:
                     verb = "is back" if beat.member in self._lost else "joined"
-                    self.add("join", f"{beat.member} {verb}", step, now, beat.member)
+                    self.add(Event(f"{beat.member} {verb}", "join", member=beat.member), step, now)
 
     def restarts(self, members: Iterable[str]) -> dict[str, int]:
         """How many have been killed in the place of each."""
         killed = {event.member for event in self.events if event.kind == "kill" and event.member}
         places = Counter(map(_place, killed))
         return {member: places[_place(member)] - (member in killed) for member in members}
+
+    def _is_repeat(self, new: RunEvent) -> bool:
+        """A member goes once, though several may report it. A warning is listed once for a step."""
+        if new.kind in _DEPARTURES:
+            last = next((each for each in reversed(self.events) if each.member == new.member), None)
+            return last is not None and last.kind in _DEPARTURES
+        return new.kind == "warning" and any(
+            (each.step, each.text) == (new.step, new.text) for each in self.events
+        )
 
 
 def _place(member: str) -> str:

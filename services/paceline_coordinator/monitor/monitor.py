@@ -11,6 +11,7 @@ from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
 
+from paceline.base.events import Event, EventKind, warn
 from paceline.base.tasks import at_most, first
 from paceline.base.values import Json
 from paceline.bus import keys
@@ -20,7 +21,7 @@ from paceline.checkpoint.json_file import Document
 from paceline.checkpoint.run_folder import OVERVIEW, RUN_EVENTS, SPANS, RunFolder, Summary
 from paceline.config.job import AnyJob
 from paceline.dashboard.bottleneck import find_bottleneck
-from paceline.dashboard.events import EventKind, RunEvents, read_events
+from paceline.dashboard.events import RunEvents, read_events
 from paceline.dashboard.overview import Overview, read_overview
 from paceline.dashboard.throughput import Throughput
 from paceline.dashboard.time_usage import MemberTime, TimeUsage
@@ -35,6 +36,7 @@ from paceline_coordinator.monitor.event_log import EventLog
 from paceline_coordinator.monitor.member_views import describe_members, describe_stages
 from paceline_coordinator.monitor.tensorboard import TensorBoardWriter
 from paceline_coordinator.monitor.usage_windows import UsageWindows
+from paceline_coordinator.protocol.actions import departure_event
 
 log = logging.getLogger(__name__)
 
@@ -60,7 +62,7 @@ class Monitor:
     ) -> None:
         self._is_watched = is_watched
         self.overview: Overview | None = None
-        self.event_log = state.events = EventLog()
+        self.event_log = EventLog()
         self.unpublished: deque[Json] = deque(maxlen=EVENTS_KEPT)
         """Recent lines of the metrics, where the run folder is on an object store, which gets them late."""
         self._members, self._folder, self._state = members, folder, state
@@ -84,15 +86,15 @@ class Monitor:
         try:
             await self._begin()
             await first(self._follow_members(), self._tick_for_ever())
-        except Exception:
-            log.exception("the dashboard's figures will no longer be renewed")
+        except Exception as error:
+            log.exception("the monitor has failed")
+            warn(f"the dashboard's figures will no longer be renewed: {error}")
         await asyncio.Future()
 
-    def note_log_line(self, text: str, *, is_warning: bool) -> None:
-        """The dashboard shows the latest line, and marks each warning."""
-        self._notice = (self._step, text)
-        if is_warning:
-            self.event_log.add("warning", text, self._step, time.time())
+    def on_event(self, event: Event) -> None:
+        """The dashboard shows the latest, and lists those that have a kind."""
+        self._notice = (self._step, event.text)
+        self.event_log.add(event, self._step, time.time())
 
     async def conclude(self, summary: Summary) -> Summary:
         """Leave the last overview and spans, and return the summary with the bottleneck of the whole."""
@@ -142,7 +144,7 @@ class Monitor:
             since = await self._bus.entry_id(max(time.time() - self._earlier.time, 0) + RENEW_SECONDS)
             for delivery in await self._bus.history(keys.MEMBERS, since):
                 if isinstance(left := delivery.message, Left) and left.crash:
-                    self.event_log.add_departure(left, self._step, time.time())
+                    self.event_log.add(departure_event(left), self._step, time.time())
 
     async def _follow_members(self) -> None:
         membership = self._members.membership

@@ -2,11 +2,12 @@
 
 from dataclasses import dataclass
 
+from paceline.base.events import Event, EventKind
 from paceline.base.values import Json
-from paceline.dashboard.events import EventKind
 from paceline.data.feed.batch_info import BatchInfo
 from paceline.data.splits.held_out_parts import HeldOutPart
 from paceline.wire.message import Message, Outgoing
+from paceline.wire.messages.members import Left
 from paceline.wire.messages.model import ShardFile
 from paceline.wire.messages.shards import Position
 from paceline.wire.messages.training import Sample
@@ -62,20 +63,32 @@ class Ask:
     expect: type[Message]
 
 
-@dataclass(frozen=True)
-class Event:
-    """Something to tell the user. With a `kind`, the dashboard marks it at `step`."""
-
-    text: str
-    kind: EventKind | None = None
-    step: int = 0
+Action = Outgoing | RecordMetrics | Release | Validate | WriteSample | Commit | Event
 
 
-Action = Outgoing | RecordMetrics | Release | Validate | WriteSample | Commit
+def departure_event(left: Left) -> Event:
+    kind: EventKind = "kill" if left.crash else "leave"
+    return Event(f"{left.member} {left.crash or 'left'}", kind, member=left.member)
 
 
 class Regroup(Exception):
     """This generation cannot go on, and the next can. The text says why."""
+
+    @property
+    def event(self) -> Event:
+        return Event(str(self), "warning")
+
+
+class MemberLost(Regroup):
+    """One that the generation needs has left, or else is silent."""
+
+    def __init__(self, member: str, left: Left | None) -> None:
+        self._event = departure_event(left) if left else Event(f"{member} is silent", "warning")
+        super().__init__(self._event.text)
+
+    @property
+    def event(self) -> Event:
+        return self._event
 
 
 class GroupBroken(Regroup):

@@ -4,16 +4,14 @@ There is one checkpoint at a time. It holds up the next `Apply` only until every
 A delta for servers is written in the same way, and takes its turn with the checkpoints.
 """
 
-import logging
 from collections.abc import Callable
 
+from paceline.base.events import Event
 from paceline.checkpoint.failures import CheckpointFailures
 from paceline.checkpoint.store import CHECKPOINT_SECONDS
 from paceline.wire.messages.shards import Position, Save, Saved, Snapped
 from paceline_coordinator.protocol.actions import Commit, Regroup
 from paceline_coordinator.protocol.delta_schedule import DeltaSchedule
-
-log = logging.getLogger(__name__)
 
 
 class CheckpointSchedule:
@@ -84,17 +82,17 @@ class CheckpointSchedule:
         files = (file for each in saved for file in (each.file, each.frozen_file) if file)
         return Commit(self._saving[1], tuple(files), problem, self._saving[0].since)
 
-    def finish(self, problem: str | None, now: float) -> None:
+    def finish(self, problem: str | None, now: float) -> Event | None:
+        """Returns the warning for one that has failed."""
         assert self._saving
         (order, position), self._saving = self._saving, None
         if self._deltas and order.since is not None:
-            self._deltas.finish(position, problem, now)
-            return
+            return self._deltas.finish(position, problem, now)
         self._finished_at = now
         if warning := self._failures.record(self._tried, problem, is_required=self._required):
-            log.warning("%s", warning)
-        else:
-            self.committed = self._tried
+            return Event(warning, "warning")
+        self.committed = self._tried
+        return None
 
     def is_any_due(self, step: int, now: float) -> bool:
         return self.is_due(step, now) or bool(self._deltas and self._deltas.is_due(step, now))

@@ -1,12 +1,10 @@
 """When to write the next delta for servers, and what it counts from. No I/O."""
 
-import logging
 from collections.abc import Callable
 from dataclasses import dataclass
 
+from paceline.base.events import Event
 from paceline.wire.messages.shards import Position, Save
-
-log = logging.getLogger(__name__)
 
 _MOST_SHARE = 0.1
 """Of the time that goes into writing them."""
@@ -29,10 +27,10 @@ class DeltaSchedule:
         self._step, self._began = step, now
         return self.order_for(step, self.since)
 
-    def finish(self, position: Position, problem: str | None, now: float) -> None:
+    def finish(self, position: Position, problem: str | None, now: float) -> Event | None:
         """The next one covers for one that has failed."""
         self._due_at = self._began + max(self.seconds, (now - self._began) / _MOST_SHARE)
         if problem:
-            log.warning("cannot write the delta of step %d: %s", position.step, problem)
-        else:
-            self.since = position.version
+            return Event(f"cannot write the delta of step {position.step}: {problem}", "warning")
+        self.since = position.version
+        return None

@@ -23,9 +23,9 @@ from collections.abc import Container, Iterable
 from typing import TypeVar, cast
 
 from paceline.base.errors import JobError
+from paceline.base.events import Event, EventKind
 from paceline.bus.membership import Membership
 from paceline.checkpoint.shard_file import DamagedCheckpoint
-from paceline.dashboard.events import EventKind
 from paceline.wire.message import Message, Outgoing
 from paceline.wire.messages.model import Stored
 from paceline.wire.messages.shards import (
@@ -40,7 +40,7 @@ from paceline.wire.messages.shards import (
     ShardState,
 )
 from paceline.wire.messages.training import Initialize, Initialized, JobPlan
-from paceline_coordinator.protocol.actions import Ask, Event, Regroup
+from paceline_coordinator.protocol.actions import Ask, MemberLost, Regroup
 from paceline_coordinator.protocol.pinned_run import PinnedRun
 from paceline_coordinator.protocol.recovery_history import RecoveryHistory, RestoreFailed, RestorePoint
 from paceline_coordinator.protocol.shard_assignment import Holders, ShardAssignment, furthest, whole_set
@@ -318,7 +318,7 @@ class Recovery:
         membership = self._membership
         for holder in self.plan.holders:
             if left := membership.departure(holder):
-                raise Regroup(f"{holder} {left.crash or 'has left'}")
+                raise MemberLost(holder, left)
         copies_of = {each.shard: own for own in self._assignment.holders for each in own}
         has_spare = self._assignment.has_spare
         for shard, own in copies_of.items():
@@ -338,7 +338,7 @@ class Recovery:
             self._answers[key] = None
             self._actions.append(Ask(member, request, expect))
         if member and not self._answers[key] and self._membership.silence(member) > _SILENCE_SECONDS:
-            raise Regroup(f"{member} {'left' if self._membership.departure(member) else 'fell silent'}")
+            raise MemberLost(member, self._membership.departure(member))
         return cast(M | None, self._answers[key])
 
     def _ask_all(self, service: str, request: Message, expect: type[M]) -> dict[str, M] | None:

@@ -3,10 +3,11 @@
 from dataclasses import dataclass, field
 
 from paceline.base.errors import JobError, PacelineError
+from paceline.base.events import Event
 from paceline.checkpoint.store import CheckpointId
 from paceline.wire.messages.model import Stored
 from paceline.wire.messages.shards import Position
-from paceline_coordinator.protocol.actions import Event, Regroup
+from paceline_coordinator.protocol.actions import Regroup
 
 _MOST_BREAKS = 10
 

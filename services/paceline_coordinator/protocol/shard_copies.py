@@ -4,13 +4,10 @@ It gets every push and every `Apply` at once, and the state before those from th
 survivors write while training goes on. Only if its backlog grows too large do the steps wait.
 """
 
-import logging
-
+from paceline.base.events import Event
 from paceline.wire.messages.model import Stored
 from paceline.wire.messages.shards import Fill, Filled, Position
 from paceline.wire.messages.training import JobPlan
-
-log = logging.getLogger(__name__)
 
 _BACKLOG_BYTES = 1 << 30
 _ROWS_BYTES = 1 << 20
@@ -36,14 +33,14 @@ class CopyFilling:
     def order(self, holder: str) -> Fill | None:
         return self._order if holder in self.waiting else None
 
-    def on_message(self, report: Filled) -> None:
+    def on_message(self, report: Filled) -> Event | None:
         if not (order := self.order(report.shard)) or report.step != order.position.step:
-            return
+            return None
         if report.problem:
-            log.warning("%s waits for another checkpoint: %s", report.shard, report.problem)
             self._order = None
-        else:
-            self.waiting.remove(report.shard)
+            return Event(f"{report.shard} waits for another checkpoint: {report.problem}", "warning")
+        self.waiting.remove(report.shard)
+        return None
 
     def holds_up(self, position: Position, *, is_saving: bool) -> bool:
         is_under_way = bool(self.waiting) and (is_saving or self._order is not None)

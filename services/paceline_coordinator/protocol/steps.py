@@ -211,7 +211,7 @@ class Steps:
             case Snapped() | Saved() as news:
                 self._checkpoints.on_message(news)
             case Filled() as filled:
-                self._filling.on_message(filled)
+                self._actions += filter(None, [self._filling.on_message(filled)])
             case Folded() as folded:
                 self.updates.on_folded(folded)
             case Applied(step=step, batches=batches):

@@ -1,12 +1,11 @@
 """Says what a long wait is for."""
 
-import logging
 import threading
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-log = logging.getLogger(__name__)
+from paceline.base.events import warn
 
 FIRST_SECONDS = 5.0
 _LATER_SECONDS = 30.0
@@ -20,7 +19,7 @@ def warning_if_slow(awaited: str) -> Iterator[None]:
     def remind() -> None:
         pause = FIRST_SECONDS
         while not ended.wait(pause):
-            log.warning("waiting for %s (%.0f s so far)", awaited, time.monotonic() - began)
+            warn(f"waiting for {awaited} ({time.monotonic() - began:.0f} s so far)")
             pause = _LATER_SECONDS
 
     threading.Thread(target=remind, name="reminder", daemon=True).start()

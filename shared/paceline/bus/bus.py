@@ -20,6 +20,7 @@ from redis.exceptions import ResponseError
 
 from paceline.base.digest import digest
 from paceline.base.errors import MessageError, error_for
+from paceline.base.events import warn
 from paceline.base.tasks import at_most
 from paceline.bus import keys
 from paceline.bus.connection import RedisConnection
@@ -166,7 +167,7 @@ class Bus(AbstractAsyncContextManager["Bus"]):
         """Count a message that cannot be used."""
         self.refused += 1
         if self.refused <= 20 or self.refused % 1000 == 0:
-            log.warning("refused a message (%d so far): %.300s", self.refused, reason)
+            warn(f"refused a message ({self.refused} so far): {reason:.300}")
 
     async def delete(self, *names: str) -> None:
         if names:

@@ -5,17 +5,16 @@ silent because the reader or Redis was frozen. A silent member is live again wit
 """
 
 import asyncio
-import logging
 from collections import OrderedDict
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable
 from typing import TypeVar
 
+from paceline.base.events import Event, announce
 from paceline.base.tasks import at_most
 from paceline.bus import keys
 from paceline.bus.bus import Bus, Envelope
 from paceline.wire.messages.members import Heartbeat, Left
 
-log = logging.getLogger(__name__)
 T = TypeVar("T")
 
 HEARTBEAT_SECONDS = 0.4
@@ -28,6 +27,10 @@ _FORGET_SECONDS = 600.0
 
 class MemberGone(Exception):
     """The member that was being waited for has left or fallen silent."""
+
+    def __init__(self, member: str, left: Left | None) -> None:
+        super().__init__(f"{member} {'left' if left else 'is silent'}")
+        self.member, self.left = member, left
 
 
 class Membership:
@@ -89,12 +92,7 @@ class Membership:
             await self._change.wait()
 
     async def wait_for(
-        self,
-        service: str,
-        count: int = 1,
-        say: Callable[[str], None] = log.info,
-        *,
-        or_on_trial: bool = False,
+        self, service: str, count: int = 1, *, warns: bool = False, or_on_trial: bool = False
     ) -> list[str]:
         """Wait until `count` members of a service take work, saying so every ten seconds."""
         clock = asyncio.get_running_loop().time
@@ -103,7 +101,7 @@ class Membership:
             if clock() - logged_at >= 10:
                 logged_at = clock()
                 progress = f": {len(found)} of {count} ready" if count > 1 else ""
-                say(f"waiting for the {service} service{progress}")
+                announce(Event(f"waiting for the {service} service{progress}", "warning" if warns else None))
             await self.changed(1)
         return found
 
@@ -113,7 +111,7 @@ class Membership:
         try:
             while not task.done():
                 if self.silence(member) > patience:
-                    raise MemberGone(f"{member} {'left' if self.departure(member) else 'fell silent'}")
+                    raise MemberGone(member, self.departure(member))
                 await asyncio.wait([task], timeout=HEARTBEAT_SECONDS)
             return task.result()
         finally:

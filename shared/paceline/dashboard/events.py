@@ -1,13 +1,10 @@
 """marks.json: a run's events, such as checkpoints, kills and joins, in order."""
 
-from typing import Literal
-
 from pydantic import BaseModel
 
+from paceline.base.events import EventKind
 from paceline.checkpoint.json_file import Document
 from paceline.checkpoint.run_folder import RUN_EVENTS, RunFolder
-
-EventKind = Literal["checkpoint", "rollback", "resume", "kill", "join", "leave", "warning"]
 
 
 class RunEvent(BaseModel):

@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 from typing import Any, Self
 
 from paceline.base.errors import InputError
+from paceline.base.events import warn
 from paceline.base.terminal import printable
 from paceline.base.values import Json
 from paceline.config.data import DataConfig
@@ -85,14 +86,14 @@ class RecordCounts:
 
 
 def report_faults(counts: RecordCounts, on_bad_record: str) -> None:
-    """Log the bad records, or stop at the first."""
+    """Warn of the bad records, or stop at the first."""
     if counts.faults and on_bad_record == "stop":
         fix = 'Mend it, or set on_bad_record = "skip".'
         raise InputError(f"bad record in {describe_fault(counts.faults[0])}. {fix}")
     for fault in counts.faults:
-        log.warning("skipping a bad record in %s", describe_fault(fault))
+        warn(f"skipping a bad record in {describe_fault(fault)}", log)
     if more := counts.skipped - len(counts.faults):
-        log.warning("skipping %d more bad records", more)
+        warn(f"skipping {more} more bad records", log)
 
 
 def count_bad(bad: Sequence[tuple[Origin, int, str]], cache_dir: str | None) -> RecordCounts:

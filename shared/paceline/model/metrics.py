@@ -3,16 +3,14 @@
 Sums are exact until their last rounding, so no result depends on the order of the batches.
 """
 
-import logging
 import math
 from collections.abc import Iterable, Mapping, Sequence
 
 import numpy as np
 from numpy.typing import NDArray
 
+from paceline.base.events import warn
 from paceline.wire.messages.training import Figures
-
-log = logging.getLogger(__name__)
 
 Combined = dict[str, float | None]
 
@@ -78,7 +76,7 @@ def spell_figure(value: float | None) -> str:
 
 
 def _unknown(name: str, subject: str, reason: str) -> float | None:
-    log.warning("%s cannot be computed for %s: %s", name, subject, reason)
+    warn(f"{name} cannot be computed for {subject}: {reason}")
     return None
 
 

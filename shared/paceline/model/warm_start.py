@@ -1,8 +1,7 @@
 """`train.init_from`: a new run starts from another run, one of its checkpoints, or a model's folder."""
 
-import logging
-
 from paceline.base.errors import InputError
+from paceline.base.events import Event, announce, warn
 from paceline.checkpoint.run_folder import RunFolder
 from paceline.checkpoint.store import MANIFEST, Manifest
 from paceline.checkpoint.weights_file import as_shard_file
@@ -13,8 +12,6 @@ from paceline.storage.folder import Folder, open_folder
 from paceline.tables.sparse.export_file import table_file
 from paceline.tables.sparse.stored_format import CANDIDATES, ROWS
 from paceline.wire.messages.model import VALUE, Stored, TableSpec
-
-log = logging.getLogger(__name__)
 
 _OTHER_WAY = (
     "A transformers model that is stored under other names or with another head goes in model.pretrained."
@@ -55,9 +52,10 @@ def warm_start(
         lines = [f"    {name}: {theirs.get(name, 'absent')} there, {ours[name]} here" for name in misfits[:8]]
         advice = [] if manifest else [_OTHER_WAY]
         raise InputError("\n".join([f"train.init_from: {location} holds another model:", *lines, *advice]))
-    log.info("starting from %s%s", f"step {manifest.position.step} of " if manifest else "", location)
+    source = f"step {manifest.position.step} of {location}" if manifest else location
+    announce(Event(f"starting from {source}"))
     if misfits:
-        log.warning("the data has new columns, so these start anew: %s", ", ".join(misfits))
+        warn(f"the data has new columns, so these start anew: {', '.join(misfits)}")
     stored = stored.with_extents(lambda each: None if each.tensor in misfits else each)
     stored = stored.model_copy(update={"fresh": (*misfits, *unsaved)})
     return (
@@ -97,12 +95,12 @@ def _with_state_that_fits(
 ) -> Stored:
     for table in tables:
         if (written := stored.accessors[table.name]) != table.accessor:
-            log.warning("that run's table %s used %s, whose state is not taken", table.name, written.rule)
+            warn(f"that run's table {table.name} used {written.rule}, whose state is not taken")
     kinds = {tensor.name: _kind_of_state(manifest.optimizer, tensor) for tensor in manifest.tensors}
     trained = (each for each in tensors if each.role == "trained" and each.name not in stored.fresh)
     if all(kinds[tensor.name] == _kind_of_state(optimizer, tensor) for tensor in trained):
         return stored
-    log.warning("that run's %s kept another kind of state, so only its weights are taken", manifest.optimizer)
+    warn(f"that run's {manifest.optimizer} kept another kind of state, so only its weights are taken")
     return stored.with_extents(lambda each: each if each.slot in (VALUE, ROWS, CANDIDATES) else None)
 
 

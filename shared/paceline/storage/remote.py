@@ -1,20 +1,18 @@
 """A remote file as a seekable stream of ranged reads, which are retried where they stopped."""
 
-import logging
 from abc import abstractmethod
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from functools import partial
 from typing import TypeVar
 
 import tenacity
 
 from paceline.base.errors import InputError, JobError
+from paceline.base.events import warn
 from paceline.base.retries import RetryLater, retry_policy
 from paceline.storage.seekable import SeekableFile
 from paceline.storage.urls import locate
 
-log = logging.getLogger(__name__)
 T = TypeVar("T")
 
 TRIES, _TRIES_AT_FIRST_CONTACT = 8, 5
@@ -40,7 +38,9 @@ def with_retries(action: Callable[[], T], name: str, *, first_contact: bool = Fa
         first_pause=FIRST_PAUSE_SECONDS,
         longest_pause=8.0,
         tries=tries,
-        on_failure=partial(log.warning, "reading %r failed (%s); trying again in %.1f s", name),
+        on_failure=lambda error, pause: warn(
+            f"reading {name!r} failed ({error}); trying again in {pause:.1f} s"
+        ),
     )
     try:
         return tenacity.Retrying(**policy)(action)

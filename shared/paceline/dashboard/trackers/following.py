@@ -3,7 +3,6 @@
 The file is the only record, so any process can go on from where another has got, at any time.
 """
 
-import logging
 import secrets
 import threading
 import time
@@ -15,6 +14,7 @@ import orjson
 
 from paceline.base.digest import digest
 from paceline.base.errors import InputError
+from paceline.base.events import warn
 from paceline.base.url_secrets import redact
 from paceline.base.values import Json
 from paceline.checkpoint.json_file import Document
@@ -25,8 +25,6 @@ from paceline.config.watch_section import WatchConfig
 from paceline.dashboard.trackers.base import TrackedRun, Tracker
 from paceline.dashboard.trackers.mlflow_tracker import MlflowTracker
 from paceline.dashboard.trackers.wandb_tracker import WandbTracker
-
-log = logging.getLogger(__name__)
 
 _TRACKERS: dict[str, type[Tracker]] = {"wandb": WandbTracker, "mlflow": MlflowTracker}
 _IDENTITY = "trackers.json"
@@ -128,9 +126,7 @@ class BackgroundTrackers:
         for thread in self._threads:
             thread.join(max(deadline - time.monotonic(), 0))
         for name in sorted(self._behind):
-            log.warning(
-                "%s lacks the last steps; `paceline track %s` sends them", name, self._folder.location
-            )
+            warn(f"{name} lacks the last steps; `paceline track {self._folder.location}` sends them")
 
     def abandon(self) -> None:
         """Another process goes on."""
@@ -145,7 +141,7 @@ class BackgroundTrackers:
                 self._behind -= {feed.name} if has_ended else set()
             except Exception as error:
                 if not is_down:
-                    log.warning("%s is out of reach, and training goes on: %.300s", feed.name, error)
+                    warn(f"{feed.name} is out of reach, and training goes on: {error!s:.300}")
                 pause, is_down = _RETRY_SECONDS, True
             if has_ended:
                 return

@@ -6,7 +6,6 @@ a feed whose batches nobody takes stops reading.
 """
 
 import asyncio
-import logging
 import secrets
 import time
 from collections.abc import Sequence
@@ -15,6 +14,7 @@ from functools import partial
 from typing import Self
 
 from paceline.base.errors import InputError, error_for
+from paceline.base.events import warn
 from paceline.base.slow_wait_warning import warning_if_slow
 from paceline.base.tasks import at_most, cancel, first
 from paceline.base.values import Json
@@ -41,8 +41,6 @@ from paceline.wire.messages.data import (
     Surveyed,
 )
 
-log = logging.getLogger(__name__)
-
 _TICK_SECONDS = 0.1
 _IDLE_SECONDS = 1.0
 _KEEP_SECONDS = 2.0
@@ -64,7 +62,7 @@ async def survey(
     """A split's listing, from any live loader."""
     request = Survey(split=split, fingerprint=config.fingerprint(seed), guest=guest, pinned=pinned)
     while True:
-        loader = (await membership.wait_for("loader", say=log.warning if guest else log.info))[0]
+        loader = (await membership.wait_for("loader", warns=guest))[0]
         with suppress(MemberGone), warning_if_slow(f"{loader} to look through the {split} data"):
             return await membership.while_live(loader, bus.request(loader, request, Surveyed))
 
@@ -142,8 +140,8 @@ class Feed:
             except TimeoutError:
                 if "start" in self._listing and all(self._working()):
                     continue
-                split, counts = self._split, map(len, self._working())
-                log.warning("waiting for %s data, with %d loaders and %d tokenizers ready", split, *counts)
+                split, (loaders, tokenizers) = self._split, map(len, self._working())
+                warn(f"waiting for {split} data, with {loaders} loaders and {tokenizers} tokenizers ready")
         return cut
 
     def poll_cut(self) -> Cut | None:

@@ -12,6 +12,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from paceline.base.errors import InputError
+from paceline.base.events import Event, announce, warn
 from paceline.config.data import DataConfig
 from paceline.data.order.cursor import counts_at, make_cursor
 from paceline.data.record_counts import MIX_FIGURES, RecordCounts, check_mostly_good, report_faults
@@ -96,7 +97,7 @@ class BatchCutter:
         report = {key: value for key, value in self._counts.report().items() if key != "bad_records"}
         if self.epoch == 0 and report:
             lost_data = report.keys() - {*MIX_FIGURES.values()}
-            log.log(logging.WARNING if lost_data else logging.INFO, "the %s data has %s", self._split, report)
+            announce(Event(f"the {self._split} data has {report}", "warning" if lost_data else None), log)
 
     def cut(self) -> Cut | None:
         """The next batch, or None if that takes another chunk or the end of the epoch."""
@@ -147,7 +148,7 @@ class BatchCutter:
         if not self._gave_batch:
             raise shortage(self._config, self._split, self._rows, self._counts, self._shard.ranks)
         if self._rows and not self._config.drop_last:
-            log.warning("leaving out the epoch's last %d rows: too few to give every rank one", self._rows)
+            warn(f"leaving out the epoch's last {self._rows} rows: too few to give every rank one", log)
         self._held.clear()
         self._rows, self._ended, self._gave_batch = 0, False, False
         self.epoch += 1
