@@ -37,7 +37,7 @@ class Admissions:
         self._members, self._disk, self._state, self._run = members, disk, state, run
         self._plan, self._checks, self._batch = run.plan(generation, []), run.checks, b""
         self._began, self._usable_at = time.monotonic(), dict[str, float]()
-        members.membership.faulty = {each.member for each in run.checks.disagreements}
+        members.membership.set_faulty(each.member for each in run.checks.disagreements)
 
     async def find_known_batch(self) -> None:
         """The run's first, which its folder keeps, so that a resume need not read the data's start."""

@@ -82,7 +82,8 @@ class Dealer:
             self._working = working
         orders = self._repeat(working, now)
         idle = [each for each in working if each not in self._holds and self._resting.get(each, now) <= now]
-        self._open = {index: task for index, task in self._open.items() if task.trainer in (None, *working)}
+        for task in [task for task in self._open.values() if task.trainer and task.trainer not in working]:
+            del self._open[task.index]
         if named := [task for task in self._open.values() if task.trainer]:
             return orders + [self._give(task.trainer, task, now) for task in named if task.trainer in idle]
         if not (idle and self._open):

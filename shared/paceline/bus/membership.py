@@ -6,7 +6,7 @@ silent because the reader or Redis was frozen. A silent member is live again wit
 
 import asyncio
 from collections import OrderedDict
-from collections.abc import Awaitable
+from collections.abc import Awaitable, Iterable
 from typing import TypeVar
 
 from paceline.base.events import Event, announce
@@ -35,14 +35,14 @@ class MemberGone(Exception):
 
 class Membership:
     def __init__(self) -> None:
-        self.faulty: set[str] = set()
-        """They get no work, whether they have heard so or not."""
+        self.faulty: frozenset[str] = frozenset()
         self._members: dict[str, tuple[Heartbeat, float]] = {}
         self._left: OrderedDict[str, Left] = OrderedDict()
         self._now = self._checked_at = self._stream_time = 0.0
         self._silent: set[str] = set()
         self._live: dict[str | None, list[Heartbeat]] = {}
-        """A cache by service, which each change clears."""
+        self._working: dict[tuple[str, bool], list[str]] = {}
+        """Caches by service, which each change clears."""
         self._change = asyncio.Event()
 
     def live(self, service: str | None = None) -> list[Heartbeat]:
@@ -54,9 +54,10 @@ class Membership:
 
     def working(self, service: str, *, or_on_trial: bool = False) -> list[str]:
         """The ids of the live members that take work."""
-        return [
-            beat.member for beat in self.staying(service) if beat.ready and (or_on_trial or not beat.on_trial)
-        ]
+        if (key := (service, or_on_trial)) not in self._working:
+            ready = (beat for beat in self.staying(service) if beat.ready)
+            self._working[key] = [beat.member for beat in ready if or_on_trial or not beat.on_trial]
+        return self._working[key].copy()
 
     def staying(self, service: str) -> list[Heartbeat]:
         """The live members that take work, or are going to."""
@@ -77,12 +78,18 @@ class Membership:
     def departure(self, member: str) -> Left | None:
         return self._left.get(member)
 
+    def set_faulty(self, members: Iterable[str]) -> None:
+        """They get no work, whether they have heard so or not."""
+        self.faulty = frozenset(members)
+        self._working.clear()
+
     def observe(self, message: Heartbeat | Left, stream_time: float) -> None:
         self._now += min(max(stream_time - self._stream_time, 0.0), _LONGEST_GAP_SECONDS)
         self._stream_time = stream_time
         changed = self._on_left(message) if isinstance(message, Left) else self._on_heartbeat(message)
         if self._update_silent() or changed:
             self._live.clear()
+            self._working.clear()
             self._change.set()
             self._change = asyncio.Event()
 
