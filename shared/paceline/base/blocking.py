@@ -2,10 +2,12 @@
 
 import asyncio
 from collections.abc import Coroutine
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future
+from contextlib import closing
 from typing import Any, TypeVar
 
 from paceline.base.tasks import first
+from paceline.base.worker_thread import WorkerThread
 
 T = TypeVar("T")
 
@@ -17,7 +19,7 @@ def run_in_own_loop(coroutine: Coroutine[Any, Any, T]) -> T:
     async def until_abandoned() -> T:
         return await asyncio.wrap_future(abandoned)
 
-    with ThreadPoolExecutor(1) as thread:
+    with closing(WorkerThread("own-loop")) as thread:
         try:
             return thread.submit(asyncio.run, first(coroutine, until_abandoned())).result()
         finally:

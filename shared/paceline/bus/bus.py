@@ -21,6 +21,7 @@ from redis.exceptions import ResponseError
 from paceline.base.digest import digest
 from paceline.base.errors import MessageError, error_for
 from paceline.base.events import warn
+from paceline.base.retries import backoff
 from paceline.base.tasks import at_most
 from paceline.bus import keys
 from paceline.bus.connection import RedisConnection
@@ -99,13 +100,12 @@ class Bus(AbstractAsyncContextManager["Bus"]):
     async def request(self, stream: str, message: Message, expect: type[M], *, resend: float = 2.0) -> M:
         """Ask until there is an answer; the caller bounds the wait. A `Failed` answer is raised."""
         self._reply_reader = self._reply_reader or asyncio.create_task(self._read_replies())
-        call = str(next(self._calls))
+        call, sent = str(next(self._calls)), itertools.count()
         answer = self._waiting[call] = asyncio.get_running_loop().create_future()
         try:
             while not answer.done():
                 await self.send(stream, message, reply_to=self._replies, call=call)
-                await asyncio.wait([answer], timeout=resend)
-                resend = min(resend * 2, 30.0)
+                await asyncio.wait([answer], timeout=backoff(next(sent), resend, 30.0))
         finally:
             del self._waiting[call]
         reply = answer.result()

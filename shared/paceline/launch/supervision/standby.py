@@ -4,12 +4,12 @@ import os
 import socket
 import sys
 from collections.abc import Callable, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
+from contextlib import closing, suppress
 from multiprocessing.connection import wait
 from pathlib import Path
 
 from paceline.base.terminal import echo
+from paceline.base.worker_thread import WorkerThread
 from paceline.launch.supervision.child_processes import ChildProcesses
 
 _SOCKET = "PACELINE_STANDBY_SOCKET"
@@ -42,7 +42,7 @@ class Standby:
 def wait_if_standby(prepare: Callable[[], object]) -> None:
     """In the process itself. From its release on, its output goes to the log that it is told."""
     if descriptor := os.environ.pop(_SOCKET, None):
-        with ThreadPoolExecutor(1, initializer=_use_idle_time) as thread:
+        with closing(WorkerThread("standby", _use_idle_time)) as thread:
             thread.submit(prepare).result()
         with socket.socket(fileno=int(descriptor)) as launcher, launcher.makefile("rb") as orders:
             launcher.sendall(b"\n")
