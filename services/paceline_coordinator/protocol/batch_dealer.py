@@ -82,8 +82,8 @@ class Dealer:
             self._working = working
         orders = self._repeat(working, now)
         idle = [each for each in working if each not in self._holds and self._resting.get(each, now) <= now]
-        for task in [task for task in self._open.values() if task.trainer and task.trainer not in working]:
-            del self._open[task.index]
+        for orphan in [task for task in self._open.values() if task.trainer and task.trainer not in working]:
+            del self._open[orphan.index]
         if named := [task for task in self._open.values() if task.trainer]:
             return orders + [self._give(task.trainer, task, now) for task in named if task.trainer in idle]
         if not (idle and self._open):
