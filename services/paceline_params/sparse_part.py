@@ -81,7 +81,7 @@ class SparsePart(SparseTable):
             return
         for stored in saves:
             saving.replay(self, CheckpointReader(stored))
-        self.deltas.start_from(base, threshold=0.0)
+        self.deltas.start_from(base, threshold=-math.inf)
         self.evict()
 
     def assign_own(self, keys: Keys, values: Floats) -> None:

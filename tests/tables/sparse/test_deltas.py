@@ -101,16 +101,27 @@ def test_a_jobs_delta_applies_to_its_base_and_to_any_checkpoint_since(tmp_path, 
     assert {*replaced} == {True, False}
 
 
-@pytest.mark.parametrize("rows", [10, 1000], ids=["by marks", "by keys"])
+@pytest.mark.parametrize("rows", [7, 1000], ids=["by marks", "by keys"])
 def test_a_delta_holds_only_what_changed(rows):
     table = new_table()
     table.push(ones(np.arange(rows, dtype=np.uint64)))
     list(row_changes.by_partition(table, "base", 0, whole=True))
     table.deltas.confirm("base")
-    table.push(ones(keys_of(5, 2000)))
+    table.push(ones(keys_of(5, 2000).repeat(4)))
     table.remove(keys_of(6))
     sizes = bytes_by_slot(row_changes.by_partition(table, "delta", 0, whole=False))
     assert sizes == {"served": 2 * (16 + 4 * DIM), "deleted": 8}
+
+
+def test_a_row_that_a_failed_push_has_made_is_in_the_next_delta(monkeypatch):
+    table = new_table()
+    table.push(ones(np.arange(1000, dtype=np.uint64)))
+    list(row_changes.by_partition(table, "base", 0, whole=True))
+    table.deltas.confirm("base")
+    monkeypatch.setattr(table, "_update", lambda *_: 1 / 0)  # As a user's rule may.
+    with pytest.raises(ZeroDivisionError):
+        table.push(ones(keys_of(2000)))
+    assert bytes_by_slot(row_changes.by_partition(table, "delta", 0, whole=False))["served"] == 16 + 4 * DIM
 
 
 def test_a_jobs_shard_that_has_removed_more_rows_than_it_holds_writes_them_all():

@@ -20,7 +20,6 @@ from paceline.wire.row_layout import scores
 
 _SERVED = 2
 """The serving copy may have the row."""
-_FEW = 1 / 8
 _NO_KEYS = np.empty(0, np.uint64)
 
 
@@ -49,16 +48,21 @@ class DeltaTracker:
         self._forget()
         self.base = self._staged = version
         self._store.rows["marks"], self._threshold = _SERVED, threshold
+        self._changed = []
 
-    def note_change(self, keys: Keys | None) -> None:
-        """These rows' marks have changed or, with no keys, every row's score."""
+    def note_change(self, keys: Keys) -> None:
         if self._changed is None:
             return
-        if keys is None or self._changed_count + len(keys) > _FEW * self._store.count:
+        self._changed_count += len(keys)
+        if self._changed_count > self._store.count:  # Reading all marks now costs less than the changes did.
             self._changed = None
         else:
             self._changed.append(keys.copy())
-            self._changed_count += len(keys)
+
+    def note_decay(self) -> None:
+        """Any row's score may have fallen below the threshold."""
+        if self._threshold is not None:
+            self._changed = None
 
     def note_removal(self, numbers: Indices) -> None:
         """Call it while the rows are still there."""
@@ -87,7 +91,8 @@ class DeltaTracker:
         is_kept = np.ones(len(keys), bool) if threshold is None else scores(considered) >= threshold
         is_written = is_kept & (whole | (marks != _SERVED))
         deleted = np.concatenate([owed[found < 0], keys[~is_kept & (marks & _SERVED != 0)]])
-        rows["marks"][numbers] = is_kept * np.uint16(_SERVED)
+        differs = marks != (new_marks := is_kept * np.uint16(_SERVED))  # Other rows may stay on disk.
+        rows["marks"][numbers[differs]] = new_marks[differs]
 
         self._staged, self._threshold = version, threshold
         self._unconfirmed = np.concatenate([deleted, keys[is_written]]) if self.base else _NO_KEYS

@@ -100,6 +100,7 @@ class SparseTable:
         if not (is_moderate(gradients.values) or np.isfinite(merge(gradients).values).all()):
             raise InputError(f"a gradient for table {self.name!r} is not finite")
         self.pushes += 1
+        self.deltas.note_change(gradients.keys)
         draw = self.pushes if draw is None else draw
         found, chains = self.store.find(gradients.keys), chain(gradients.keys)
         numbers = found[chains.firsts]
@@ -107,7 +108,6 @@ class SparseTable:
             unknown = merge(gradients.at(missing))
             numbers[numbers < 0] = self._admit(unknown, draw)
         self._update(numbers, gradients, chains, self.config.lr * lr_factor, draw, deltas)
-        self.deltas.note_change(gradients.keys)
         self.store.promote(numbers)
         self.evict()
 
@@ -138,7 +138,7 @@ class SparseTable:
         """Decay the counts, and remove the rows that score too low or are unseen for too long."""
         threshold = self.config.shrink_threshold if threshold is None else threshold
         cold = self._age(self.store, threshold)
-        self.deltas.note_change(None)
+        self.deltas.note_decay()
         self.remove(cold)
         if self.candidates:
             self.candidates.remove(self._age(self.candidates, threshold))
