@@ -64,6 +64,16 @@ def test_a_death_that_ends_a_generation_is_listed_once_and_a_reminder_once_a_ste
     ]
 
 
+def test_a_silent_member_that_is_then_killed_counts_once_and_shows_the_cause():
+    event_log, crash = EventLog(), departure_event(Left(member="params-0", crash="was killed"))
+    for event in (Event("params-0 fell silent", "kill", member="params-0"), crash, crash):
+        event_log.add(event, 5, 0.0)
+    assert [(event.kind, event.text) for event in event_log.events] == [
+        ("kill", "params-0 fell silent"),
+        ("warning", "params-0 was killed"),
+    ]
+
+
 async def test_events_of_any_thread_are_forwarded_and_log_records_are_not(bus):
     shown = asyncio.Queue()
     forwarding = asyncio.create_task(EventForwarder(bus, shown.put_nowait).forward())

@@ -2,6 +2,8 @@
 
 Members that gather before the first step are no news. One that is gone is a kill if it crashed, or if it has
 been silent for a while, which is all that is known of a crash where no launcher reports it.
+A member goes only once, though several may report it, and a cause that is learnt later is a warning. A
+warning is listed once for a step.
 """
 
 import re
@@ -36,7 +38,12 @@ class EventLog:
             return
         step, text = step if event.step is None else event.step, event.text[:_LONGEST_TEXT]
         new = RunEvent(kind=event.kind, time=now, step=step, text=text, member=event.member)
-        if self._is_repeat(new):
+        last = next((each for each in reversed(self.events) if each.member == new.member), None)
+        if new.kind in _DEPARTURES and last and last.kind in _DEPARTURES:
+            if last.text == text:
+                return
+            new = RunEvent(kind="warning", time=now, step=step, text=text)
+        if new.kind == "warning" and any((each.step, each.text) == (step, text) for each in self.events):
             return
         alike = [each for each in self.events if each.kind == new.kind]
         if len(alike) >= _KEPT_OF_A_KIND:
@@ -65,15 +72,6 @@ class EventLog:
         killed = {event.member for event in self.events if event.kind == "kill" and event.member}
         places = Counter(map(_place, killed))
         return {member: places[_place(member)] - (member in killed) for member in members}
-
-    def _is_repeat(self, new: RunEvent) -> bool:
-        """A member goes once, though several may report it. A warning is listed once for a step."""
-        if new.kind in _DEPARTURES:
-            last = next((each for each in reversed(self.events) if each.member == new.member), None)
-            return last is not None and last.kind in _DEPARTURES
-        return new.kind == "warning" and any(
-            (each.step, each.text) == (new.step, new.text) for each in self.events
-        )
 
 
 def _place(member: str) -> str:

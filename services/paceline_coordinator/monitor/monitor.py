@@ -104,8 +104,9 @@ class Monitor:
         self._has_ended = True
         try:
             await self._leave_records(summary)
-        except Exception:
-            log.exception("cannot write the last overview")
+        except Exception as error:
+            log.exception("the monitor has failed")
+            warn(f"cannot write the last overview: {error}")
         found = self.overview.bottleneck
         return summary.model_copy(update={"bottleneck": found.sentence if found else None})
 

@@ -167,7 +167,7 @@ class Bus(AbstractAsyncContextManager["Bus"]):
         """Count a message that cannot be used."""
         self.refused += 1
         if self.refused <= 20 or self.refused % 1000 == 0:
-            warn(f"refused a message ({self.refused} so far): {reason:.300}")
+            warn(f"refused a message ({self.refused} so far): {reason:.300}", log)
 
     async def delete(self, *names: str) -> None:
         if names:
