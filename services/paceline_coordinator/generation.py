@@ -16,7 +16,7 @@ from paceline.checkpoint.best_step import BestStep, figures_in
 from paceline.checkpoint.checks_record import Disagreement
 from paceline.checkpoint.folder_lease import RENEW_SECONDS
 from paceline.checkpoint.run_folder import SUMMARY, GenerationClaim, Summary
-from paceline.checkpoint.stream_cuts import recorded_cuts
+from paceline.checkpoint.stream_step_boundaries import recorded_cuts
 from paceline.collective.audit import ComputedWrongly
 from paceline.config.data_source import HELD_OUT
 from paceline.config.job import AnyJob, Job, ScriptJob

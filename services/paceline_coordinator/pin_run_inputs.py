@@ -21,7 +21,7 @@ from paceline.config.resolve import check_sources_unchanged, digest_sources, res
 from paceline.data.feed.feed import Feed, survey
 from paceline.model.warm_start_checks import check_same_meaning
 from paceline.service.resume import resume
-from paceline.service.script_pins import pin_script
+from paceline.service.script_identity import pin_script
 from paceline.storage.folder import inside
 from paceline.wire.messages.model import AskSources, Describe, Described, Sources
 from paceline.wire.messages.scripts import DescribeScript, ScriptDescribed

@@ -6,7 +6,7 @@ import sys
 from contextlib import suppress
 
 from paceline.base.errors import InputError
-from paceline.launch.model_commands.declarations import model_commands
+from paceline.launch.model_commands.cli_flags import model_commands
 from paceline.service.command import new_app, run_app
 from paceline_launcher.commands.trainer_tools import run_trainer_tool
 

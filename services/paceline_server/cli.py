@@ -7,7 +7,7 @@ from cyclopts import Parameter
 
 from paceline.base.address import Address
 from paceline.base.errors import InputError
-from paceline.launch.model_commands.declarations import Device
+from paceline.launch.model_commands.cli_flags import Device
 from paceline.service.command import new_app, run_app
 from paceline.service.http import bind
 from paceline.service.logs import LOG_FORMAT, LogFormat, start_logging

@@ -10,7 +10,7 @@ from paceline.base.terminal import echo
 from paceline.checkpoint.run_folder import open_run
 from paceline.config.job import ScriptJob
 from paceline.config.load import asks_for_fsdp, load_any_job, load_trainer_job, names_script
-from paceline.launch.model_commands.declarations import model_commands
+from paceline.launch.model_commands.cli_flags import model_commands
 from paceline.launch.service_commands import ERROR_FILE_FLAG, override
 from paceline.launch.supervision.error_file import writing_error_file
 from paceline.model.trained_run import as_trained

@@ -7,8 +7,8 @@ import torch
 from torch import nn
 
 import paceline
+from paceline.collective.deterministic_pool import DeterministicPool
 from paceline.collective.group import Group
-from paceline.collective.single_threads import SingleThreads
 from paceline.config.tensor_spec import TensorSpec
 from paceline.model.load import build_model
 from paceline.model.placement import Placement
@@ -40,7 +40,7 @@ def test_under_bfloat16_one_layer_is_gathered_at_a_time_and_in_16_bits():
         TensorSpec(name=name, dtype="float32", shape=each.shape) for name, each in model.named_parameters()
     ]
     sharded = ShardedModel(
-        SimpleNamespace(model=model, placement=placement), specs, SingleThreads(placement.device)
+        SimpleNamespace(model=model, placement=placement), specs, DeterministicPool(placement.device)
     )
     sharded.join(Group(SimpleNamespace(), 0, 1))
     for fold in sharded.folds:

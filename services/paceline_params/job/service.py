@@ -16,7 +16,7 @@ from paceline.checkpoint.shard_file import DamagedCheckpoint
 from paceline.service.admission import Admission
 from paceline.service.service import Service
 from paceline.service.spans import span
-from paceline.tables.dense.known_computations import describe_environment, optimizer_bits
+from paceline.tables.dense.arithmetic_check import describe_environment, optimizer_bits
 from paceline.tables.dense.portable_sqrt import use_portable_sqrt
 from paceline.tables.sparse.update_rule import Rules
 from paceline.transport.listener import ShardListener

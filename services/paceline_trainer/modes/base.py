@@ -15,7 +15,7 @@ from paceline.service.spans import span
 from paceline.wire.messages.admission import Admit, Arithmetic
 from paceline.wire.messages.parameters import PIECE_BYTES
 from paceline.wire.messages.training import Deal, Export, Exported, Figures, JobPlan, Sample, Task
-from paceline_trainer.known_batch import known_bits
+from paceline_trainer.admission_batch import known_bits
 from paceline_trainer.micro_batch_check import check_rows_are_independent
 from paceline_trainer.recipe_thread import RecipeThread
 from paceline_trainer.shard_client import ShardClient

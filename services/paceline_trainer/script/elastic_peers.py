@@ -23,7 +23,7 @@ from paceline.collective.audit import ComputedWrongly
 from paceline.collective.group import Group
 from paceline.collective.state_transfer import PeerReader
 from paceline.config.job import ScriptJob
-from paceline.service.script_pins import overridden
+from paceline.service.script_identity import overridden
 from paceline.wire.messages.group import Join, Joined, Mustered
 from paceline.wire.messages.scripts import ScriptDescribed, ScriptPhase
 from paceline.wire.messages.shards import Position, ShardSlot

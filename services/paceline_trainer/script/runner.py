@@ -27,7 +27,7 @@ from paceline.config.job import ScriptJob
 from paceline.model.device_faults import is_device_fault
 from paceline.model.placement import Placement
 from paceline.service.options import ServeOptions
-from paceline.service.script_pins import overridden
+from paceline.service.script_identity import overridden
 from paceline.service.service import Service, serve
 from paceline_trainer.malloc_tuning import keep_freed_memory
 from paceline_trainer.script.script_service import ScriptService

@@ -16,7 +16,7 @@ from paceline.collective.network_interface import choose_interface
 from paceline.collective.redis_store import BusStore
 from paceline.config.job import ScriptJob
 from paceline.service.admission import Admission
-from paceline.service.script_pins import check_same_script
+from paceline.service.script_identity import check_same_script
 from paceline.service.service import Service
 from paceline.wire.message import Message
 from paceline.wire.messages.admission import Admit, Arithmetic, ShutOut

@@ -9,7 +9,7 @@ from paceline.base.values import Json
 from paceline.checkpoint.reading import reading_checkpoint
 from paceline.checkpoint.run_folder import RunFolder
 from paceline.checkpoint.shard_file import CheckpointReader
-from paceline.checkpoint.stream_cuts import recorded_cuts
+from paceline.checkpoint.stream_step_boundaries import recorded_cuts
 from paceline.data.kinds import kind_of
 from paceline.data.listing.list_files import check_unchanged
 from paceline.data.order.plan_selection import make_plan

@@ -17,8 +17,8 @@ import torch
 from numpy.typing import NDArray
 
 from paceline.channel.memory import Segment, attach
+from paceline.collective.deterministic_pool import DeterministicPool
 from paceline.collective.group import Group
-from paceline.collective.single_threads import SingleThreads
 from paceline.tables.dense.arithmetic import block_squares, fold_into
 from paceline.tables.dense.layout import ALIGNMENT, Layout, cut
 from paceline.tables.dense.views import part_of, typed, view_of
@@ -35,7 +35,13 @@ class _PieceViews(NamedTuple):
 
 class OrderedFold:
     def __init__(
-        self, layout: Layout, group: Group, device: torch.device, threads: SingleThreads, *, may_share: bool
+        self,
+        layout: Layout,
+        group: Group,
+        device: torch.device,
+        threads: DeterministicPool,
+        *,
+        may_share: bool,
     ) -> None:
         """Every rank makes one at the same time. A batch's buffers travel behind its gradient."""
         self._group, self._device, self._threads = group, device, threads

@@ -43,7 +43,7 @@ from paceline.model.pretrained.options import OPTIONS_BY_RECIPE
 from paceline.model.row_checks import check_rows_for
 from paceline.model.warm_start import find_start
 from paceline.service.resume import resume
-from paceline.service.script_pins import check_script
+from paceline.service.script_identity import check_script
 from paceline.tables.sparse.export_file import read_table_file
 from paceline.tables.sparse.update_rule import Rules
 

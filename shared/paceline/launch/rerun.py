@@ -17,7 +17,7 @@ from paceline.base.values import Json
 from paceline.checkpoint.checks_record import Parent
 from paceline.checkpoint.run_folder import JOB, KNOWN_BATCH, METRICS, PARENT, Pins, RunFolder, open_run
 from paceline.checkpoint.store import FROZEN, CheckpointId
-from paceline.checkpoint.stream_cuts import CUTS, ParentCuts, recorded_cuts
+from paceline.checkpoint.stream_step_boundaries import CUTS, ParentCuts, recorded_cuts
 from paceline.config.job import AnyJob, Job, ScriptJob, parse_any_job
 from paceline.config.load import load_any_job
 from paceline.config.locations import PINNED_CODE, PINNED_TOKENIZER, copy_of, with_locations

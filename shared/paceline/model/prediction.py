@@ -20,7 +20,7 @@ from paceline.config.data import DataConfig
 from paceline.config.data_source import SPLIT_KEYS
 from paceline.config.job import Job
 from paceline.data.chunk import Chunk
-from paceline.data.given_records import block_of, stand_in_file
+from paceline.data.dict_records import block_of, stand_in_file
 from paceline.data.kinds import kind_of
 from paceline.data.records import Bad
 from paceline.data.rows import Rows

@@ -15,9 +15,9 @@ import torch
 from numpy.typing import NDArray
 
 from paceline.checkpoint.shard_file import Values
+from paceline.collective.deterministic_pool import DeterministicPool
 from paceline.collective.group import Group
 from paceline.collective.ordered_fold import OrderedFold
-from paceline.collective.single_threads import SingleThreads
 from paceline.model.replica import Parts, Replica
 from paceline.model.sparse_tables import ReadRows
 from paceline.service.spans import span
@@ -54,7 +54,7 @@ class Rank(ABC):
     def __init__(self, replica: Replica, plan: JobPlan) -> None:
         self.position, self._has_averages = Position(), bool(plan.train.ema_decay)
         self._replica, self._device, self._optimizer = replica, replica.placement.device, plan.optimizer.name
-        self._threads = SingleThreads(self._device)
+        self._threads = DeterministicPool(self._device)
         self._pieces = lay_out(plan.optimizer.configure(replica.description.tensors)).pieces
         names = (piece.tensor.name for piece in self._pieces if piece.tensor.role == "buffer")
         self._buffers = {name: replica.model.get_buffer(name).detach().clone() for name in names}

@@ -19,8 +19,8 @@ import torch
 from torch import nn
 from torch.utils._pytree import tree_leaves
 
+from paceline.collective.deterministic_pool import DeterministicPool
 from paceline.collective.group import Group
-from paceline.collective.single_threads import SingleThreads
 from paceline.config.tensor_spec import TensorSpec
 from paceline.model.replica import Replica
 from paceline.tables.dense.fingerprint import Fingerprint
@@ -40,7 +40,7 @@ class _UnitNeed(enum.IntEnum):
 
 
 class ShardedModel:
-    def __init__(self, replica: Replica, specs: Sequence[TensorSpec], threads: SingleThreads) -> None:
+    def __init__(self, replica: Replica, specs: Sequence[TensorSpec], threads: DeterministicPool) -> None:
         model, self._device, self._threads = replica.model, replica.placement.device, threads
         self.is_last_micro_batch = False
         self.fingerprint: Fingerprint | None = None

@@ -9,14 +9,14 @@ from collections.abc import Collection, Sequence
 import torch
 
 from paceline.base.errors import InputError
-from paceline.collective.single_threads import SingleThreads
+from paceline.collective.deterministic_pool import DeterministicPool
 from paceline.tables.dense.arithmetic import fold_into
 from paceline.tables.dense.views import view_of
 from paceline_trainer.modes.allreduce.parameter_units import ParameterUnit
 
 
 class UnitFold:
-    def __init__(self, unit: ParameterUnit, threads: SingleThreads) -> None:
+    def __init__(self, unit: ParameterUnit, threads: DeterministicPool) -> None:
         self.mean = {
             name: torch.zeros_like(each).view(-1)
             for name, each in unit.values.items()

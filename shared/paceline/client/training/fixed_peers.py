@@ -34,7 +34,7 @@ from paceline.collective.state_transfer import PeerReader
 from paceline.config.job import ScriptJob
 from paceline.service.admission import ACCEPT, differences, variables_to_match
 from paceline.service.options import ServeOptions
-from paceline.service.script_pins import check_same_script, pin_script
+from paceline.service.script_identity import check_same_script, pin_script
 from paceline.wire.messages.admission import Arithmetic
 from paceline.wire.messages.model import ModelIdentity
 from paceline.wire.messages.scripts import ScriptDescribed

@@ -15,9 +15,9 @@ from paceline.base.errors import InputError
 from paceline.client.training.embedding_tables import PackedRows
 from paceline.client.training.peers import agree_on
 from paceline.client.training.script_state import ScriptState
+from paceline.collective.deterministic_pool import DeterministicPool
 from paceline.collective.group import Group
 from paceline.collective.ordered_fold import OrderedFold
-from paceline.collective.single_threads import SingleThreads
 from paceline.config.tensor_spec import TensorSpec
 from paceline.tables.dense.fingerprint import Fingerprint
 from paceline.tables.dense.layout import lay_out
@@ -37,7 +37,7 @@ class BatchGradient(NamedTuple):
 class Gradients:
     def __init__(self, state: ScriptState, *, may_share: bool, is_audited: bool) -> None:
         self._is_audited = is_audited
-        self._state, self._may_share, self._threads = state, may_share, SingleThreads(state.device)
+        self._state, self._may_share, self._threads = state, may_share, DeterministicPool(state.device)
         submodules = dict.fromkeys(each for module in state.modules for each in module.modules())
         self._buffer_places = [
             (module._buffers, name)

@@ -19,7 +19,7 @@ from paceline.collective.audit import ComputedWrongly
 from paceline.collective.group import Group
 from paceline.config.job import ScriptJob
 from paceline.service.admission import own_variables
-from paceline.tables.dense.known_computations import describe_environment, layer_bits, optimizer_bits
+from paceline.tables.dense.arithmetic_check import describe_environment, layer_bits, optimizer_bits
 from paceline.tables.dense.portable_sqrt import use_portable_sqrt
 from paceline.tables.dense.tensor_state import StateReader
 from paceline.wire.messages.admission import Arithmetic

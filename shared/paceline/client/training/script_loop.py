@@ -31,7 +31,7 @@ from paceline.collective.group import Group
 from paceline.config.job import ScriptJob
 from paceline.model.determinism import use_deterministic_kernels
 from paceline.model.metrics import finite_or_none
-from paceline.service.script_pins import describe_script, with_length
+from paceline.service.script_identity import describe_script, with_length
 
 
 class ScriptLoop:

@@ -18,7 +18,7 @@ from paceline.client.training.peers import Peers
 from paceline.client.training.script_loop import ScriptLoop
 from paceline.client.training.script_state import ScriptState
 from paceline.client.training.step import Evaluation, Step
-from paceline.service.script_pins import declare_script, resolve_script
+from paceline.service.script_identity import declare_script, resolve_script
 
 Data = DataLoader[Any] | Loader
 

@@ -17,7 +17,7 @@ from paceline.data.formats.base import Query
 from paceline.data.formats.dispatch import read_cells, read_rows
 from paceline.data.image.columns import LABEL_COLUMNS, class_of, first_column, label_column, name_column
 from paceline.data.image.folder_listing import FolderContents, PictureFile, is_table
-from paceline.data.image.unread_labels import check_unread_labels
+from paceline.data.image.missed_labels_check import check_unread_labels
 from paceline.data.listing.file_scan import column_names, scan_files
 from paceline.data.records import Bad
 from paceline.data.splits.column import splits_of, usual_split_columns

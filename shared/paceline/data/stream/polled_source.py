@@ -4,9 +4,9 @@ from typing import Any
 
 from paceline.base.errors import InputError
 from paceline.data.base_kind import Kind
+from paceline.data.dict_records import block_of, stand_in_file
 from paceline.data.formats.base import Query
 from paceline.data.formats.user_source import poll_user_source
-from paceline.data.given_records import block_of, stand_in_file
 from paceline.data.stream.base import Polled
 
 

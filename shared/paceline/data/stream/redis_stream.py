@@ -11,8 +11,8 @@ from paceline.base.tasks import at_most
 from paceline.base.worker_thread import WorkerThread
 from paceline.bus.connection import RedisConnection
 from paceline.data.base_kind import Kind
+from paceline.data.dict_records import block_of, stand_in_file
 from paceline.data.formats.base import Query
-from paceline.data.given_records import block_of, stand_in_file
 from paceline.data.records import NOT_UTF8
 from paceline.data.stream.base import WAY_ON, Polled
 from paceline.storage.urls import with_secrets

@@ -10,7 +10,7 @@ T = TypeVar("T")
 R = TypeVar("R")
 
 
-class SingleThreads:
+class DeterministicPool:
     """torch would cut an operation anywhere among its threads. Here each of them runs whole operations."""
 
     def __init__(self, device: torch.device) -> None:

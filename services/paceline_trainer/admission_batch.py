@@ -12,8 +12,8 @@ from paceline.data.rows import Rows
 from paceline.model.determinism import seed_everything
 from paceline.model.device_faults import is_device_fault
 from paceline.model.replica import Replica
+from paceline.tables.dense.arithmetic_check import describe_environment, layer_bits, optimizer_bits
 from paceline.tables.dense.fingerprint import Fingerprint
-from paceline.tables.dense.known_computations import describe_environment, layer_bits, optimizer_bits
 from paceline.wire.messages.admission import Admit, Arithmetic
 from paceline_trainer.malloc_tuning import return_freed_memory
 from paceline_trainer.micro_batch_check import made_up_rows
