@@ -54,7 +54,7 @@ class DeltaTracker:
         if self._changed is None:
             return
         self._changed_count += len(keys)
-        if self._changed_count > self._store.count:  # Reading all marks now costs less than the changes did.
+        if self._changed_count > self._store.count // 4:  # Reading all marks costs what these changes did.
             self._changed = None
         else:
             self._changed.append(keys.copy())
