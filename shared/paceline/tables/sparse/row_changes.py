@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 
 from paceline.checkpoint.shard_file import CheckpointReader, Values
 from paceline.config.table import PARTITIONS
-from paceline.tables.sparse.keys import Indices, Keys, split
+from paceline.tables.sparse.keys import Keys, split
 from paceline.tables.sparse.stored_format import (
     DELETED,
     REPLACED,
@@ -40,7 +40,8 @@ def by_partition(table: "SparseTable", version: str, threshold: float, *, whole:
     deleted, rows = table.deltas.stage(version, threshold, whole=whole)
     deleted_in, rows_in = split(deleted, PARTITIONS), split(table.store.rows["key"][rows], PARTITIONS)
     for partition in table.partitions:
-        yield from _slots(table, partition, deleted[deleted_in[partition]], rows[rows_in[partition]])
+        own = table.store.copy(rows[rows_in[partition]])
+        yield from _slots(table.name, partition, deleted[deleted_in[partition]], own)
 
 
 def by_shard(table: "SparseTable", version: str, since: str) -> Iterator[Values]:
@@ -49,7 +50,8 @@ def by_shard(table: "SparseTable", version: str, since: str) -> Iterator[Values]
     shard = table.partitions.start
     if whole := table.deltas.base is None:
         yield to_values(table.name, shard, REPLACED, np.array(table.partitions, np.uint8))
-    yield from _slots(table, shard, *table.deltas.stage(version, None, whole=whole))
+    deleted, rows = table.deltas.stage(version, None, whole=whole)
+    yield from _slots(table.name, shard, deleted, table.store.rows if whole else table.store.copy(rows))
 
 
 def read_changes(reader: CheckpointReader, table: str, dim: int, tensors: Iterable[int]) -> RowChanges:
@@ -62,6 +64,6 @@ def read_changes(reader: CheckpointReader, table: str, dim: int, tensors: Iterab
     return RowChanges._make(map(np.concatenate, zip(*found, strict=True)))
 
 
-def _slots(table: "SparseTable", tensor: int, deleted: Keys, rows: Indices) -> Iterator[Values]:
-    yield to_values(table.name, tensor, DELETED, deleted)
-    yield to_values(table.name, tensor, SERVED, as_served(table.store.copy(rows)))
+def _slots(table: str, tensor: int, deleted: Keys, rows: TableRows) -> Iterator[Values]:
+    yield to_values(table, tensor, DELETED, deleted)
+    yield to_values(table, tensor, SERVED, as_served(rows))
